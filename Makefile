@@ -1,0 +1,54 @@
+# The front door. Every target sets up what it needs; README.md lists the variables.
+
+PYTHON_FOR_VENV ?= python3
+VENV := .venv
+GPUBAKE := $(VENV)/bin/gpubake
+
+# $(call flag,--name,VARIABLE) passes a make variable to gpubake as one word, whatever it holds.
+# Only the command line counts: CI images often have an ARCH or PYTHON of their own in the environment.
+flag = $(if $(and $(findstring command,$(origin $2)),$(value $2)),$1 '$(subst ','\'',$(value $2))')
+
+TARGET = $(strip $(call flag,--release,RELEASE) $(call flag,--arch,ARCH) $(call flag,--cuda,CUDA) \
+	$(call flag,--gpu,GPU) $(call flag,--python,PYTHON) $(call flag,--base,BASE) \
+	$(call flag,--with,WITH) $(call flag,--without-rule,WITHOUT_RULE))
+
+.PHONY: image lock render release reproduce doctor clean test lint bench
+
+image: $(VENV)/.run
+	@$(GPUBAKE) image $(TARGET) $(ARGS)
+
+lock render: $(VENV)/.run
+	@$(GPUBAKE) $@ $(or $(TARGET),--all) $(ARGS)
+
+release: $(VENV)/.run
+	@$(GPUBAKE) release $(call flag,--repository,REPOSITORY) $(TARGET) $(ARGS)
+
+reproduce: $(VENV)/.run
+	@$(GPUBAKE) reproduce $(call flag,,FROM) $(ARGS)
+
+doctor clean: $(VENV)/.run
+	@$(GPUBAKE) $@ $(ARGS)
+
+test: $(VENV)/.dev
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict builder
+
+bench: $(VENV)/.dev
+	@$(VENV)/bin/python -m benchmarks $(ROWS) $(ARGS)
+
+$(VENV)/bin/pip:
+	$(PYTHON_FOR_VENV) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing gpubake into $(VENV)" >&2
+	@$(VENV)/bin/pip install --quiet --editable . >&2
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing gpubake and its test tools into $(VENV)" >&2
+	@$(VENV)/bin/pip install --quiet --editable '.[dev]' >&2
+	@touch $@ $(VENV)/.run

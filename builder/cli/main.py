@@ -1,0 +1,100 @@
+"""The `gpubake` command. A command's module is imported only when it runs, so that start-up stays quick."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from builder import __version__
+from builder.errors import CannotRun, GpubakeError, redact
+
+COMMANDS = {
+    "image": "Lock if needed, render, build and check one image.",
+    "lock": "Resolve a target to a hashed lock.",
+    "render": "Write the Dockerfile for a target.",
+    "why": "Show the requirements and rules behind a package's version.",
+    "export": "Write a lock in another tool's format.",
+    "check": "Find what would break on a GPU, in any image or folder.",
+    "diagnose": "Judge a pasted environment.",
+    "reproduce": "Rebuild a customer's environment, faults included.",
+    "diff": "Compare two locks, images, folders or pastes.",
+    "release": "Build, push and check every architecture, then tag.",
+    "pin": "Turn image tags in other files into digests.",
+    "collect": "Print a script that describes a customer's environment.",
+    "targets": "List the releases and targets, and which are locked.",
+    "init": "Start a project from the packaged constraints.",
+    "doctor": "Report on the engine, emulation, indexes and disk.",
+    "clean": "Stop and remove what gpubake made.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"builder.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except GpubakeError as error:
+            _fail(str(error), error.exit_code)
+        except KeyboardInterrupt:
+            _fail("interrupted", 128 + signal.SIGINT)
+        except BrokenPipeError:
+            raise  # click ends quietly on this one.
+        except OSError as error:
+            _fail(redact(str(error)), CannotRun.exit_code)
+
+
+def _fail(message: str, status: int) -> None:
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True)
+    sys.exit(status)
+
+
+class _Progress(logging.Handler):
+    """Everything below the command line reports its progress by logging."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = click.style("warning: ", fg="yellow") if record.levelno >= logging.WARNING else ""
+        click.echo(label + redact(record.getMessage()), err=True)
+
+
+@click.group("gpubake", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "-C",
+    "directory",
+    metavar="DIR",
+    default=".",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder that holds constraints/ and dockerfiles/.",
+)
+@click.version_option(__version__, prog_name="gpubake")
+@click.pass_context
+def cli(ctx: click.Context, directory: Path) -> None:
+    """Resolve, build, pin and check GPU inference images, without a GPU."""
+    ctx.obj = directory
+    if os.environ.get("NO_COLOR"):
+        ctx.color = False
+    logger = logging.getLogger("builder")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [_Progress()]
+
+
+def main() -> None:
+    # A cancelled job gets SIGTERM. Leave by the same road as for Ctrl-C, so that clean-up runs.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    logging.getLogger().addHandler(logging.NullHandler())
+    cli(prog_name="gpubake")

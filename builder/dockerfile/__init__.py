@@ -1,0 +1,1 @@
+"""From locks to a Dockerfile."""

@@ -1,0 +1,1 @@
+"""The container engine, its builders, containers and registries."""

@@ -1,0 +1,68 @@
+"""Every failure a user can see, with its exit status. The command line catches them in one place."""
+
+import re
+from collections.abc import Iterable
+from typing import ClassVar
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]+@")
+
+
+def redact(text: str) -> str:
+    """Hide the user and password of every URL in `text`."""
+    return _USERINFO.sub("***@", text)
+
+
+class GpubakeError(Exception):
+    """What was asked, why it cannot be (`details`), and the ways out."""
+
+    exit_code: ClassVar[int]
+
+    def __init__(self, message: str, *, details: Iterable[str] = (), ways_out: Iterable[str] = ()) -> None:
+        self.message = redact(message)
+        self.details = tuple(map(redact, details))
+        self.ways_out = tuple(map(redact, ways_out))
+        super().__init__(self.message)
+
+    def __str__(self) -> str:
+        lines = [self.message, *(f"  {detail}" for detail in self.details)]
+        if self.ways_out:
+            lines.append("ways out: " + ", or ".join(self.ways_out))
+        return "\n".join(lines)
+
+
+class Refused(GpubakeError):
+    """The work was done, and the answer is no."""
+
+    exit_code = 1
+
+
+class NoSolution(Refused):
+    """No set of packages fits the target."""
+
+
+class Stale(Refused):
+    """A generated file no longer matches its inputs."""
+
+
+class BadInput(GpubakeError):
+    """A file, flag or reference that cannot be used as given."""
+
+    exit_code = 2
+
+
+class CannotRun(GpubakeError):
+    """The machine or the network stopped the work. The same command may succeed later."""
+
+    exit_code = 3
+
+
+class EngineError(CannotRun):
+    """The container engine is missing, too old, or failed."""
+
+
+class NetworkError(CannotRun):
+    """An index, mirror or registry did not answer, or answered wrongly."""
+
+
+class DiskError(CannotRun):
+    """A file could not be written, or there is too little room to start."""

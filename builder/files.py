@@ -1,0 +1,59 @@
+"""Reading users' files and writing ours."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from builder.errors import BadInput, DiskError
+
+MAX_TEXT_BYTES = 16 * 2**20
+
+
+def cache_dir() -> Path:
+    """Where everything that can be fetched or built again is kept."""
+    return Path(os.environ.get("GPUBAKE_CACHE_DIR") or platformdirs.user_cache_dir("gpubake"))
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8 text without its byte-order mark. Line endings are left as they are."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise BadInput(f"{name} is larger than the limit of {limit // 2**20} MiB")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{name}:{line}: this is not UTF-8 text", ways_out=["save it as UTF-8"]) from None
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, str(path), limit)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def write_atomic(path: Path, content: str | bytes) -> bool:
+    """Replace `path` whole or not at all, keeping its mode. Returns whether the content changed."""
+    data = content.encode() if isinstance(content, str) else content
+    path = path.resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        exists = path.exists()
+        if exists and path.read_bytes() == data:
+            return False
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            if exists:
+                draft.chmod(path.stat().st_mode)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise DiskError(f"cannot write {path}: {error.strerror}") from None
+    return True

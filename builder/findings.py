@@ -1,0 +1,31 @@
+"""What a check has to say."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note", "skipped"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause, however many files it touches. A check that could not run is `skipped`, never passed."""
+
+    check: str
+    severity: Severity
+    message: str
+    packages: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    why: str = ""
+    fix: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Finding":
+        return cls(**{**data, "packages": tuple(data["packages"]), "files": tuple(data["files"])})
+
+
+def has_errors(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)

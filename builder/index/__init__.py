@@ -1,0 +1,1 @@
+"""Package indexes: listings, wheel facts by ranged reads, and their cache."""

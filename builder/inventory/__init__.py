@@ -1,0 +1,1 @@
+"""What an environment holds, read from a lock, an image, a folder or a paste."""

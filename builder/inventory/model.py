@@ -1,0 +1,54 @@
+"""What an environment holds, with as much evidence as its source gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from builder.spec.fields import Arch
+from builder.spec.lock import Lock
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installed:
+    """One distribution. None means "not known", never "none"."""
+
+    name: str
+    """Normalised."""
+    version: str
+    """As the source gave it: possibly empty, or not PEP 440."""
+    requires: tuple[str, ...] | None = None
+    """Its Requires-Dist lines, markers included."""
+    cuda: int | None = None
+    """The CUDA major that its binaries or its lock show."""
+    filename: str | None = None
+    sha256: str | None = None
+    size: int | None = None
+    url: str | None = None
+    """Where it came from, if not from an index. Never fetched unasked."""
+    editable: bool = False
+    location: str | None = None
+    """Its dist-info folder, inside the subject."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory:
+    source: str
+    """What was read, for messages."""
+    kind: Literal["lock", "image", "directory", "paste"]
+    packages: Mapping[str, Installed]
+    complete: bool
+    """Whether a package that is not listed is known to be absent."""
+    arch: Arch | None = None
+    cuda: str | None = None
+    """The CUDA version of the environment or of its torch: "13.0", or "13" if the minor is unknown."""
+    toolkit: str | None = None
+    """The version of its nvcc."""
+    python: str | None = None
+    glibc: str | None = None
+    gpu: str | None = None
+    """A name from [gpus]."""
+    driver: str | None = None
+    base: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    lock: Lock | None = None
+    """The lock that it is, or that it embeds."""

@@ -1,0 +1,1 @@
+"""Index assembly, tags, SBOMs, notes and pins in other files."""

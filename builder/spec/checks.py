@@ -1,0 +1,7 @@
+"""What the static checks know about a stack."""
+
+from builder.spec.fields import Table
+
+
+class Checks(Table):
+    pass

@@ -1,0 +1,95 @@
+"""Mistakes that no single table shows: names that are not declared, and rules that cannot both hold."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from itertools import combinations, product
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from builder.errors import BadInput
+from builder.spec.document import suggest
+from builder.spec.fields import specifier
+from builder.spec.model import Spec
+from builder.spec.positions import Place
+from builder.spec.rules import Rule, Scope
+from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+
+
+def check_consistency(spec: Spec) -> None:
+    stack = spec.places["stack",]
+    _declared("CUDA", spec.stack.cuda, spec.cuda, stack.at("cuda"))
+    _declared("base", spec.stack.base, spec.bases, stack.at("base"))
+    for version, release in spec.releases.items():
+        place = spec.places["releases", version]
+        for cuda in release.cuda:
+            _declared("CUDA", cuda, spec.cuda, place.at("cuda"))
+        for number, entry in enumerate(release.matrix):
+            _declared("CUDA", entry.cuda, spec.cuda, place.at("matrix", number))
+            _declared("GPU", entry.gpu, spec.gpus, place.at("matrix", number))
+    for name in {MAIN_INDEX, SUPPLIED, GIT} & spec.indexes.keys():
+        raise BadInput(f"{spec.places['indexes', name]}: the index name {name} is reserved")
+    scopes = [(rule.when, spec.places["rules", rule.id]) for rule in spec.rules]
+    scopes += [(index.when, spec.places["indexes", name]) for name, index in spec.indexes.items()]
+    for scope, place in scopes:
+        _declared("feature", scope.feature, spec.features, place.at("when", "feature"))
+        for gpu in scope.gpu:
+            _declared("GPU", gpu, spec.gpus, place.at("when", "gpu"))
+    _check_contradictions(spec)
+
+
+def _declared(kind: str, name: str | None, known: Collection[str], place: Place) -> None:
+    if name is not None and name not in known:
+        raise BadInput(f"{place}: unknown {kind} {name}; {suggest(name, known)}")
+
+
+def _check_contradictions(spec: Spec) -> None:
+    demands: dict[str, list[tuple[Rule, str, Requirement]]] = defaultdict(list)
+    for rule in spec.rules:
+        for verb, texts in (("pins", rule.pin), ("forbids", rule.forbid)):
+            for requirement in map(Requirement, texts):
+                demands[canonicalize_name(requirement.name)].append((rule, verb, requirement))
+    for about_one_package in demands.values():
+        for pair in combinations(about_one_package, 2):
+            (first, verb, pinned), (second, other_verb, other) = sorted(pair, key=lambda d: d[1] != "pins")
+            if verb != "pins" or not _overlap(first.when, second.when):
+                continue
+            wanted = other_verb == "pins"
+            samples = _samples(pinned.specifier, other.specifier)
+            if not any(
+                pinned.specifier.contains(v, True) and other.specifier.contains(v, True) == wanted
+                for v in samples
+            ):
+                raise BadInput(
+                    f"{spec.where(second)}: contradictory rules: no version of {pinned.name} satisfies both",
+                    details=[
+                        f"rule {first.id} pins {pinned} ({spec.where(first)})",
+                        f"rule {second.id} {other_verb} {other} ({spec.where(second)})",
+                    ],
+                    ways_out=["narrow the `when` of one, so that no target has both", "remove one"],
+                )
+
+
+def _overlap(first: Scope, second: Scope) -> bool:
+    for a, b in ((first.arch, second.arch), (first.gpu, second.gpu)):
+        if a and b and not set(a) & set(b):
+            return False
+    for key in ("release", "cuda", "python"):
+        ranges = [specifier(text) for scope in (first, second) if (text := getattr(scope, key))]
+        if not any(all(v in each for each in ranges) for v in _samples(*ranges)):
+            return False
+    return not (first.feature and second.feature and first.feature != second.feature)
+
+
+def _samples(*ranges: SpecifierSet) -> Iterator[Version]:
+    """Versions at and beside every bound. If the ranges share a version, they share one of these."""
+    yield Version("0")
+    clauses = [clause for each in ranges for clause in each if clause.operator != "==="]
+    bounds = [Version(clause.version.removesuffix(".*")) for clause in clauses]
+    yield from bounds
+    for bound, tail in product(bounds, ("", ".0.0.0.1", ".post99999", ".99999")):
+        yield Version(bound.base_version + tail)
+    for bound in bounds:
+        yield Version(".".join(map(str, (*bound.release[:-1], bound.release[-1] + 1))))

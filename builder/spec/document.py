@@ -1,0 +1,94 @@
+"""Reading one TOML file into its model, with errors that give the file, the line and a suggestion."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from builder.errors import BadInput
+from builder.spec.positions import Key, Place
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The known word that was probably meant, or all of them."""
+    choices = sorted(known)
+    if close := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {close[0]}?"
+    return f"use one of: {', '.join(choices)}" if choices else "none is declared"
+
+
+def parse_document(model: type[Model], text: str, file: str, newest_format: int) -> Model:
+    try:
+        data = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise _syntax_error(str(error), text, file) from None
+    except RecursionError:
+        raise BadInput(f"{file}: its values are nested too deeply") from None
+    version = data.get("format")
+    if isinstance(version, int) and version > newest_format:
+        raise BadInput(
+            f"{file} is in format {version}, and this gpubake reads formats up to {newest_format}",
+            ways_out=["upgrade gpubake"],
+        )
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # A mistyped key also shows up as a missing one; the first is the cause.
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise _invalid(problem, model, Place(file, text)) from None
+
+
+def _syntax_error(message: str, text: str, file: str) -> BadInput:
+    lines = text.split("\n")
+    position = re.search(r" \(at line (\d+), column \d+\)", message)
+    number = int(position[1]) if position else len(lines)
+    line = lines[number - 1].strip()
+    bare = re.search(r"[=\[,]\s*(\d+\.\d+\.[\w.+]+)", re.sub(r'"[^"]*"', "", line))
+    return BadInput(
+        f"{file}:{number}: {message[: position.start()] if position else message}",
+        details=[line[:200]] if line else [],
+        ways_out=[f'quote the version: "{bare[1]}"'] if bare else [],
+    )
+
+
+def _invalid(problem: ErrorDetails, model: type[BaseModel], root: Place) -> BadInput:
+    keys = tuple(key for key in problem["loc"] if key != "[key]")
+    place = root.at(*keys)
+    path = ".".join(key for key in keys if isinstance(key, str))
+    value = problem["input"]
+    if problem["type"] == "extra_forbidden":
+        hint = suggest(str(keys[-1]), _known_keys(model, keys[:-1]))
+        return BadInput(f"{place}: unknown key {path}; {hint}")
+    if problem["type"] == "missing":
+        return BadInput(f"{place}: {path} is missing")
+    if problem["type"] == "string_type" and isinstance(value, int | float):
+        written = _as_written(value, root.text.split("\n")[int(str(place).rpartition(":")[2]) - 1])
+        return BadInput(
+            f"{place}: {path} is a number, and TOML cannot tell 13.10 from 13.1",
+            ways_out=[f'quote it: "{written}"'],
+        )
+    shown = f" (found {value!r})" if isinstance(value, str) and problem["type"] != "value_error" else ""
+    return BadInput(f"{place}: {path}: {problem['msg'].removeprefix('Value error, ')}{shown}")
+
+
+def _as_written(number: float, line: str) -> str:
+    return next((n for n in re.findall(r"\d+(?:\.\d+)?", line) if float(n) == number), str(number))
+
+
+def _known_keys(model: type[BaseModel], keys: tuple[Key, ...]) -> list[str]:
+    for key in keys:
+        field = next((f for f in model.model_fields.values() if f.alias == key), None)
+        model = (_model_in(field.annotation) if field else None) or model
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

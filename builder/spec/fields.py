@@ -1,0 +1,78 @@
+"""The value types that constraints files and locks are made of."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
+
+Arch = Literal["amd64", "arm64"]
+ARCHES: tuple[Arch, ...] = get_args(Arch)
+MACHINES: dict[Arch, str] = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+class Table(BaseModel):
+    """A TOML table: frozen, with kebab-case keys and no unknown ones."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=lambda name: name.rstrip("_").replace("_", "-"),
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+def _parses(parse: Callable[[str], object], error: type[ValueError], example: str) -> AfterValidator:
+    def validate(text: str) -> str:
+        try:
+            parse(text)
+        except error:
+            raise ValueError(f"{text!r} is not {example}") from None
+        return text.strip()
+
+    return AfterValidator(validate)
+
+
+def _requirement(text: str) -> None:
+    if Requirement(text.replace("{release}", "0")).url:
+        raise InvalidRequirement(text)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def specifier(text: str) -> SpecifierSet:
+    """A version range. A bare version means that version alone."""
+    return SpecifierSet(f"=={text}" if text[:1].isdigit() else text, prereleases=True)
+
+
+OneOrMore = BeforeValidator(_as_list)
+
+Id = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9._-]*$")]
+Minor = Annotated[str, StringConstraints(pattern=r"^[0-9]+\.[0-9]+$")]
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Name = Annotated[
+    str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$"), AfterValidator(canonicalize_name)
+]
+VersionText = Annotated[str, _parses(Version, InvalidVersion, "a version such as '1.2.3'")]
+Range = Annotated[str, _parses(specifier, InvalidSpecifier, "a version range such as '>=1.2,<2'")]
+RequirementText = Annotated[
+    str, _parses(_requirement, InvalidRequirement, "a requirement such as 'name==1.2'")
+]
+Requirements = Annotated[tuple[RequirementText, ...], OneOrMore]
+
+
+def name_of(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
+
+
+def covers(requirement: str, name: str, version: str | Version) -> bool:
+    """Whether this version of this package is one that `requirement` describes."""
+    parsed = Requirement(requirement)
+    return canonicalize_name(parsed.name) == name and parsed.specifier.contains(version, prereleases=True)

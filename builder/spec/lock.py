@@ -1,0 +1,118 @@
+"""The lock: every file that a target installs, by hash. Its bytes are the same on every machine."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+from pydantic import StringConstraints
+
+from builder.files import read_text
+from builder.spec.document import parse_document
+from builder.spec.fields import Arch, Id, Name, Sha256, Table, VersionText
+from builder.spec.rules import SourceBuild
+from builder.spec.target import Target
+
+FORMAT = 1
+
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$")]
+
+
+class LockedFile(Table):
+    name: Name
+    version: VersionText
+    index: Id
+    """An index's name, "supplied" for a --wheel, or "git"."""
+    filename: FileName
+    sha256: Sha256
+    """Of the file. For a git build, of its URL and commit."""
+    size: int
+
+
+class LockedPackage(LockedFile):
+    cuda: int | None = None
+    """The CUDA major that it needs, if any."""
+    why: tuple[str, ...] = ()
+    """Who asks for it and for what, as "asker: requirement"."""
+    rules: tuple[Id, ...] = ()
+    """The rules that had a say in it."""
+    source: SourceBuild | None = None
+    """How to build it, if it is no wheel."""
+
+
+class LockedInstaller(LockedFile):
+    arch: Arch
+    """The build platform that it runs on."""
+
+
+class LockedRuntime(Table):
+    """Another CUDA major's library, copied into one package under a name of its own."""
+
+    package: Name
+    library: FileName
+    """The soname that the package's ELF files ask for."""
+    member: str
+    """That library's path inside the donor wheel."""
+    rule: Id
+    donor: LockedFile
+
+
+class LockedClash(Table):
+    """Paths that several packages own with different bytes."""
+
+    winner: Name
+    losers: tuple[Name, ...]
+    paths: tuple[str, ...]
+    rule: Id | None = None
+
+
+class Lock(Table):
+    format: Literal[1] = 1
+    inputs: Sha256
+    """A checksum of everything in constraints/ and on the command line that shaped the lock."""
+    target: Target
+    packages: tuple[LockedPackage, ...]
+    """What the image installs."""
+    build_packages: tuple[LockedPackage, ...] = ()
+    """What source builds need besides. They are not installed."""
+    installers: tuple[LockedInstaller, ...] = ()
+    private_runtimes: tuple[LockedRuntime, ...] = ()
+    clashes: tuple[LockedClash, ...] = ()
+
+    def package(self, name: str) -> LockedPackage | None:
+        return next((package for package in self.packages if package.name == name), None)
+
+    @cached_property
+    def text(self) -> str:
+        """The lock's file. Change a lock with `Lock(**{**dict(lock), ...})`, since a copy keeps this."""
+        data = {"format": FORMAT} | self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        return "# Written by `gpubake lock`. Edit constraints/, not this file.\n" + _table("", data)
+
+    @property
+    def checksum(self) -> str:
+        return "sha256:" + hashlib.sha256(self.text.encode()).hexdigest()
+
+
+def _table(path: str, data: dict[str, Any]) -> str:
+    values, tables = "", ""
+    for key, value in data.items():
+        if isinstance(value, dict):
+            tables += f"\n[{path}{key}]\n" + _table(f"{path}{key}.", value)
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            tables += "".join(f"\n[[{path}{key}]]\n" + _table(f"{path}{key}.", each) for each in value)
+        elif isinstance(value, list):
+            items = [tomlkit.item(each).as_string() for each in value]
+            body = "\n" + "".join(f"    {item},\n" for item in items) if len(items) > 1 else "".join(items)
+            values += f"{key} = [{body}]\n"
+        else:
+            values += f"{key} = {tomlkit.item(value).as_string()}\n"
+    return values + tables
+
+
+def parse_lock(text: str, file: str) -> Lock:
+    return parse_document(Lock, text, file, FORMAT)
+
+
+def read_lock(path: Path) -> Lock:
+    return parse_lock(read_text(path), str(path))

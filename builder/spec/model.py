@@ -1,0 +1,87 @@
+"""The whole of constraints/, as one value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from builder.spec.checks import Checks
+from builder.spec.fields import Id, Minor, Name, Requirements, Table, name_of
+from builder.spec.image import Image
+from builder.spec.platform import Base, Cuda, Gpu
+from builder.spec.positions import Place
+from builder.spec.publish import Publish
+from builder.spec.rules import Rule
+from builder.spec.smoke import Smoke
+from builder.spec.stack import Component, Feature, Index, Release, Stack
+from builder.spec.support import Support
+from builder.spec.target import Target
+
+FORMAT = 1
+
+
+class Document(Table):
+    """A file directly under constraints/. Any file may hold any of these tables."""
+
+    format: Literal[1] = 1
+    stack: Stack | None = None
+    components: dict[Id, Component] = {}
+    variants: dict[Name, Requirements] = {}
+    """Names that stand for exactly one of several packages, or of one package's extras."""
+    features: dict[Id, Feature] = {}
+    indexes: dict[Id, Index] = {}
+    gpus: dict[Id, Gpu] = {}
+    cuda: dict[Minor, Cuda] = {}
+    bases: dict[Id, Base] = {}
+    rules: tuple[Rule, ...] = ()
+    image: Image | None = None
+    checks: Checks | None = None
+    smoke: Smoke | None = None
+    publish: Publish | None = None
+    support: Support | None = None
+
+
+class ReleaseDocument(Release):
+    """constraints/releases/VERSION.toml. Its rules apply to that release alone."""
+
+    format: Literal[1] = 1
+    rules: tuple[Rule, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    stack: Stack
+    components: Mapping[str, Component]
+    variants: Mapping[str, tuple[str, ...]]
+    features: Mapping[str, Feature]
+    indexes: Mapping[str, Index]
+    gpus: Mapping[str, Gpu]
+    cuda: Mapping[str, Cuda]
+    bases: Mapping[str, Base]
+    releases: Mapping[str, Release]
+    rules: tuple[Rule, ...]
+    image: Image
+    checks: Checks
+    smoke: Smoke
+    publish: Publish
+    support: Support
+    places: Mapping[tuple[str, ...], Place]
+    """Where ("stack",), ("rules", id), ("releases", version) and the like are written."""
+
+    def rules_for(self, target: Target) -> tuple[Rule, ...]:
+        return tuple(r for r in self.rules if r.id not in target.without_rules and r.when.matches(target))
+
+    def rule(self, rule_id: str) -> Rule | None:
+        return next((rule for rule in self.rules if rule.id == rule_id), None)
+
+    def where(self, rule: Rule) -> str:
+        """The rule's file and line."""
+        return str(self.places["rules", rule.id])
+
+    def component_of(self, package: str) -> str | None:
+        return next((name for name, part in self.components.items() if package in part.packages), None)
+
+    @cached_property
+    def groups(self) -> Mapping[str, str]:
+        """For each package that is one of several variants, the name that they share."""
+        return {name_of(choice): name for name, choices in self.variants.items() for choice in choices}

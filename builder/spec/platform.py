@@ -1,0 +1,38 @@
+"""What a target is chosen from: GPUs, CUDA versions and bases."""
+
+from typing import Annotated
+
+from builder.spec.fields import Arch, Id, Minor, OneOrMore, Requirements, Table
+
+
+class Gpu(Table):
+    sm: int
+    """Compute capability without the dot: 100 for 10.0."""
+    arch: Annotated[tuple[Arch, ...], OneOrMore]
+    """The CPU architectures it is sold with."""
+    first_cuda: Minor
+    """The oldest CUDA that supports it."""
+    default_for: Arch | None = None
+    """The architecture whose targets take this GPU when none is named."""
+
+
+class Cuda(Table):
+    driver: int
+    """The oldest driver branch that runs this CUDA."""
+    toolkit: Requirements = ()
+    """Wheels that supply the compiler when the base has none."""
+    toolkit_root: str | None = None
+    """Where those wheels put the toolkit, relative to site-packages."""
+
+
+class Base(Table):
+    reference: str
+    """The image's tag. Builds use its digest."""
+    glibc: Minor
+    python: Minor
+    packages: tuple[str, ...] = ()
+    """Debian packages to install on it."""
+    cuda: Minor | None = None
+    """The version of the CUDA toolkit that it brings, if any."""
+    bootstrap: Id | None = None
+    """The Debian suite to make a stand-in from when no registry answers."""

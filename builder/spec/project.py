@@ -1,0 +1,51 @@
+"""A project folder: where constraints are read from, and where output goes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from builder.errors import BadInput
+from builder.spec.load import load_spec
+from builder.spec.model import Spec
+
+
+def packaged_constraints() -> Path:
+    """The constraints that ship with gpubake: inside the package, or beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return next(path for root in (package, package.parent) if (path := root / "constraints").is_dir())
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+
+    def __post_init__(self) -> None:
+        if not self.root.is_dir():
+            raise BadInput(f"{self.root} is not a folder")
+
+    @cached_property
+    def packaged(self) -> bool:
+        """Whether the folder has no constraints of its own. All output then goes under build/."""
+        return not (self.root / "constraints").is_dir()
+
+    @property
+    def constraints(self) -> Path:
+        return packaged_constraints() if self.packaged else self.root / "constraints"
+
+    @property
+    def build(self) -> Path:
+        """Output that is never committed."""
+        return self.root / "build"
+
+    @property
+    def generated(self) -> Path:
+        """Where locks/ and the other generated constraints are written."""
+        return self.build if self.packaged else self.constraints
+
+    @property
+    def dockerfiles(self) -> Path:
+        return (self.build if self.packaged else self.root) / "dockerfiles"
+
+    @cached_property
+    def spec(self) -> Spec:
+        return load_spec(self.constraints)

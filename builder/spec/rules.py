@@ -1,0 +1,152 @@
+"""Rules: what is known about packages that their metadata does not say."""
+
+from typing import Annotated, Self
+
+from packaging.version import Version
+from pydantic import Field, StringConstraints, model_validator
+
+from builder.spec.fields import (
+    Arch,
+    Id,
+    Name,
+    OneOrMore,
+    Range,
+    Requirements,
+    RequirementText,
+    Table,
+    specifier,
+)
+from builder.spec.target import Target
+
+
+class Scope(Table):
+    """The targets that something applies to. Every key that is given must hold."""
+
+    release: Range | None = None
+    arch: Annotated[tuple[Arch, ...], OneOrMore] = ()
+    cuda: Range | None = None
+    gpu: Annotated[tuple[Id, ...], OneOrMore] = ()
+    python: Range | None = None
+    feature: Id | None = None
+
+    def holds(
+        self,
+        *,
+        release: str | None = None,
+        arch: str | None = None,
+        cuda: str | None = None,
+        gpu: str | None = None,
+        python: str | None = None,
+        features: tuple[str, ...] | None = None,
+    ) -> bool | None:
+        """True, False, or None when the answer depends on a fact that was not given."""
+        ranges = ((self.release, release), (self.cuda, cuda), (self.python, python))
+        answers = [None if v is None else Version(v) in specifier(r) for r, v in ranges if r]
+        answers += [None if v is None else v in s for s, v in ((self.arch, arch), (self.gpu, gpu)) if s]
+        if self.feature:
+            answers.append(None if features is None else self.feature in features)
+        return False if False in answers else None if None in answers else True
+
+    def matches(self, target: Target) -> bool:
+        return bool(
+            self.holds(
+                release=target.release,
+                arch=target.arch,
+                cuda=target.cuda,
+                gpu=target.gpu,
+                python=target.python,
+                features=target.features,
+            )
+        )
+
+
+class Override(Table):
+    with_: RequirementText
+    """Stands in for every requirement on the same package."""
+    of: RequirementText | None = None
+    """Whose requirements to rewrite. Everybody's, if left out."""
+
+
+class Drop(Table):
+    dependency: Name
+    of: RequirementText | None = None
+    """Whose requirement to drop. Everybody's, if left out."""
+
+
+class Replace(Table):
+    name: Name
+    with_: Name
+    """Takes the name's place in every requirement; versions and extras stay."""
+
+
+class PrivateRuntime(Table):
+    package: Name
+    library: Annotated[str, StringConstraints(pattern=r"^lib[A-Za-z0-9_-]+\.so\.[0-9]+$")]
+    """The soname that the package links, such as libcudart.so.12."""
+    donor: RequirementText
+    """The wheel to take that library from. It is locked, and not installed."""
+
+
+class Winner(Table):
+    package: Name
+    paths: Annotated[tuple[str, ...], OneOrMore]
+    """Paths or globs under site-packages where this package's copy stays."""
+
+
+class SourceBuild(Table):
+    package: RequirementText
+    """What to build: an exact version for git, any range for sdists."""
+    git: Annotated[str, StringConstraints(pattern=r"^(https?|git)://[^@\s#]+$")] | None = None
+    commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")] | None = None
+    requires: Requirements = ()
+    """What the built wheel needs. Locking runs no build, so it cannot be read from the source."""
+    build_requires: Requirements = ("setuptools",)
+    """What the build needs besides the locked packages."""
+    env: dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    """Environment variables for the build."""
+
+    @model_validator(mode="after")
+    def _git_is_exact(self) -> Self:
+        if (self.git is None) != (self.commit is None):
+            raise ValueError("git and commit go together")
+        if self.git and ("==" not in self.package or "*" in self.package):
+            raise ValueError("a git build needs the exact version that it yields, such as 'name==1.2'")
+        return self
+
+
+class Rule(Table):
+    id: Id
+    reason: str = Field(min_length=1)
+    source: str = ""
+    """A link to the evidence."""
+    until: str = ""
+    """What would end the rule."""
+    caveat: str = ""
+    """What users give up by it. Printed whenever the rule shapes a lock."""
+    when: Scope = Scope()
+    optional: bool = False
+    """Whether it is normal for the rule's packages to be absent from a lock."""
+
+    pin: Requirements = ()
+    """If the package is there, its version must be in this range."""
+    forbid: Requirements = ()
+    """These versions must not be there."""
+    override: Annotated[tuple[Override, ...], OneOrMore] = ()
+    drop: Annotated[tuple[Drop, ...], OneOrMore] = ()
+    together: tuple[Name, ...] = ()
+    """Those of these packages that are there share one version, local tags aside."""
+    replace: Replace | None = None
+    private_runtime: PrivateRuntime | None = None
+    winner: Winner | None = None
+    build: SourceBuild | None = None
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not any(getattr(self, action) for action in ACTIONS):
+            raise ValueError(f"a rule needs one of: {', '.join(ACTIONS).replace('_', '-')}")
+        if len(self.together) == 1:
+            raise ValueError("together needs at least two packages")
+        return self
+
+
+ACTIONS = ("pin", "forbid", "override", "drop", "together", "replace", "private_runtime", "winner", "build")

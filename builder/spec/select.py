@@ -1,0 +1,162 @@
+"""From what the user typed to a Target."""
+
+import re
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from builder.errors import BadInput
+from builder.spec.document import suggest
+from builder.spec.fields import Arch
+from builder.spec.model import Spec
+from builder.spec.platform import Base
+from builder.spec.target import Target, host_arch, parse_arch
+
+NO_GPU = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """The TARGET options as typed. What is left out takes the stack's default."""
+
+    release: str | None = None
+    arch: str | None = None
+    cuda: str | None = None
+    gpu: str | None = None
+    python: str | None = None
+    base: str | None = None
+    features: tuple[str, ...] = ()
+    without_rules: tuple[str, ...] = ()
+
+
+def select_target(spec: Spec, choice: Choice, base: Base | None = None) -> Target:
+    """`base` holds the probed facts of a base that constraints/ does not declare."""
+    base = base or select_base(spec, choice)
+    if base is None:
+        raise BadInput(
+            f"the base {choice.base} is not declared, so its glibc and Python are unknown",
+            ways_out=["declare it under [bases] in constraints/", "run `gpubake image`, which probes it"],
+        )
+    release = _release(choice.release or spec.stack.release)
+    declared = spec.releases.get(release)
+    default_cuda = base.cuda or (declared.cuda[0] if declared and declared.cuda else spec.stack.cuda)
+    cuda = parse_cuda(spec, choice.cuda, default_cuda) if choice.cuda else default_cuda
+    if base.cuda not in (None, cuda):
+        raise BadInput(f"{base.reference} brings CUDA {base.cuda}, and the target is CUDA {cuda}")
+    if choice.python and _python(choice.python) != base.python:
+        raise BadInput(f"{base.reference} has Python {base.python}, and the target is Python {choice.python}")
+    arch, gpu = _hardware(spec, choice, cuda)
+    target = Target(
+        stack=spec.stack.name,
+        release=release,
+        arch=arch,
+        cuda=cuda,
+        python=base.python,
+        glibc=base.glibc,
+        base_toolkit=base.cuda is not None,
+        gpu=gpu,
+        features=_known("feature", choice.features, list(spec.features)),
+    )
+    lifted = _known("rule", choice.without_rules, [rule.id for rule in spec.rules])
+    return _named(spec, target, lifted)
+
+
+def select_base(spec: Spec, choice: Choice) -> Base | None:
+    """The declared base that was asked for by name, reference or Python. None for an undeclared one."""
+    if choice.base:
+        tag = choice.base.partition("@")[0].removeprefix("docker.io/").removeprefix("library/")
+        for name, base in spec.bases.items():
+            if tag in (name, base.reference):
+                return base.model_copy(update={"reference": choice.base}) if "@" in choice.base else base
+        return None
+    default = spec.bases[spec.stack.base]
+    python = _python(choice.python or default.python)
+    plain = [default, *(base for base in spec.bases.values() if base.cuda is None)]
+    for base in plain:
+        if base.python == python:
+            return base
+    hint = suggest("", {base.python for base in plain})
+    raise BadInput(f"no declared base has Python {python}; {hint}", ways_out=["pass --base"])
+
+
+def matrix(spec: Spec) -> list[Target]:
+    """The targets whose locks are committed."""
+    return [
+        select_target(spec, Choice(release=version, arch=arch, cuda=entry.cuda, gpu=entry.gpu or NO_GPU))
+        for version, release in spec.releases.items()
+        for entry in release.matrix
+        for arch in entry.arch
+    ] or [select_target(spec, Choice())]
+
+
+def parse_cuda(spec: Spec, text: str, default: str | None = None) -> str:
+    """13.0 for each of 13, 13.0, 13.0.3 and cu130."""
+    spelling = re.sub(r"^cu(da)?[- ]?", "", text.strip().lower())
+    if match := re.fullmatch(r"(\d\d)\.?(\d)|(\d+)\.(\d+)(?:\.\d+)?", spelling):
+        spelling = ".".join(filter(None, match.groups()))
+    if spelling in spec.cuda:
+        return spelling
+    of_major = [cuda for cuda in spec.cuda if cuda.startswith(f"{spelling}.")]
+    if of_major:
+        return default if default in of_major else max(of_major, key=Version)
+    raise BadInput(f"unknown CUDA version {text!r}; {suggest('', spec.cuda)}")
+
+
+def _release(text: str) -> str:
+    try:
+        return str(Version(text))
+    except InvalidVersion:
+        raise BadInput(f"the release {text!r} is not a version such as 1.2.3") from None
+
+
+def _python(text: str) -> str:
+    if match := re.fullmatch(r"(?:python|py|cp)?(3)\.?(\d+)(?:\.\d+)?", text.strip().lower()):
+        return ".".join(match.groups())
+    raise BadInput(f"{text!r} is not a Python version such as 3.11")
+
+
+def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
+    name = re.sub(r"\s", "", choice.gpu.lower()) if choice.gpu else None
+    if name and name != NO_GPU:
+        _known("GPU", (name,), list(spec.gpus))
+    gpu = spec.gpus.get(name or "")
+    if choice.arch:
+        arch = parse_arch(choice.arch)
+    else:
+        arch = gpu.arch[0] if gpu and host_arch() not in gpu.arch else host_arch()
+    if name is None:
+        name, gpu = next(((n, g) for n, g in spec.gpus.items() if g.default_for == arch), (None, None))
+    if gpu is None:
+        return arch, None
+    if arch not in gpu.arch:
+        raise BadInput(f"{name} comes with {' or '.join(gpu.arch)} hosts, and the target is {arch}")
+    if Version(cuda) < Version(gpu.first_cuda):
+        raise BadInput(f"{name} needs CUDA {gpu.first_cuda} or later, and the target is CUDA {cuda}")
+    return arch, name
+
+
+def _known(kind: str, typed: tuple[str, ...], known: list[str]) -> tuple[str, ...]:
+    names = sorted({name for each in typed for name in each.lower().replace(",", " ").split()})
+    for name in names:
+        if name not in known:
+            raise BadInput(f"unknown {kind} {name}; {suggest(name, known)}")
+    return tuple(names)
+
+
+def _named(spec: Spec, target: Target, lifted: tuple[str, ...]) -> Target:
+    """Give the target a suffix for each thing that makes its lock differ from the plain one."""
+    in_scope = spec.rules_for(target)
+    gpu_matters = any(rule.when.gpu for rule in in_scope if rule.id not in lifted) or any(
+        index.when.gpu and index.when.matches(target) for index in spec.indexes.values()
+    )
+    without = tuple(rule.id for rule in in_scope if rule.id in lifted)
+    default = spec.bases[spec.stack.base]
+    variant = [
+        gpu_matters and target.gpu,
+        *target.features,
+        target.python != default.python and f"py{target.python.replace('.', '')}",
+        target.glibc != default.glibc and f"glibc{target.glibc.replace('.', '')}",
+        target.base_toolkit and default.cuda is None and "devel",
+        *(f"no-{r.id}" for r in in_scope if r.id in without and (gpu_matters or not r.when.gpu)),
+    ]
+    return target.model_copy(update={"without_rules": without, "variant": tuple(filter(None, variant))})

@@ -1,0 +1,65 @@
+"""What goes into an image: the stack, its releases, features and indexes."""
+
+from typing import Annotated
+
+from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Table, VersionText
+from builder.spec.rules import Scope
+
+MAIN_INDEX = "pypi"
+SUPPLIED = "supplied"
+GIT = "git"
+
+
+class Stack(Table):
+    name: Name
+    """The image's name, and the package whose version a release number is."""
+    release: VersionText
+    """The default release."""
+    cuda: Minor
+    """The default CUDA version."""
+    base: Id
+    """The default base."""
+    requires: Requirements
+    """The roots of the graph. {release} stands for the release number."""
+
+
+class Component(Table):
+    """A part of the GPU stack. Reports list components in the order of their declaration."""
+
+    packages: Annotated[tuple[Name, ...], OneOrMore]
+    """Every name that it goes by."""
+    imports: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Modules that must import when one of those packages is installed."""
+    needs_cuda: bool = False
+    """Whether a build with no CUDA in it is refused."""
+
+
+class Feature(Table):
+    description: str
+    requires: Requirements
+
+
+class Index(Table):
+    url: str
+    """A simple index or a folder of wheels. {cuda} stands for a tag such as cu130."""
+    packages: Annotated[tuple[Name, ...], OneOrMore]
+    """The only packages ever taken from it."""
+    fallback: bool = False
+    """Ask it after the main index has nothing that fits. Otherwise it is these packages' only index."""
+    when: Scope = Scope()
+
+
+class MatrixEntry(Table):
+    arch: Annotated[tuple[Arch, ...], OneOrMore]
+    cuda: Minor
+    gpu: Id | None = None
+    """No GPU in particular, if left out."""
+
+
+class Release(Table):
+    cuda: Annotated[tuple[Minor, ...], OneOrMore] = ()
+    """The CUDA versions that it was published for, the default first."""
+    versions: Requirements = ()
+    """Versions that its metadata leaves open. A rule's pin on the same package takes precedence."""
+    matrix: tuple[MatrixEntry, ...] = ()
+    """The targets whose locks are committed."""

@@ -1,0 +1,16 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.index import LocalIndex
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """An empty local index that stands in for the main one, with an empty cache of what it said."""
+    with LocalIndex(tmp_path / "index") as served:
+        monkeypatch.setenv("GPUBAKE_INDEX_PYPI", served.url)
+        monkeypatch.setenv("GPUBAKE_INDEX_CACHE_DIR", str(tmp_path / "index-cache"))
+        yield served
