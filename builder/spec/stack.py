@@ -1,13 +1,25 @@
 """What goes into an image: the stack, its releases, features and indexes."""
 
+from datetime import datetime
 from typing import Annotated
 
-from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Table, VersionText
+from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Sha256, Table, VersionText
 from builder.spec.rules import Scope
 
 MAIN_INDEX = "pypi"
 SUPPLIED = "supplied"
 GIT = "git"
+
+
+class AsFound(Table):
+    """Makes the stack a copy of an existing environment. Its roots are locked even where they conflict."""
+
+    complete: bool = False
+    """Whether the roots are the whole environment, so that no dependency is added."""
+    as_of: datetime | None = None
+    """Packages that the roots leave open are no newer than this."""
+    hashes: dict[Name, Sha256] = {}
+    """For packages with several builds of one version, the one to take."""
 
 
 class Stack(Table):
@@ -21,6 +33,7 @@ class Stack(Table):
     """The default base."""
     requires: Requirements
     """The roots of the graph. {release} stands for the release number."""
+    as_found: AsFound | None = None
 
 
 class Component(Table):
