@@ -1,0 +1,236 @@
+"""What the loader and the GPU driver see in an ELF file.
+
+Only the tables that matter are read, each in one piece: a stack has over a million dynamic symbols, and
+parsing them as objects would take minutes.
+"""
+
+import bisect
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from builder.binary.fatbin import read_fatbins
+from builder.binary.source import Malformed, Source
+
+MAGIC = b"\x7fELF"
+
+_MACHINES = {3: "i386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}
+_ET_EXEC, _ET_DYN = 2, 3
+_PT_LOAD, _PT_DYNAMIC, _PT_INTERP = 1, 2, 3
+_DT_NEEDED, _DT_STRTAB, _DT_STRSZ, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 1, 5, 10, 14, 15, 29
+_SHT_NOBITS, _SHT_DYNSYM = 8, 11
+_SHT_VERDEF, _SHT_VERNEED, _SHT_VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
+_STB_LOCAL, _STB_GLOBAL = 0, 1
+_VER_FLG_WEAK = 2
+
+_MAX_NAME = 65536
+_MAX_RECORDS = 65536
+_MAX_SYMBOLS = 2_000_000
+
+_HEADER = struct.Struct("<16xH14xQQ8xHxxHH")  # type, phoff, shoff, phnum, shnum, shstrndx
+_SEGMENT = struct.Struct("<I4xQQ8xQ16x")
+_SECTION = struct.Struct("<II16xQQ24x")
+_SYMBOL = struct.Struct("<IBxH16x")  # name, info, section
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Elf:
+    machine: str
+    """amd64, arm64, or another CPU's name. Of another CPU's file, nothing else is read."""
+    interpreter: str | None = None
+    soname: str | None = None
+    needed: tuple[str, ...] = ()
+    rpath: tuple[str, ...] = ()
+    runpath: tuple[str, ...] = ()
+    versions_needed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each library, the symbol versions that it must define."""
+    versions: tuple[str, ...] = ()
+    imports: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Undefined symbols that are not weak, by the library that their version names, or by ""."""
+    exports: bytes | None = None
+    """The sorted CRC-32 of each defined symbol, or None without a symbol table. A collision can hide a
+    missing symbol, about once in 50,000, and can never invent one."""
+    gpu_code: tuple[str, ...] = ()
+    damage: str | None = None
+    """Why the file cannot be loaded at all."""
+
+    def defines(self, symbol: str) -> bool:
+        table = memoryview(self.exports or b"").cast("I")
+        wanted = zlib.crc32(symbol.encode())
+        position = bisect.bisect_left(table, wanted)
+        return position < len(table) and table[position] == wanted
+
+
+class _Segment(NamedTuple):
+    type: int
+    offset: int
+    address: int
+    size: int
+
+
+class _Section(NamedTuple):
+    name: int
+    type: int
+    offset: int
+    size: int
+
+
+def read_elf(source: Source) -> Elf | None:
+    """None for anything but a CPU's program or shared library. Never raises for what the bytes hold."""
+    start = source.read(0, min(source.size, 20))
+    if len(start) < 20 or not start.startswith(MAGIC):
+        return None
+    kind, number = struct.unpack_from(">HH" if start[5] == 2 else "<HH", start, 16)
+    if kind not in (_ET_EXEC, _ET_DYN) or number not in _MACHINES:
+        return None
+    machine = _MACHINES[number]
+    if machine not in ("amd64", "arm64"):
+        return Elf(machine=machine)
+    if start[4:6] != b"\2\1":
+        return Elf(machine=f"{machine} (32-bit or big-endian)")
+    try:
+        return _read(source, machine)
+    except Malformed as error:
+        return Elf(machine=machine, damage=str(error))
+    except struct.error:
+        return Elf(machine=machine, damage="one of its tables is cut short")
+
+
+def _read(source: Source, machine: str) -> Elf:
+    _, phoff, shoff, phnum, shnum, shstrndx = _HEADER.unpack(source.read(0, _HEADER.size))
+    segments = [_Segment(*row) for row in _SEGMENT.iter_unpack(source.read(phoff, phnum * _SEGMENT.size))]
+    if any(s.type == _PT_LOAD and s.size and s.offset + s.size > source.size for s in segments):
+        raise Malformed("it is cut short")
+    # The loader never reads sections, so a file that has lost them still works.
+    table = source.read(shoff, shnum * _SECTION.size) if shoff + shnum * _SECTION.size <= source.size else b""
+    sections = [_Section(*row) for row in _SECTION.iter_unpack(table)]
+
+    def segment(kind: int) -> bytes:
+        return next((source.read(s.offset, s.size) for s in segments if s.type == kind and s.size), b"")
+
+    def section(kind: int) -> bytes:
+        return next((source.read(s.offset, s.size) for s in sections if s.type == kind), b"")
+
+    dynamic = list(_dynamic_entries(segment(_PT_DYNAMIC)))
+    strings = _Strings(_string_table(source, segments, dict(dynamic)))
+
+    def named(tag: int) -> tuple[str, ...]:
+        return tuple(strings.text(value) for each, value in dynamic if each == tag)
+
+    def folders(tag: int) -> tuple[str, ...]:
+        return tuple(folder for text in named(tag) for folder in text.split(":"))
+
+    versions_needed: dict[str, list[str]] = {}
+    library_of: dict[int, str] = {}
+    for library, version, index, weak in _needed_versions(section(_SHT_VERNEED), strings):
+        library_of[index] = library
+        if not weak:
+            versions_needed.setdefault(library, []).append(version)
+    symbols = section(_SHT_DYNSYM)
+    imports, exports = _symbols(symbols, section(_SHT_VERSYM), library_of, strings)
+    return Elf(
+        machine=machine,
+        interpreter=segment(_PT_INTERP)[:_MAX_NAME].partition(b"\0")[0].decode(errors="replace") or None,
+        soname=next(iter(named(_DT_SONAME)), None),
+        needed=named(_DT_NEEDED),
+        rpath=folders(_DT_RPATH),
+        runpath=folders(_DT_RUNPATH),
+        versions_needed={library: tuple(names) for library, names in versions_needed.items()},
+        versions=tuple(_defined_versions(section(_SHT_VERDEF), strings)),
+        imports=imports,
+        exports=exports if symbols else None,
+        gpu_code=_gpu_code(source, sections, shstrndx),
+    )
+
+
+class _Strings:
+    """A string table. Names may overlap, so what they add up to is capped."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._budget = 16 * len(data) + _MAX_NAME
+
+    def raw(self, offset: int) -> bytes:
+        end = self._data.find(0, offset, offset + _MAX_NAME) if offset < len(self._data) else -1
+        self._budget -= end - offset
+        if end < 0 or self._budget < 0:
+            raise Malformed("its names do not fit its string table")
+        return self._data[offset:end]
+
+    def text(self, offset: int) -> str:
+        return self.raw(offset).decode(errors="replace")
+
+
+def _dynamic_entries(data: bytes) -> Iterator[tuple[int, int]]:
+    for tag, value in struct.iter_unpack("<QQ", data[: min(len(data) // 16, _MAX_RECORDS) * 16]):
+        if tag == 0:
+            return
+        yield tag, value
+
+
+def _string_table(source: Source, segments: list[_Segment], dynamic: dict[int, int]) -> bytes:
+    if _DT_STRTAB not in dynamic:
+        return b""
+    address = dynamic[_DT_STRTAB]
+    for each in segments:
+        if each.type == _PT_LOAD and each.address <= address < each.address + each.size:
+            return source.read(each.offset + address - each.address, dynamic.get(_DT_STRSZ, 0))
+    raise Malformed("its string table is in no segment")
+
+
+def _chain(data: bytes, position: int, layout: str) -> Iterator[tuple[int, ...]]:
+    """Each record of a list in which the last field is the distance to the next, after its own position."""
+    while data:
+        *fields, distance = struct.unpack_from(layout, data, position)
+        yield position, *fields
+        if not distance:
+            return
+        position += distance
+
+
+def _needed_versions(data: bytes, strings: _Strings) -> Iterator[tuple[str, str, int, bool]]:
+    count = 0
+    for position, library, first in _chain(data, 0, "<4xIII"):
+        name = strings.text(library)
+        for _, flags, index, version in _chain(data, position + first, "<4xHHII"):
+            if (count := count + 1) > _MAX_RECORDS:
+                raise Malformed("it needs too many symbol versions")
+            yield name, strings.text(version), index, bool(flags & _VER_FLG_WEAK)
+
+
+def _defined_versions(data: bytes, strings: _Strings) -> Iterator[str]:
+    for position, first in _chain(data[: 64 * _MAX_RECORDS], 0, "<12xII"):
+        yield strings.text(struct.unpack_from("<I", data, position + first)[0])
+
+
+def _symbols(
+    table: bytes, versym: bytes, library_of: dict[int, str], strings: _Strings
+) -> tuple[dict[str, tuple[str, ...]], bytes]:
+    if len(table) > _MAX_SYMBOLS * _SYMBOL.size:
+        raise Malformed(f"it has more than {_MAX_SYMBOLS:,} dynamic symbols")
+    imports: dict[str, list[str]] = {}
+    exports = set()
+    for number, (name, info, section) in enumerate(_SYMBOL.iter_unpack(table)):
+        if section:
+            if info >> 4 != _STB_LOCAL:
+                exports.add(zlib.crc32(strings.raw(name)))
+        elif name and info >> 4 == _STB_GLOBAL:
+            index = int.from_bytes(versym[2 * number : 2 * number + 2], "little") & 0x7FFF
+            imports.setdefault(library_of.get(index, ""), []).append(strings.text(name))
+    packed = struct.pack(f"={len(exports)}I", *sorted(exports))
+    return {library: tuple(names) for library, names in imports.items()}, packed
+
+
+def _gpu_code(source: Source, sections: list[_Section], names_index: int) -> tuple[str, ...]:
+    if names_index >= len(sections):
+        return ()
+    names = source.read(sections[names_index].offset, sections[names_index].size)
+    for each in sections:
+        if each.type != _SHT_NOBITS and names.startswith(b".nv_fatbin\0", each.name):
+            try:
+                return tuple(sorted(read_fatbins(source, each.offset, each.size)))
+            except Malformed:
+                return ()  # A layout that this reader does not know is no fault of the file.
+    return ()

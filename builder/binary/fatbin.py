@@ -1,0 +1,64 @@
+"""Which GPUs the code in a fatbin runs on. NVIDIA does not document the layout; cuobjdump is the referee."""
+
+import re
+import struct
+from collections.abc import Iterable
+
+from builder.binary.source import Malformed, Source
+
+_MAGIC = 0xBA55ED50
+_CONTAINER = struct.Struct("<I2xHQ")  # magic, header size, body size
+_ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, payload size, SM, flags
+_PREFIXES = {1: "compute", 2: "sm"}
+_THIS_SM_ONLY, _THIS_FAMILY_ONLY = 0x100000, 0x200000
+_CODE = re.compile(r"(sm|compute)_(\d+)([af]?)")
+
+
+def read_fatbins(source: Source, start: int, size: int) -> frozenset[str]:
+    """nvcc's names for the code in one section: sm_90a for a cubin, compute_120 for PTX."""
+    found = set()
+    position, end = start, start + size
+    while position + _CONTAINER.size <= end:
+        magic, header, body = _CONTAINER.unpack(source.read(position, _CONTAINER.size))
+        if magic != _MAGIC:
+            position = _after_padding(source, position, end)
+            continue
+        entry, position = position + header, position + header + body
+        if header < _CONTAINER.size or position > end:
+            raise Malformed("a fatbin runs past its section")
+        while entry + _ENTRY.size <= position:
+            kind, header, payload, sm, flags = _ENTRY.unpack(source.read(entry, _ENTRY.size))
+            if header < _ENTRY.size:
+                raise Malformed("a fatbin entry is shorter than its header")
+            if kind in _PREFIXES:
+                suffix = "a" if flags & _THIS_SM_ONLY else "f" if flags & _THIS_FAMILY_ONLY else ""
+                found.add(f"{_PREFIXES[kind]}_{sm}{suffix}")
+            entry += header + payload
+    return frozenset(found)
+
+
+def _after_padding(source: Source, position: int, end: int) -> int:
+    """The linker aligns containers with zeros. Anything else ends the run."""
+    chunk = source.read(position, min(4096, end - position))
+    zeros = len(chunk) - len(chunk.lstrip(b"\0"))
+    return position + zeros if zeros else end
+
+
+def runs_on(codes: Iterable[str], sm: int) -> bool:
+    """Whether a GPU of compute capability `sm` can run any of these."""
+    for match in filter(None, map(_CODE.fullmatch, codes)):
+        kind, built, suffix = match[1], int(match[2]), match[3]
+        if suffix == "a":
+            fits = built == sm
+        elif suffix == "f" or kind == "sm":
+            fits = built <= sm and built // 10 == sm // 10
+        else:
+            fits = built <= sm
+        if fits:
+            return True
+    return False
+
+
+def in_order(codes: Iterable[str]) -> list[str]:
+    """Cubins before PTX, the oldest GPU first."""
+    return sorted(set(codes), key=lambda code: (code[0] != "s", int(re.sub(r"\D", "", code)), code))

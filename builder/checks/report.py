@@ -1,0 +1,90 @@
+"""The result of checking one subject."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from builder.findings import Finding, Severity, has_errors
+
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "skipped", "note")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    subject: str
+    digest: str | None
+    """None for a folder."""
+    target: str
+    inferred: bool
+    """Whether the target was told from the contents."""
+    checks: tuple[str, ...]
+    """The checks that were asked for."""
+    findings: tuple[Finding, ...]
+    left: tuple[str, ...] = ()
+    """The deep checks that were left for `check` or `release`."""
+    kept: bool = False
+    """Whether this is an earlier run's result."""
+
+    @property
+    def ok(self) -> bool:
+        return not has_errors(self.findings)
+
+    def of(self, check: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.check == check]
+
+    def result(self, check: str) -> str:
+        """error, warning, skipped or passed. A check of which any part did not run has not passed."""
+        found = {finding.severity for finding in self.of(check)}
+        return next((severity for severity in SEVERITIES[:3] if severity in found), "passed")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "subject": self.subject,
+            "digest": self.digest,
+            "target": self.target,
+            "inferred": self.inferred,
+            "ok": self.ok,
+            "checks": {check: self.result(check) for check in self.checks},
+            "left": list(self.left),
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Report":
+        return cls(
+            subject=data["subject"],
+            digest=data["digest"],
+            target=data["target"],
+            inferred=data["inferred"],
+            checks=tuple(data["checks"]),
+            findings=tuple(map(Finding.from_json, data["findings"])),
+            left=tuple(data["left"]),
+        )
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def tally(findings: Iterable[Finding]) -> str:
+    """Such as "2 errors, 1 warning, 3 skipped"."""
+    counts = Counter(finding.severity for finding in findings)
+    parts = [
+        f"{counts[severity]} {severity}{'s' * (counts[severity] > 1 and severity != 'skipped')}"
+        for severity in SEVERITIES
+        if counts[severity]
+    ]
+    return ", ".join(parts if counts["error"] else ["no errors", *parts])
+
+
+def printable(text: str) -> str:
+    """Names come from the subject, and may hold escape sequences or bytes that are no text."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def some(items: Iterable[str], limit: int = 3) -> str:
+    """The first few, and how many more."""
+    listed = list(items)
+    more = len(listed) - limit
+    return ", ".join(listed[:limit]) + (f" and {more} more" if more > 0 else "")
