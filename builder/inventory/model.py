@@ -20,6 +20,8 @@ class Installed:
     """Its Requires-Dist lines, markers included."""
     cuda: int | None = None
     """The CUDA major that its binaries or its lock show."""
+    presumed: bool = False
+    """Whether `requires` and `cuda` are those of the published wheel, while this may be another build."""
     filename: str | None = None
     sha256: str | None = None
     size: int | None = None
@@ -38,6 +40,8 @@ class Inventory:
     packages: Mapping[str, Installed]
     complete: bool
     """Whether a package that is not listed is known to be absent."""
+    absent: frozenset[str] = frozenset()
+    """Packages that an incomplete source says are not installed."""
     arch: Arch | None = None
     cuda: str | None = None
     """The CUDA version of the environment or of its torch: "13.0", or "13" if the minor is unknown."""
@@ -50,5 +54,9 @@ class Inventory:
     driver: str | None = None
     base: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    layers: Mapping[str, int] = field(default_factory=dict)
+    """An image's layers: the bytes to pull for each digest."""
+    kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each package whose GPU code was read, the architectures that it has code for."""
     lock: Lock | None = None
     """The lock that it is, or that it embeds."""

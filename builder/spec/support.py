@@ -1,7 +1,58 @@
 """What is needed to read customers' environments and recipes."""
 
-from builder.spec.fields import Table
+from typing import Annotated, Literal
+
+from builder.spec.fields import Arch, Id, Name, OneOrMore, Requirements, Table
+
+Globs = Annotated[tuple[str, ...], OneOrMore]
+
+
+class PublishedBuild(Table):
+    """What the main index's wheels were built for, where neither their name nor their version says."""
+
+    packages: Requirements
+    cuda: int | Literal["none"]
+    """The CUDA major, or "none" for a build without CUDA."""
+    arch: Arch | None = None
+
+
+class RecipeSources(Table):
+    """Where the stack's own wheel declares what a recipe can set."""
+
+    flags: Globs = ()
+    """The Python files that declare server flags."""
+    variables: Globs = ()
+    """The files that name environment variables."""
+    prefixes: Globs = ()
+    """How the stack's own environment variables start."""
+    commands: Globs = ()
+    """Commands whose flags are server flags."""
+    sections: Globs = ()
+    """YAML keys under which a recipe lists server flags as keys."""
+    foreign_flags: Globs = ()
+    """Flags that a launcher takes for itself."""
+    versions: dict[str, Name] = {}
+    """YAML keys that give a package's version, as dotted paths."""
 
 
 class Support(Table):
-    pass
+    runtime: Name = "nvidia-cuda-runtime"
+    """The CUDA runtime's package, without a CUDA suffix. Its version is its CUDA version."""
+    compiler: Name = "nvidia-cuda-nvcc"
+    """The package that holds nvcc, without a CUDA suffix."""
+    libraries: Globs = ("nvidia-*",)
+    """Packages that do nothing until another one loads them."""
+    any_cuda: Globs = ()
+    """Packages that are harmless beside another CUDA major, whatever their name says."""
+    shared_files: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Packages, without a CUDA suffix, whose builds for different majors own the same paths."""
+    untagged: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Packages whose builds for other CUDA majors may show no local tag once installed."""
+    newer_is_safe: Globs = ()
+    """Packages for which a later version than the required one is only a warning."""
+    advisory: tuple[Id, ...] = ()
+    """Rules that shape gpubake's images, and that other environments can break unharmed."""
+    builds: tuple[PublishedBuild, ...] = ()
+    reported_as: dict[Name, Name] = {}
+    """Names that reports and conda use for a package."""
+    recipe: RecipeSources = RecipeSources()

@@ -1,0 +1,142 @@
+"""Which CUDA a package was built for, and which an environment runs, as far as a package list shows."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from packaging.version import InvalidVersion, Version
+
+from builder.inventory.model import Installed, Inventory
+from builder.spec.fields import covers
+from builder.spec.model import Spec
+
+NO_CUDA = 0
+
+_SUFFIX = re.compile(r"-cu(?:da)?(1\d)[0-9x]?$")
+_TAG = re.compile(r"(?<![a-z])cu(?:da)?(1\d)(\d)?(?!\d)")
+_OTHER_HARDWARE = re.compile(r"cpu|rocm|xpu")
+# The runtime's name was first held by a placeholder with a version near zero.
+_FIRST_RUNTIME = 10
+
+
+@dataclass(frozen=True)
+class Build:
+    major: int
+    evidence: str
+    """How that is known, as a phrase for messages."""
+    certain: bool = True
+
+
+def parsed(version: str) -> Version | None:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None
+
+
+def among(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def stem(name: str) -> str:
+    """The name that a package shares with its twins for other CUDA majors."""
+    return _SUFFIX.sub("", name)
+
+
+def tagged_cuda(version: str) -> str | None:
+    """12.9 for 1.0+cu129."""
+    match = _TAG.search(version.partition("+")[2].lower())
+    return ".".join(filter(None, match.groups())) if match else None
+
+
+def major_of(cuda: str) -> int:
+    return int(cuda.partition(".")[0])
+
+
+def anchor(spec: Spec) -> str | None:
+    """The package whose build decides an environment's CUDA: the first component that must have one."""
+    return next((part.packages[0] for part in spec.components.values() if part.needs_cuda), None)
+
+
+def runtimes(inventory: Inventory, spec: Spec) -> dict[str, str]:
+    """Each CUDA runtime package, with its CUDA version."""
+    found = {}
+    for name, package in inventory.packages.items():
+        if stem(name) == spec.support.runtime:
+            version = parsed(package.version)
+            suffix = _SUFFIX.search(name)
+            if version and version.major >= _FIRST_RUNTIME:
+                found[name] = f"{version.major}.{version.minor}"
+            elif suffix and not version:
+                found[name] = suffix[1]
+    return found
+
+
+def build_of(package: Installed, inventory: Inventory, spec: Spec) -> Build | None:
+    """The strongest evidence first. A version number alone is none."""
+    pasted = inventory.kind == "paste"
+    if package.cuda is not None and not pasted:
+        return Build(package.cuda, "its binaries show it")
+    if cuda := tagged_cuda(package.version):
+        return Build(major_of(cuda), "its version says so")
+    if _OTHER_HARDWARE.match(package.version.partition("+")[2].lower()):
+        return Build(NO_CUDA, "its version says so")
+    if suffix := _SUFFIX.search(package.name):
+        return Build(int(suffix[1]), "its name says so")
+    certain = not package.presumed and package.name not in spec.support.untagged
+    if package.cuda is not None:
+        return Build(package.cuda, "the published wheel's binaries show it", certain)
+    version = parsed(package.version)
+    if not pasted or not version or version.local or package.url or package.editable:
+        return None
+    for known in spec.support.builds:
+        if any(covers(each, package.name, version) for each in known.packages):
+            major = NO_CUDA if known.cuda == "none" else known.cuda
+            if known.arch in (None, inventory.arch):
+                return Build(major, "the main index's wheel of this version is", certain)
+            if inventory.arch is None:
+                return Build(major, f"the main index's {known.arch} wheel of this version is", False)
+    return None
+
+
+def environment_cuda(inventory: Inventory, spec: Spec) -> str | None:
+    """The CUDA that the environment is meant to run: "13.0", or "13" if nothing shows the minor."""
+    lead = inventory.packages.get(anchor(spec) or "")
+    if lead and (cuda := tagged_cuda(lead.version)):
+        return cuda
+    installed = {major_of(cuda): cuda for cuda in runtimes(inventory, spec).values()}
+    build = build_of(lead, inventory, spec) if lead else None
+    if inventory.cuda:
+        return inventory.cuda if "." in inventory.cuda else installed.get(int(inventory.cuda), inventory.cuda)
+    if build and build.major != NO_CUDA and (build.certain or len(installed) != 1):
+        return installed.get(build.major, str(build.major))
+    if len(installed) == 1:
+        return next(iter(installed.values()))
+    votes = Counter(
+        build.major
+        for name, package in inventory.packages.items()
+        if not among(name, spec.support.any_cuda)
+        and (build := build_of(package, inventory, spec))
+        and build.certain
+        and build.major != NO_CUDA
+    ).most_common(2)
+    if not votes or (len(votes) == 2 and votes[0][1] == votes[1][1]):
+        return None
+    return installed.get(votes[0][0], str(votes[0][0]))
+
+
+def twins(name: str, inventory: Inventory) -> list[Installed]:
+    """The installed builds of the same package for other CUDA majors."""
+    return [
+        each for each in inventory.packages.values() if each.name != name and stem(each.name) == stem(name)
+    ]
+
+
+def shown(package: Installed) -> str:
+    return f"{package.name} {package.version}".strip()
+
+
+def pinned(package: Installed) -> str:
+    return f"{package.name}=={package.version}" if parsed(package.version) else package.name
