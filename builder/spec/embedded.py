@@ -1,0 +1,79 @@
+"""What an image says about itself: the files under /etc/gpubake, and the labels that point to them."""
+
+import json
+from typing import Literal
+
+from pydantic import ValidationError
+
+from builder.errors import BadInput
+from builder.spec.fields import Name, Sha256, Table
+from builder.spec.target import Target
+
+FORMAT = 1
+
+FOLDER = "/etc/gpubake"
+LOCK_PATH = f"{FOLDER}/lock.toml"
+IMAGE_PATH = f"{FOLDER}/image.json"
+
+LABEL_LOCK = "gpubake.lock"
+"""The path of the embedded lock. Every image that gpubake rendered has it."""
+LABEL_IMAGE = "gpubake.image"
+"""The path of the image's description."""
+LABEL_FAMILY = "gpubake.family"
+LABEL_CUDA = "gpubake.cuda"
+LABEL_VENV = "gpubake.venv"
+LABEL_CACHE_MOUNT = "gpubake.cache-mount"
+LABEL_FEATURES = "gpubake.features"
+"""Comma-separated. Absent if there is none."""
+
+# A plain `docker buildx build` of the Dockerfile sets none of the following.
+LABEL_LOCK_CHECKSUM = "gpubake.lock.checksum"
+LABEL_SYSTEM = "gpubake.system.digest"
+LABEL_BASE_NAME = "org.opencontainers.image.base.name"
+LABEL_BASE_DIGEST = "org.opencontainers.image.base.digest"
+
+
+class PatchedFile(Table):
+    """A file that differs from its wheel's copy, or was added. The package's RECORD has the same hash."""
+
+    package: Name
+    path: str
+    """Absolute."""
+    sha256: Sha256
+    original_sha256: Sha256
+    """Of the file in the package's wheel or, for a private runtime, in the donor's."""
+
+
+class ImageFile(Table):
+    """/etc/gpubake/image.json. The base and the system image are unknown after a plain build."""
+
+    format: Literal[1] = 1
+    target: Target
+    lock: str
+    """The embedded lock's checksum."""
+    base: str | None = None
+    """NAME@sha256:..."""
+    system: str | None = None
+    """The system image's digest. It has no repository, so that the image is the same wherever it goes."""
+    patched: tuple[PatchedFile, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.model_dump_json(by_alias=True, indent=2) + "\n"
+
+
+def parse_image_file(text: str, file: str = IMAGE_PATH) -> ImageFile:
+    try:
+        data = json.loads(text)
+        version = data.get("format") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise BadInput(
+                f"{file} has format {version}, and this gpubake reads format {FORMAT}",
+                ways_out=["upgrade gpubake"],
+            )
+        return ImageFile.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{file} is not JSON: {error}") from None
