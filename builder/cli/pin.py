@@ -1,0 +1,77 @@
+"""gpubake pin"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from builder.cli.options import current_project, json_option, print_json
+from builder.cli.report import print_findings
+from builder.engine.reference import Reference
+from builder.findings import has_errors
+from builder.spec.target import parse_arch
+from builder.workflows.pin import Pin, check_pins, pin, read_sources
+
+
+@click.command("pin")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--to", metavar="REF", help="Bump every mention of this image to REF.")
+@click.option("--from", "replacing", metavar="NAME[:TAG]", help="With --to: the image to replace.")
+@click.option("--update", is_flag=True, help="Also follow tags that are pinned already.")
+@click.option("--check", is_flag=True, help="Change nothing; fail on a pin that is missing or out of date.")
+@click.option("--arch", "arches", metavar="ARCH", multiple=True, help="With --check: what images must have.")
+@click.option("--key", "keys", metavar="NAME", multiple=True, help="One more YAML key that holds an image.")
+@click.option("--enroot", is_flag=True, help="Change nothing; print each image as enroot 3 spells it.")
+@click.option("--dry-run", is_flag=True, help="Show the changes, and make none.")
+@json_option
+def command(
+    files: tuple[Path, ...],
+    to: str | None,
+    replacing: str | None,
+    update: bool,
+    check: bool,
+    arches: tuple[str, ...],
+    keys: tuple[str, ...],
+    enroot: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Turn image tags into TAG@sha256:… in YAML, Compose files, Kubernetes manifests and Dockerfiles."""
+    if check and (to or update or enroot):
+        raise click.UsageError("--check cannot be combined with --to, --update or --enroot")
+    if (replacing and not to) or (arches and not check):
+        raise click.UsageError("--from goes with --to, and --arch with --check")
+    spec = current_project().spec
+    sources = read_sources(spec, files, keys)
+    if check:
+        result = check_pins(spec, sources, [parse_arch(arch) for each in arches for arch in each.split(",")])
+    else:
+        new, old = (None if text is None else Reference.parse(text) for text in (to, replacing))
+        result = pin(sources, to=new, replacing=old, update=update, write=not (enroot or dry_run))
+
+    changed = [each for each in result.pins if each.before != each.after]
+    if as_json:
+        findings = [finding.to_json() for finding in result.findings]
+        print_json({"images": [_to_json(each) for each in result.pins], "findings": findings})
+    else:
+        lines = [f"{each.file}:{each.line}: {each.after}" for each in changed]
+        for line in dict.fromkeys(each.reference.enroot for each in result.pins) if enroot else lines:
+            click.echo(line)
+        if result.findings:
+            print_findings(result.findings, err=not check)
+        if not enroot:
+            outcome = "checked" if check else f"read, {len(changed)} {'to change' if dry_run else 'changed'}"
+            click.echo(f"image references: {len(result.pins)} {outcome}", err=True)
+    if has_errors(result.findings):
+        sys.exit(1)
+
+
+def _to_json(found: Pin) -> dict[str, object]:
+    return {
+        "file": str(found.file),
+        "line": found.line,
+        "before": found.before,
+        "after": found.after,
+        "digest": found.reference.digest,
+        "enroot": found.reference.enroot,
+    }

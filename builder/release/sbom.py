@@ -1,0 +1,104 @@
+"""A CycloneDX bill of materials. It holds no time of day, so one image always has the same one."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cyclonedx.model import HashAlgorithm, HashType, Property
+from cyclonedx.model.bom import Bom
+from cyclonedx.model.component import Component, ComponentType
+from cyclonedx.output.json import JsonV1Dot6
+from packageurl import PackageURL
+
+from builder import __version__
+from builder.engine.reference import Reference
+from builder.spec.lock import Lock, LockedFile
+from builder.spec.stack import GIT
+
+MEDIA_TYPE = "application/vnd.cyclonedx+json"
+
+
+@dataclass(frozen=True)
+class System:
+    """The distribution, by ID and VERSION_ID of its os-release, and its packages' versions."""
+
+    name: str
+    version: str
+    packages: Mapping[str, str]
+
+
+def sbom(lock: Lock, system: System | None = None, image: Reference | None = None) -> str:
+    """JSON. A lock alone gives the wheels; `image` is NAME@DIGEST of what was built from it."""
+    root = _root(lock, image)
+    wheels = {
+        package.name: _wheel(package, cuda=package.cuda, rules=" ".join(package.rules))
+        for package in lock.packages
+    }
+    needs: dict[str, list[Component]] = {}
+    for package in lock.packages:
+        askers = {why.partition(":")[0].partition("[")[0].partition(" ")[0] for why in package.why}
+        askers.discard(package.name)
+        for asker in {each if each in wheels else "" for each in askers} or {""}:
+            needs.setdefault(asker, []).append(wheels[package.name])
+    others = _system(system) if system else []
+    needs.setdefault("", []).extend(others)
+    for runtime in lock.private_runtimes:
+        donor = _wheel(runtime.donor, private_to=runtime.package, only_file=runtime.member)
+        donor.bom_ref.value = f"{donor.bom_ref.value}#{runtime.package}/{runtime.library}"
+        needs.setdefault(runtime.package, []).append(donor)
+        others.append(donor)
+
+    bom = Bom(components=[*wheels.values(), *others])
+    bom.metadata.component = root
+    tool = Component(name="gpubake", version=__version__, type=ComponentType.APPLICATION, bom_ref="gpubake")
+    bom.metadata.tools.components.add(tool)
+    for asker, needed in needs.items():
+        bom.register_dependency(wheels.get(asker, root), needed)
+
+    data = json.loads(JsonV1Dot6(bom).output_as_string())
+    del data["metadata"]["timestamp"], data["serialNumber"]
+    data["serialNumber"] = uuid.uuid5(uuid.NAMESPACE_OID, json.dumps(data, sort_keys=True)).urn
+    return json.dumps(data, indent=2, sort_keys=True) + "\n"
+
+
+def _root(lock: Lock, image: Reference | None) -> Component:
+    target, purl = lock.target, None
+    if image:
+        qualifiers = {"arch": target.arch, "repository_url": image.full_name}
+        purl = PackageURL("oci", None, image.path.rpartition("/")[2], image.digest, qualifiers)
+    return Component(
+        name=target.stack,
+        version=target.name,
+        type=ComponentType.CONTAINER,
+        bom_ref=target.name,
+        purl=purl,
+        properties=_properties(lock=lock.checksum, cuda=target.cuda, platform=target.platform),
+    )
+
+
+def _wheel(file: LockedFile, **facts: object) -> Component:
+    from_git = file.index == GIT  # Its checksum is of a URL and a commit, not of any file.
+    purl = PackageURL("pypi", None, file.name, file.version, {} if from_git else {"file_name": file.filename})
+    return Component(
+        name=file.name,
+        version=file.version,
+        purl=purl,
+        bom_ref=str(purl),
+        hashes=[] if from_git else [HashType(alg=HashAlgorithm.SHA_256, content=file.sha256)],
+        properties=_properties(index=file.index, **facts),
+    )
+
+
+def _system(system: System) -> list[Component]:
+    distro = f"{system.name}-{system.version}".rstrip("-")
+    kind = ComponentType.OPERATING_SYSTEM
+    found = [Component(name=system.name, version=system.version or None, type=kind, bom_ref=distro)]
+    for name, version in system.packages.items():
+        purl = PackageURL("deb", system.name, name, version, {"distro": distro})
+        found.append(Component(name=name, version=version, purl=purl, bom_ref=str(purl)))
+    return found
+
+
+def _properties(**facts: object) -> list[Property]:
+    return [Property(name=f"gpubake:{k.replace('_', '-')}", value=str(v)) for k, v in facts.items() if v]
