@@ -1,0 +1,149 @@
+"""Debian packages from this machine's own mirror, fetched and unpacked without installing anything."""
+
+import functools
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from email.parser import HeaderParser
+from pathlib import Path
+
+from packaging.version import Version
+
+from builder.engine.process import exclusive, run
+from builder.errors import EngineError, NetworkError
+from builder.files import cache_dir, write_atomic
+from builder.spec.fields import Arch
+
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+
+
+def host_suite() -> str | None:
+    """The code name of this machine's Debian release. None on any other system."""
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        return None
+    return release.get("VERSION_CODENAME") if release["ID"] == "debian" and shutil.which("apt-get") else None
+
+
+@functools.cache
+def configured_sources() -> tuple[tuple[str, str], ...]:
+    """The address and suite of each `main` source that apt is set up for. Addresses may hold credentials."""
+    if not shutil.which("apt-get"):
+        return ()
+    query = ["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)", "Component: main"]
+    listed = subprocess.run(["apt-get", *query], capture_output=True, text=True).stdout
+    pairs = (line.rpartition(" ") for line in listed.splitlines())
+    return tuple(dict.fromkeys((address.rstrip("/"), suite) for address, _, suite in pairs))
+
+
+def debian_mirror() -> str | None:
+    """The address of this machine's Debian mirror, credentials included."""
+    if given := os.environ.get("GPUBAKE_APT_MIRROR", "").strip():
+        return given.rstrip("/")
+    suites = (host_suite(), "stable") if host_suite() else ()
+    found = [address for address, suite in configured_sources() if suite in suites]
+    # Vendors' repositories use Debian's suite names too.
+    return min(found, key=lambda address: not re.search(r"[^/]/debian$|debian\.list$", address), default=None)
+
+
+@dataclass(frozen=True)
+class Archive:
+    """apt with package lists of its own, and the machine's proxy, credentials and certificates."""
+
+    options: tuple[str, ...]
+
+    def newest_that_runs_here(self, packages: Iterable[str]) -> list[str]:
+        """`name=version` for each package: the newest whose programs this machine's glibc can load."""
+        glibc = Version(platform.libc_ver()[1])
+        names = list(packages)
+        chosen: dict[str, str] = {}
+        for paragraph in self._apt("apt-cache", "show", *names).strip().split("\n\n"):  # Newest first.
+            fields = HeaderParser().parsestr(paragraph)
+            needs = re.search(r"libc6 \(>= ([\d.]+)", fields.get("Depends", ""))
+            if not needs or Version(needs[1]) <= glibc:
+                chosen.setdefault(fields["Package"], fields["Version"])
+        if missing := [name for name in names if name not in chosen]:
+            raise EngineError(f"the Debian mirror has no {', '.join(missing)} that runs on glibc {glibc}")
+        return [f"{name}={chosen[name]}" for name in names]
+
+    def download(self, packages: Iterable[str], folder: Path) -> list[Path]:
+        self._apt("apt-get", "download", *packages, cwd=folder)
+        return sorted(folder.glob("*.deb"))
+
+    def download_with_dependencies(self, packages: Iterable[str], folder: Path) -> list[Path]:
+        (folder / "partial").mkdir()
+        flags = ["--yes", "--download-only", "--no-install-recommends", f"-oDir::Cache::archives={folder}"]
+        self._apt("apt-get", "install", *flags, *packages)
+        return sorted(folder.glob("*.deb"))
+
+    def update(self) -> None:
+        self._apt("apt-get", "update", "--error-on=any")
+
+    def _apt(self, program: str, *arguments: str, cwd: Path | None = None) -> str:
+        return run(
+            [program, *self.options, "-q", *arguments],
+            doing="fetch packages from the Debian mirror",
+            error=NetworkError,
+            ways_out=["check that `apt-get update` works", "set GPUBAKE_APT_MIRROR to another mirror"],
+            cwd=cwd,
+        )
+
+
+@contextmanager
+def open_archive(suites: Sequence[str], arch: Arch) -> Iterator[Archive]:
+    """The given Debian suites, up to date and with their signatures checked."""
+    mirror = debian_mirror()
+    if not mirror or not KEYRING.exists() or not shutil.which("apt-get"):
+        raise EngineError(
+            "this machine has no Debian mirror to fetch packages from",
+            ways_out=["install apt and debian-archive-keyring, and set GPUBAKE_APT_MIRROR"],
+        )
+    suites = list(dict.fromkeys(suites))
+    state = cache_dir() / "apt" / "-".join([*suites, arch])
+    # The source list may hold the mirror's password, so it lives only in a private temporary folder.
+    with exclusive(state / "lock", "the package lists"), tempfile.TemporaryDirectory() as private:
+        sources, nothing = Path(private, "sources.list"), Path(private, "nothing")
+        nothing.mkdir()
+        write_atomic(sources, "".join(f"deb [signed-by={KEYRING}] {mirror} {s} main\n" for s in suites))
+        write_atomic(state / "status", "")
+        (state / "lists/partial").mkdir(parents=True, exist_ok=True)
+        # A file given with -c is read after the machine's settings, so it can drop their hooks.
+        settings = Path(private, "apt.conf")
+        write_atomic(settings, _SETTINGS.format(arch=arch))
+        paths = {
+            "Dir::Etc::sourcelist": sources,
+            "Dir::Etc::sourceparts": nothing,
+            "Dir::Etc::preferences": nothing / "preferences",
+            "Dir::Etc::preferencesparts": nothing,
+            "Dir::State": state,
+            "Dir::State::status": state / "status",
+            "Dir::Cache": private,
+            "Dir::Log": private,
+        }
+        archive = Archive(("-c", str(settings), *(f"-o{key}={path}" for key, path in paths.items())))
+        archive.update()
+        yield archive
+
+
+_SETTINGS = """\
+#clear APT::Update;
+#clear DPkg;
+#clear APT::Architectures;
+#clear APT::Default-Release;
+APT::Architecture "{arch}";
+APT::Architectures {{ "{arch}"; }};
+APT::Sandbox::User "root";
+Acquire::Languages "none";
+Acquire::Retries "2";
+Acquire::GzipIndexes "true";
+Acquire::IndexTargets::deb::DEP-11::DefaultEnabled "false";
+Dir::Cache::pkgcache "pkgcache.bin";
+Dir::Cache::srcpkgcache "";
+"""

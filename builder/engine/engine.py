@@ -1,0 +1,166 @@
+"""A running engine: its two clients, and what it can do."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound
+from requests import RequestException
+from urllib3.exceptions import HTTPError
+
+from builder.engine import emulation, private
+from builder.engine.private import PrivateEngine
+from builder.engine.process import failure, run
+from builder.errors import CannotRun, DiskError, EngineError
+from builder.spec.fields import Arch
+from builder.spec.target import parse_arch
+
+if TYPE_CHECKING:
+    import python_on_whales
+
+LABEL = "dev.gpubake.made"
+"""On every image, container and volume that gpubake makes. `clean` removes nothing that lacks it."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Engine:
+    host: str
+    client: docker.DockerClient
+    command: tuple[str, ...]
+    """The `docker` command that talks to this engine and has buildx."""
+    private: PrivateEngine | None = None
+
+    @cached_property
+    def whales(self) -> "python_on_whales.DockerClient":
+        import python_on_whales  # Slow to import, and only builds need it.
+
+        return python_on_whales.DockerClient(client_call=list(self.command), client_type="docker")
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        with self.errors("ask the engine about itself"):
+            return dict(self.client.info())
+
+    @property
+    def version(self) -> str:
+        return str(self.info["ServerVersion"])
+
+    @property
+    def arch(self) -> Arch:
+        return parse_arch(self.info["Architecture"])
+
+    @property
+    def containerd_store(self) -> bool:
+        """Whether images are kept by containerd, and so have a digest before they are pushed."""
+        return any("io.containerd.snapshotter" in value for _, value in self.info["DriverStatus"] or ())
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        """What its image store cannot do."""
+        if self.containerd_store:
+            return ()
+        return (
+            "a local image is known by its ID, and has a digest only once it is pushed",
+            "layers are stored unpacked, so the choice of compression has no effect until a push",
+            "pushing by digest and registry build caches need a `docker-container` builder (--builder)",
+        )
+
+    @property
+    def build_network(self) -> str | None:
+        """The --network that builds need. The private engine has no bridge."""
+        return "host" if self.private else None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it shares this machine's kernel and disks."""
+        return self.host.startswith("unix://") and "Docker Desktop" not in self.info["OperatingSystem"]
+
+    def buildkit_version(self, builder: str | None = None) -> str:
+        found = re.search(r"^BuildKit(?: version)?:\s*(\S+)", self._inspect(builder), re.M | re.I)
+        # Debian's engine does not number the BuildKit inside it, so the engine's own version stands for it.
+        return found[1] if found and not found[1].startswith("v0.0.0") else f"docker-{self.version}"
+
+    def can_run(self, arch: Arch) -> bool:
+        if arch == self.arch or (self.is_local and emulation.registered(self._owner, arch)):
+            return True
+        return not self.private and bool(re.search(rf"^Platforms:.*linux/{arch}", self._inspect(None), re.M))
+
+    def require_emulation(self, arch: Arch) -> None:
+        """Makes sure that containers of `arch` can run, natively or not."""
+        if self.can_run(arch):
+            return
+        if private.obstacle() or not self.is_local:
+            raise EngineError(
+                f"the engine at {self.host} is {self.arch}, and cannot run {arch} programs",
+                ways_out=[
+                    "install qemu 8 or later on its machine (`apt install qemu-user-static`)",
+                    f"run `docker run --privileged --rm tonistiigi/binfmt --install {arch}` there",
+                    f"use an engine on an {arch} machine",
+                ],
+            )
+        emulation.register(self._owner, arch)
+
+    def free_disk(self) -> int | None:
+        """Free bytes where images are stored. None if that is on another machine."""
+        root = Path(self.info["DockerRootDir"])
+        try:
+            return shutil.disk_usage(root).free if self.is_local else None
+        except OSError:
+            return None
+
+    def require_disk(self, needed: int) -> None:
+        free = self.free_disk()
+        if free is not None and free < needed:
+            move = "set GPUBAKE_CACHE_DIR" if self.private else "move the engine's data-root"
+            raise DiskError(
+                f"this needs about {needed / 1e9:.1f} GB in {self.info['DockerRootDir']}, "
+                f"and {free / 1e9:.1f} GB is free",
+                ways_out=["run `gpubake clean --images`", f"{move} to a larger disk"],
+            )
+
+    def image(self, reference: str) -> dict[str, Any] | None:
+        """What `docker inspect` says of an image in the engine's store. Never pulls."""
+        with self.errors(f"inspect {reference}"):
+            try:
+                return dict(self.client.api.inspect_image(reference))
+            except ImageNotFound:
+                return None
+
+    def answers(self) -> bool:
+        try:
+            return bool(self.client.ping())
+        except (DockerException, OSError):
+            return False
+
+    def failure(self, doing: str, output: str) -> CannotRun:
+        """The error for anything that failed on this engine, which may have died or filled its disk."""
+        if self.answers():
+            return failure(doing, output)
+        details = [f"its log is {self.private.log_file}"] if self.private else []
+        again = "run the command again, which restarts it" if self.private else "start it and try again"
+        message = f"cannot {doing}: the engine at {self.host} stopped answering"
+        return EngineError(message, details=details, ways_out=[again])
+
+    @contextmanager
+    def errors(self, doing: str) -> Iterator[None]:
+        """Turns the SDK's exceptions into ours. `doing` completes "cannot ..."."""
+        try:
+            yield
+        except APIError as error:
+            raise self.failure(doing, str(error.explanation or error)) from None
+        except (DockerException, RequestException, HTTPError, ConnectionError) as error:
+            raise self.failure(doing, str(error)) from None
+
+    @property
+    def _owner(self) -> str:
+        return (self.private or PrivateEngine()).name
+
+    def _inspect(self, builder: str | None) -> str:
+        command = [*self.command, "buildx", "inspect", "--bootstrap", *([builder] if builder else [])]
+        return run(command, doing=f"inspect the builder {builder or ''}".strip())
