@@ -37,3 +37,11 @@ def is_renamed(library: str) -> bool:
     """Whether this is a private copy of a toolkit library, which nothing can load by the usual name."""
     match = _NAME.fullmatch(library)
     return bool(match and match["hash"])
+
+
+def runtime_major(package: str, version: str) -> int | None:
+    """The major of the libcudart that a package is, or stands for. None for any other package."""
+    if match := re.fullmatch(r"nvidia-cuda-runtime-cu(\d\d)", package):
+        return int(match[1])
+    match = re.match(r"\d\d\b", version)
+    return int(match[0]) if match and package in ("nvidia-cuda-runtime", "cuda-toolkit") else None

@@ -58,7 +58,7 @@ def load_spec(folder: Path) -> Spec:
     if "stack" not in tables:
         raise BadInput(f"no file in {folder} has a [stack] table", ways_out=["start from `gpubake init`"])
     defaults = {name: model() for name, model in _OPTIONAL.items() if name not in tables}
-    spec = Spec(**tables, **defaults, rules=tuple(rules), places=places)
+    spec = Spec(folder=folder, **tables, **defaults, rules=tuple(rules), places=places)
     check_consistency(spec)
     return spec
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from builder.spec.checks import Checks
@@ -50,6 +51,7 @@ class ReleaseDocument(Release):
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    folder: Path
     stack: Stack
     components: Mapping[str, Component]
     variants: Mapping[str, tuple[str, ...]]

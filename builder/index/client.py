@@ -1,0 +1,106 @@
+"""Everything that is fetched in one run. Targets share it, so a matrix reads each page and wheel once."""
+
+import logging
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from remotezip import RangeNotSupported, RemoteFetcher, RemoteZip
+
+from builder.errors import BadInput, NetworkError
+from builder.index.downloads import keep, sha256_of
+from builder.index.facts import FactStore, WheelFacts
+from builder.index.http import Http
+from builder.index.listing import IndexFile, list_folder, list_page
+from builder.index.memo import Memo
+
+log = logging.getLogger(__name__)
+
+
+class Client:
+    def __init__(self, shipped_facts: Iterable[Path], *, offline: bool = False) -> None:
+        self.http = Http(offline=offline)
+        self.store = FactStore(shipped_facts)
+        self._memo = Memo()
+
+    def listing(self, index: str, where: str | Path, package: str) -> list[IndexFile]:
+        if isinstance(where, Path):
+            files = self._memo.get((index, where), lambda: list_folder(index, where))
+            return [file for file in files if file.name == package]
+        return self._memo.get(
+            (index, where, package), lambda: list_page(self.http, index, self.http.register(where), package)
+        )
+
+    def identify(self, file: IndexFile) -> tuple[str, int]:
+        """A file's sha256 and size."""
+        if file.sha256 and file.size:
+            return file.sha256, file.size
+        if file.sha256 and file.tags:
+            return file.sha256, self.facts(file).size
+        path = self._whole(file)
+        return self._sha256(file), path.stat().st_size
+
+    def facts(self, file: IndexFile, *, files_under: Collection[str] = ()) -> WheelFacts:
+        """A wheel's facts, with the file lists of at least the roots in `files_under`."""
+        sha256 = self._sha256(file)
+        facts = self._memo.get(("facts", sha256), lambda: self.store.get(sha256) or self._read(file, sha256))
+        if facts.files.keys() >= set(files_under):
+            return facts
+        return self._memo.get(
+            ("files", sha256), lambda: self.store.get(sha256, with_files=True) or self._read(file, sha256)
+        )
+
+    def _sha256(self, file: IndexFile) -> str:
+        return file.sha256 or self._memo.get(("sha256", file.url), lambda: sha256_of(self._whole(file)))
+
+    def _whole(self, file: IndexFile) -> Path:
+        if isinstance(file.location, Path):
+            return file.location
+
+        def download() -> Path:
+            lacks = "ranged reads" if file.sha256 else "hash for it"
+            log.info("Downloading all of %s: the index %s offers no %s", file.filename, file.index, lacks)
+            return keep(self.http, file, file.sha256)
+
+        return self._memo.get(("whole", file.url), download)
+
+    def _read(self, file: IndexFile, sha256: str) -> WheelFacts:
+        from builder.index.wheel import NotAWheel, read_facts  # The ELF reader is slow to import.
+
+        def by_ranges() -> WheelFacts | None:
+            try:
+                with self._open_remote(file) as archive:
+                    return read_facts(archive, filename=file.filename, sha256=sha256, size=archive.size())
+            except RangeNotSupported:
+                return None
+
+        local = isinstance(file.location, Path)
+        what = str(file.location) if local else f"{file.filename} from the index {file.index}"
+        try:
+            facts = self.http.attempt(what, by_ranges) if file.sha256 else None
+            if facts is None:
+                path = self._whole(file)
+                with zipfile.ZipFile(path) as archive:
+                    facts = read_facts(archive, filename=file.filename, sha256=sha256, size=path.stat().st_size)
+        except (NotAWheel, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+            raise (BadInput if local else NetworkError)(f"{what} is not a valid wheel: {error}") from None
+        self.store.put(facts)
+        return facts
+
+    def _open_remote(self, file: IndexFile) -> Any:
+        class Fetcher(RemoteFetcher):  # type: ignore[misc]
+            def get_file_size(self) -> int:
+                return file.size or int(super().get_file_size())
+
+        # Some CDNs refuse a range that counts from the end.
+        return RemoteZip(
+            file.url,
+            session=self.http.session,
+            fetcher=Fetcher,
+            support_suffix_range=False,
+            timeout=self.http.timeout,
+            allow_redirects=True,
+            headers={"Accept-Encoding": "identity"},
+        )

@@ -1,0 +1,114 @@
+"""What is known about a wheel. It follows from the sha256, so it is worked out once and kept for good."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from builder.errors import BadInput
+from builder.files import read_text, write_atomic
+from builder.index.settings import index_cache_dir
+from builder.spec.fields import Sha256, Table
+
+FORMAT = 1
+FILE_NAME = "facts.jsonl"
+
+
+class CudaEvidence(Table):
+    major: int
+    library: str = ""
+    """The toolkit library that it needs or carries."""
+    file: str = ""
+    """The member that needs or is that library."""
+    requirement: str = ""
+    """The requirement that settles it, when no file had to be read."""
+
+    def __str__(self) -> str:
+        if self.requirement:
+            return f"it requires {self.requirement}, which is libcudart.so.{self.major}"
+        if not self.file:
+            return f"its version marks it as a CUDA {self.major} build"
+        return f"it carries {self.file}" if self.file.endswith(self.library) else (
+            f"its {self.file} needs {self.library}"
+        )
+
+
+class WheelFacts(Table):
+    sha256: Sha256
+    filename: str
+    size: int
+    requires: tuple[str, ...] = ()
+    requires_python: str = ""
+    cuda: tuple[CudaEvidence, ...] = ()
+    """One entry for each CUDA major that it has a build for."""
+    roots: tuple[str, ...] = ()
+    """The top-level names that it installs."""
+    files: dict[str, dict[str, str]] = {}
+    """For some or all of those roots, each path with its CRC-32 and size."""
+
+    @property
+    def majors(self) -> tuple[int, ...]:
+        return tuple(evidence.major for evidence in self.cuda)
+
+
+class FactStore:
+    """The facts shipped in constraints/ and those in the cache. A damaged cache entry counts as absent."""
+
+    def __init__(self, shipped: Iterable[Path]) -> None:
+        self._shipped_files = [path for folder in shipped if (path := folder / FILE_NAME).is_file()]
+        self._folder = index_cache_dir() / f"facts-{FORMAT}"
+
+    def get(self, sha256: str, *, with_files: bool = False) -> WheelFacts | None:
+        if not with_files and (line := self._shipped.get(sha256)):
+            return _parse(line)
+        try:
+            facts = _parse(self._path(sha256, with_files).read_bytes())
+        except OSError:
+            return None
+        return facts if facts and facts.sha256 == sha256 else None
+
+    def put(self, facts: WheelFacts) -> None:
+        """The file list is kept apart, since it is large and seldom read."""
+        write_atomic(self._path(facts.sha256, True), _line(facts))
+        write_atomic(self._path(facts.sha256, False), _line(facts.model_copy(update={"files": {}})))
+
+    def shipped(self) -> Iterator[WheelFacts]:
+        return filter(None, map(_parse, self._shipped.values()))
+
+    def _path(self, sha256: str, with_files: bool) -> Path:
+        return self._folder / f"{sha256}{'.files' if with_files else ''}.json"
+
+    @cached_property
+    def _shipped(self) -> Mapping[str, str]:
+        lines: dict[str, str] = {}
+        for path in dict.fromkeys(self._shipped_files):
+            header, _, body = read_text(path, limit=256 * 2**20).partition("\n")
+            if header.strip() != _HEADER:
+                raise BadInput(
+                    f"{path} is not in format {FORMAT}, the one that this gpubake reads",
+                    ways_out=["upgrade gpubake", "delete it and run `gpubake lock --all`"],
+                )
+            start = len('{"sha256":"')
+            lines.update((line[start : start + 64], line) for line in body.split("\n") if line)
+        return lines
+
+
+_HEADER = json.dumps({"format": FORMAT})
+
+
+def shipped_text(facts: Iterable[WheelFacts]) -> str:
+    ordered = sorted(facts, key=lambda each: (each.filename.lower(), each.sha256))
+    return "".join(f"{line}\n" for line in (_HEADER, *map(_line, ordered)))
+
+
+def _line(facts: WheelFacts) -> str:
+    return facts.model_dump_json(by_alias=True, exclude_defaults=True)
+
+
+def _parse(line: str | bytes) -> WheelFacts | None:
+    try:
+        return WheelFacts.model_validate_json(line)
+    except ValidationError:
+        return None

@@ -1,0 +1,116 @@
+"""The indexes as one target sees them. A package is only ever looked for where constraints/ ties it."""
+
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from builder.errors import BadInput, NetworkError
+from builder.index.client import Client
+from builder.index.downloads import keep, kept_file
+from builder.index.facts import WheelFacts
+from builder.index.listing import IndexFile
+from builder.index.settings import index_variable, main_index_url
+from builder.spec.environment import allows_python, tag_rank
+from builder.spec.lock import LockedFile
+from builder.spec.model import Spec
+from builder.spec.project import packaged_constraints
+from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+from builder.spec.target import Target
+
+
+def new_client(spec: Spec, *, offline: bool = False) -> Client:
+    """GPUBAKE_NO_SHIPPED_FACTS makes it read every wheel itself."""
+    shipped = [] if os.environ.get("GPUBAKE_NO_SHIPPED_FACTS") else [packaged_constraints(), spec.folder]
+    return Client(shipped, offline=offline)
+
+
+class Indexes:
+    def __init__(self, spec: Spec, target: Target, offline: bool = False, client: Client | None = None) -> None:
+        self.spec = spec
+        self.target = target
+        self.client = client or new_client(spec, offline=offline)
+        self._tied = {name: index for name, index in spec.indexes.items() if index.when.matches(target)}
+        self._urls: dict[str, str] = {}
+
+    def url(self, index: str) -> str:
+        """An index's address, credentials included: never print or store it."""
+        if index not in self._urls:
+            self._urls[index] = self._find_url(index).replace("{cuda}", self.target.cuda_tag)
+        return self._urls[index]
+
+    def _find_url(self, index: str) -> str:
+        if index == MAIN_INDEX:
+            return main_index_url()
+        if url := os.environ.get(index_variable(index)):
+            return url
+        if index not in self.spec.indexes:
+            raise BadInput(
+                f"the index {index} is not declared",
+                ways_out=["declare it under [indexes] in constraints/", f"set {index_variable(index)}"],
+            )
+        url = self.spec.indexes[index].url
+        return url if "://" in url else str(self.spec.folder.parent / url)
+
+    def _where(self, index: str) -> str | Path:
+        url = self.url(index)
+        if url.startswith(("http://", "https://")):
+            return url
+        if "://" in url and not url.startswith("file://"):
+            raise BadInput(f"the index {index} is neither an http(s) URL nor a folder")
+        return Path(url2pathname(urlsplit(url).path) if "://" in url else url).expanduser()
+
+    def names_for(self, package: str) -> list[str]:
+        """The indexes that may serve a package, in the order to ask them."""
+        tied = {name: index for name, index in self._tied.items() if package in index.packages}
+        only = [name for name, index in tied.items() if not index.fallback]
+        return [*(only or [MAIN_INDEX]), *(name for name in tied if name not in only)]
+
+    def listing(self, index: str, package: str) -> list[IndexFile]:
+        """Every wheel and sdist of a package on one index, for any platform."""
+        return self.client.listing(index, self._where(index), package)
+
+    def rank(self, file: IndexFile) -> int | None:
+        """How well a wheel fits the target; lower is better. None for one that does not, or an sdist."""
+        target = self.target
+        rank = tag_rank(file.tags, target.machine, target.python, target.glibc) if file.tags else None
+        return rank if rank is not None and allows_python(file.requires_python, target.python) else None
+
+    def files(self, package: str, index: str | None = None) -> list[IndexFile]:
+        """The wheels that fit the target, best first, from the package's first index or the one named."""
+        listed = self.listing(index or self.names_for(package)[0], package)
+        ranked = [(rank, file) for file in listed if (rank := self.rank(file)) is not None]
+        ranked.sort(key=lambda pair: (pair[1].version, -pair[0]))
+        return [file for _, file in reversed(ranked)]
+
+    def facts(self, file: IndexFile) -> WheelFacts:
+        return self.client.facts(file)
+
+    def is_remote(self, locked: LockedFile) -> bool:
+        """Whether a build can download it by itself."""
+        if locked.index in (SUPPLIED, GIT):
+            return locked.index == GIT
+        return not isinstance(self._where(locked.index), Path)
+
+    def locate(self, locked: LockedFile) -> IndexFile:
+        """A locked file's entry on its index."""
+        for file in self.listing(locked.index, locked.name):
+            if file.filename == locked.filename:
+                sha256 = self.client.identify(file)[0] if isinstance(file.location, Path) else file.sha256
+                if sha256 in (None, locked.sha256):
+                    return file
+        raise NetworkError(
+            f"the index {locked.index} no longer has {locked.filename} with the locked hash",
+            ways_out=[f"run `gpubake lock --upgrade {locked.name}`"],
+        )
+
+    def fetch(self, locked: LockedFile) -> Path:
+        """A locked file on disk, checked against its hash."""
+        if path := kept_file(locked.sha256, locked.filename):
+            return path
+        if locked.index == SUPPLIED:
+            raise BadInput(
+                f"the lock holds a supplied wheel that this machine does not have: {locked.filename}",
+                ways_out=["pass it with --wheel"],
+            )
+        return keep(self.client.http, self.locate(locked), locked.sha256)

@@ -1,0 +1,59 @@
+"""Doing each fetch once, and ahead of the solver."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Memo:
+    """Results by key, failures included. A second caller waits for the first."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Future[Any]] = {}
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        result: Future[T] | None = self._results.get(key)
+        if result is None:
+            mine: Future[T] = Future()
+            result = self._results.setdefault(key, mine)
+            if result is mine:
+                try:
+                    mine.set_result(compute())
+                except BaseException as error:
+                    mine.set_exception(error)
+        return result.result()
+
+
+class Ahead:
+    """Background threads that fill a Memo. They are daemons, so a stalled server cannot hold up an exit."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._open = False
+
+    def __enter__(self) -> "Ahead":
+        self._open = True
+        for _ in range(self._threads):
+            threading.Thread(target=self._work, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open = False
+        for _thread in range(self._threads):
+            self._tasks.put(None)
+
+    def start(self, task: Callable[[], object]) -> None:
+        if self._open:
+            self._tasks.put(task)
+
+    def _work(self) -> None:
+        while (task := self._tasks.get()) and self._open:
+            # The Memo keeps a failure, and raises it if the result is ever needed.
+            with contextlib.suppress(Exception):
+                task()

@@ -1,0 +1,54 @@
+"""Reading a wheel's facts from its archive, touching as few bytes as will do."""
+
+import re
+import zipfile
+from collections import defaultdict
+
+from packaging.metadata import parse_email
+
+from builder.index.facts import WheelFacts
+from builder.index.probe import probe_cuda
+
+_MAX_METADATA_BYTES = 16 * 2**20
+# Where the folders of NAME.data/ end up, as seen from site-packages.
+_SCHEME = {"purelib": "", "platlib": "", "scripts": "../../../bin/", "data": "../../../"}
+
+
+class NotAWheel(Exception):
+    pass
+
+
+def read_facts(archive: zipfile.ZipFile, *, filename: str, sha256: str, size: int) -> WheelFacts:
+    members = [member for member in archive.infolist() if not member.is_dir()]
+    found = [member for member in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", member.filename)]
+    if len(found) != 1:
+        raise NotAWheel(f"it has {len(found)} METADATA files")
+    if found[0].file_size > _MAX_METADATA_BYTES:
+        raise NotAWheel(f"its METADATA is larger than the limit of {_MAX_METADATA_BYTES // 2**20} MiB")
+    metadata, _ = parse_email(archive.read(found[0]).partition(b"\n\n")[0])
+    files: dict[str, dict[str, str]] = defaultdict(dict)
+    for member in members:
+        if member.filename.startswith("/") or ".." in member.filename.split("/"):
+            raise NotAWheel(f"its member {member.filename} would be installed outside the environment")
+        if path := _installed_path(member.filename):
+            root = path if path.startswith("../") else path.partition("/")[0]
+            files[root][path] = f"{member.CRC:08x}:{member.file_size}"
+    requires = tuple(metadata.get("requires_dist", ()))
+    return WheelFacts(
+        sha256=sha256,
+        filename=filename,
+        size=size,
+        requires=requires,
+        requires_python=metadata.get("requires_python", ""),
+        cuda=probe_cuda(archive, members, filename, requires),
+        roots=tuple(sorted(files)),
+        files=dict(sorted(files.items())),
+    )
+
+
+def _installed_path(member: str) -> str | None:
+    top, _, rest = member.partition("/")
+    if top.endswith(".data") and rest:
+        scheme, _, path = rest.partition("/")
+        return _SCHEME[scheme] + path if scheme in _SCHEME else None
+    return None if top.endswith(".dist-info") or "__pycache__/" in member else member

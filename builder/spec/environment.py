@@ -1,0 +1,77 @@
+"""A target as Python packaging sees it. Nothing here is taken from the host."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from packaging import tags
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+_LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+def marker_values(machine: str, python: str, extra: str = "") -> dict[str, str]:
+    """Every marker variable, since packaging fills those that are left out from the host."""
+    return {
+        "extra": extra,
+        "implementation_name": "cpython",
+        "implementation_version": _full_version(python),
+        "os_name": "posix",
+        "platform_machine": machine,
+        "platform_python_implementation": "CPython",
+        "platform_release": "",
+        "platform_system": "Linux",
+        "platform_version": "",
+        "python_full_version": _full_version(python),
+        "python_version": python,
+        "sys_platform": "linux",
+    }
+
+
+def _full_version(python: str) -> str:
+    """A lock holds for every patch release, so it is made for the first."""
+    return f"{python}.0"
+
+
+@cache
+def allows_python(requires_python: str, python: str) -> bool:
+    try:
+        return SpecifierSet(requires_python).contains(_full_version(python))
+    except InvalidSpecifier:
+        return True  # Installers ignore what they cannot parse here.
+
+
+@cache
+def parse_requirement(text: str) -> Requirement | None:
+    """The result is shared: do not change it."""
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        return None
+
+
+@cache
+def tag_rank(wheel_tags: str, machine: str, python: str, glibc: str) -> int | None:
+    """How well a wheel's tags fit; lower is better. None if it cannot be installed."""
+    ranks = _ranks(machine, python, glibc)
+    try:
+        return min((ranks[tag] for tag in tags.parse_tag(wheel_tags) if tag in ranks), default=None)
+    except ValueError:
+        return None
+
+
+@cache
+def _ranks(machine: str, python: str, glibc: str) -> Mapping[tags.Tag, int]:
+    platforms = []
+    for minor in range(int(glibc.partition(".")[2]), 4, -1):
+        platforms.append(f"manylinux_2_{minor}_{machine}")
+        if minor in _LEGACY_MANYLINUX:
+            platforms.append(f"{_LEGACY_MANYLINUX[minor]}_{machine}")
+    platforms.append(f"linux_{machine}")
+    version = tuple(map(int, python.split(".")))
+    interpreter = "cp" + python.replace(".", "")
+    ordered = [
+        *tags.cpython_tags(version, [interpreter], platforms),
+        *tags.compatible_tags(version, interpreter, platforms),
+    ]
+    return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
