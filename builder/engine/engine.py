@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from builder.spec.target import parse_arch
 if TYPE_CHECKING:
     import python_on_whales
 
-LABEL = "dev.gpubake.made"
+LABEL = "gpubake.made"
 """On every image, container and volume that gpubake makes. `clean` removes nothing that lacks it."""
 
 
@@ -73,8 +73,8 @@ class Engine:
 
     @property
     def build_network(self) -> str | None:
-        """The --network that builds need. The private engine has no bridge."""
-        return "host" if self.private else None
+        """The --network that builds need. A private engine has no bridge, however it is reached."""
+        return "host" if self.host.startswith("unix:///run/gpubake-") else None
 
     @property
     def is_local(self) -> bool:
@@ -132,6 +132,20 @@ class Engine:
             except ImageNotFound:
                 return None
 
+    def remove_image(self, reference: str) -> bool:
+        """Whether it went. It stays if a container uses it, or if the engine is gone."""
+        with suppress(DockerException, OSError):
+            self.client.api.remove_image(reference)
+            return True
+        return False
+
+    def docker(self, *arguments: str, doing: str) -> str:
+        """Runs the `docker` command, for what the SDK cannot do, and returns its output."""
+        try:
+            return run([*self.command, *arguments], doing=doing)
+        except EngineError as error:
+            raise self.failure(doing, "\n".join(error.details)) from None
+
     def answers(self) -> bool:
         try:
             return bool(self.client.ping())
@@ -162,5 +176,5 @@ class Engine:
         return (self.private or PrivateEngine()).name
 
     def _inspect(self, builder: str | None) -> str:
-        command = [*self.command, "buildx", "inspect", "--bootstrap", *([builder] if builder else [])]
-        return run(command, doing=f"inspect the builder {builder or ''}".strip())
+        named = [builder] if builder else []
+        return self.docker("buildx", "inspect", "--bootstrap", *named, doing="inspect the builder")

@@ -101,7 +101,7 @@ class PrivateEngine:
         return False
 
     def start(self) -> None:
-        """Returns once the engine answers, whether this run, an earlier one or a concurrent one started it."""
+        """Returns once the engine answers, whichever run started it."""
         with self._turn():
             if self.pid() and _wait(lambda: self.answers() or not self.pid(), _START_SECONDS) and self.pid():
                 return
