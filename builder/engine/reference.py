@@ -43,8 +43,8 @@ class Reference:
             host, rest = first, tail
         match = len(text) <= _MAX_LENGTH and _REST.fullmatch(rest)
         if not match or (host and not re.fullmatch(_HOST, host)):
-            # What stands before an @ in a host may be a password.
-            shown = text.replace(host, "***@" + host.rpartition("@")[2]) if "@" in host else text
+            # What stands before an @ that starts no digest may be a password.
+            shown = re.sub(r"^.*@(?!sha\d*:)", "***@", text)
             raise BadInput(
                 f"{shown[:_MAX_LENGTH]!r} is not an image reference",
                 ways_out=["write [REGISTRY/]NAME[:TAG][@sha256:HEX], with NAME in lower case"],

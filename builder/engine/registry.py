@@ -104,6 +104,11 @@ class Registry:
             path = response.links.get("next", {}).get("url")
         return found
 
+    def referrers(self, subject: Reference) -> Manifest | None:
+        """An index of what is attached to NAME@DIGEST. None if the registry lacks this API."""
+        response = self._request("GET", subject, f"referrers/{subject.digest}")
+        return Manifest.parse(response.content, f"what refers to {subject}") if response.ok else None
+
     def blob(self, repository: Reference, descriptor: Descriptor) -> bytes:
         """A small blob, whole."""
         if descriptor.size > MAX_DOCUMENT_BYTES:

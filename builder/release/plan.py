@@ -1,0 +1,51 @@
+"""Which images make up a release."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from builder.errors import BadInput
+from builder.spec.fields import ARCHES
+from builder.spec.model import Spec
+from builder.spec.select import NO_GPU, Choice
+from builder.spec.target import Target, parse_arch
+
+Select = Callable[[Choice], Target]
+
+
+def release_choices(spec: Spec, choice: Choice, select: Select) -> dict[Target, Choice]:
+    """The release's matrix, narrowed by --arch and --gpu. Each target comes with the choice that gives it."""
+    arch = parse_arch(choice.arch) if choice.arch else None
+    sample = select(choice if arch or choice.gpu else replace(choice, gpu=NO_GPU))
+    shapes = [shape for shape in _shapes(spec, sample) if arch in (None, shape[0])]
+    if sample.gpu and choice.gpu:
+        shapes = [(each, sample.gpu) for each in spec.gpus[sample.gpu].arch if arch in (None, each)]
+    elif choice.gpu:
+        shapes = [shape for shape in shapes if shape[1] == NO_GPU]
+    if not shapes and arch:  # Outside the matrix, and asked for by name.
+        shapes = [(arch, sample.gpu or NO_GPU)]
+    if not shapes:
+        raise BadInput(f"every image of {sample.family} is for a particular GPU", ways_out=["pass --arch"])
+    chosen: dict[str, tuple[Target, Choice]] = {}
+    for shape_arch, gpu in shapes:
+        narrowed = replace(choice, arch=shape_arch, gpu=gpu)
+        target = select(narrowed)
+        chosen.setdefault(target.name, (target, narrowed))
+    return dict(chosen.values())
+
+
+def _shapes(spec: Spec, sample: Target) -> list[tuple[str, str]]:
+    """Architectures and GPUs. With no matrix: every architecture, plain and with its default GPU."""
+    release = spec.releases.get(sample.release)
+    entries = [entry for entry in (release.matrix if release else ()) if entry.cuda == sample.cuda]
+    if entries:
+        return [(arch, entry.gpu or NO_GPU) for entry in entries for arch in entry.arch]
+    defaults = [(gpu.default_for, name) for name, gpu in spec.gpus.items() if gpu.default_for]
+    return [*((arch, NO_GPU) for arch in ARCHES), *defaults]
+
+
+def families(targets: Iterable[Target]) -> dict[str, list[Target]]:
+    """The targets that share an index, in the index's order."""
+    grouped: dict[str, list[Target]] = {}
+    for target in sorted(targets, key=lambda each: (each.family, each.arch)):
+        grouped.setdefault(target.family, []).append(target)
+    return grouped

@@ -1,0 +1,139 @@
+"""Naming a release, and setting its tags last, in turn, and so that a second run finishes the first."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+from packaging.version import Version
+
+from builder.engine.reference import TAG, Reference
+from builder.engine.registry import Registry
+from builder.engine.registry_manifest import Manifest
+from builder.errors import BadInput, Refused
+from builder.inventory.builds import parsed
+from builder.release.artifacts import Attached
+from builder.release.turn import turn
+from builder.spec.publish import Publish
+from builder.spec.target import Target
+
+REVISION_DIGITS = 8
+
+
+@dataclass(frozen=True)
+class Tag:
+    name: str
+    fixed: bool
+    """Whether it takes --force to move it."""
+
+
+@dataclass(frozen=True)
+class Move:
+    tag: Tag
+    manifest: Manifest
+
+
+def _fields(target: Target) -> dict[str, object]:
+    return {
+        "stack": target.stack,
+        "release": re.sub(r"[+!]", "-", target.release),
+        "cuda": target.cuda_tag,
+        "cuda_major": target.cuda_major,
+        "variant": target.suffix,
+    }
+
+
+def release_tags(publish: Publish, target: Target, revision: str | None, day: date) -> list[Tag]:
+    """A revision makes it a nightly."""
+    templates = publish.nightly if revision else publish.release
+    fields = _fields(target) | {"date": f"{day:%Y%m%d}", "revision": (revision or "")[:REVISION_DIGITS]}
+    names = dict.fromkeys(template.format_map(fields) for template in (*templates.fixed, *templates.moving))
+    fixed = {template.format_map(fields) for template in templates.fixed}
+    tags = [Tag(name, name in fixed) for name in names]
+    if not tags:
+        raise BadInput(f"constraints/ gives a {'nightly' if revision else 'release'} no tag under [publish]")
+    for tag in tags:
+        if not re.fullmatch(TAG, tag.name):
+            raise BadInput(f"{tag.name!r} cannot be a tag, which has at most 128 letters, digits, _, . and -")
+    return tags
+
+
+def previous_tag(publish: Publish, target: Target, nightly: bool, day: date, tags: list[str]) -> str | None:
+    """Of the other `tags` of this family: a nightly's last nightly, or else the highest release so far."""
+
+    def matching(templates: tuple[str, ...], field: str) -> list[tuple[str, str]]:
+        open_fields = {"release": r"\d[\w.-]*", "date": r"\d{8}", "revision": "[0-9a-f]+"}
+        open_fields[field] = f"({open_fields[field]})"
+        fields = {name: re.escape(str(value)) for name, value in _fields(target).items()} | open_fields
+        patterns = [
+            each.replace(".", r"\.").format_map(fields) for each in templates if f"{{{field}}}" in each
+        ]
+        return [(match[1], tag) for each in patterns for tag in tags if (match := re.fullmatch(each, tag))]
+
+    nightlies = [each for each in matching(publish.nightly.fixed, "date") if each[0] <= f"{day:%Y%m%d}"]
+    if nightly and nightlies:
+        return max(nightlies)[1]
+    releases = [(parsed(text), tag) for text, tag in matching(publish.release.fixed, "release")]
+    earlier = [(version, tag) for version, tag in releases if version and version <= Version(target.release)]
+    return max(earlier)[1] if earlier else None
+
+
+def require_distinct(tags: Iterable[tuple[str, Tag]]) -> None:
+    """Takes each tag with the family that it is for."""
+    owners: dict[str, str] = {}
+    for family, tag in tags:
+        if (other := owners.setdefault(tag.name, family)) != family:
+            raise BadInput(
+                f"{other} and {family} would both be tagged {tag.name}",
+                ways_out=["put {variant} in every template under [publish]", "release one at a time"],
+            )
+
+
+def taken(tag: Reference, digest: str, why: str) -> Refused:
+    return Refused(
+        f"{tag} is released already, and a release tag is not moved",
+        details=[f"it is {digest}", why],
+        ways_out=["pass --force to move it", "change its template under [publish] in constraints/"],
+    )
+
+
+def pending(registry: Registry, repository: Reference, moves: Sequence[Move], force: bool) -> list[Move]:
+    """The moves that are still to be made. Refuses them all if one would take a fixed tag."""
+    left = []
+    for move in moves:
+        tag = repository.tagged(move.tag.name)
+        now = registry.find(tag)
+        if now is None or now.digest != move.manifest.digest:
+            if now and move.tag.fixed and not force:
+                raise taken(tag, now.digest, f"this release is {move.manifest.digest}")
+            left.append(move)
+    return left
+
+
+def set_tags(
+    registry: Registry,
+    repository: Reference,
+    moves: Sequence[Move],
+    attached: Sequence[Attached],
+    force: bool,
+) -> None:
+    """In the order given, after the listings of what is attached, so that a tag finds all it leads to."""
+
+    def remaining() -> list[Move]:
+        listings = [each.listing(registry) for each in attached if not each.listed]
+        first = [Move(Tag(tag.version, fixed=False), listing) for tag, listing in listings]
+        return pending(registry, repository, [*first, *moves], force)
+
+    if not remaining():
+        return
+    with turn(registry, repository) as require_turn:
+        left = remaining()
+        for move in left:
+            require_turn()
+            registry.put_manifest(repository.tagged(move.tag.name), move.manifest)
+        if lost := pending(registry, repository, moves, force=True):
+            raise Refused(
+                f"something else moved {repository.tagged(lost[0].tag.name)} while this release was tagged",
+                details=[f"this release is {lost[0].manifest.digest}"],
+                ways_out=["find out what else pushes to this repository, and run again"],
+            )
