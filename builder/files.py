@@ -1,5 +1,6 @@
 """Reading users' files and writing ours."""
 
+import hashlib
 import os
 import uuid
 from pathlib import Path
@@ -33,6 +34,14 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         with path.open("rb") as stream:
             return read_stream(stream, str(path), limit)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 

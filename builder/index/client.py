@@ -3,20 +3,25 @@
 import logging
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from remotezip import RangeNotSupported, RemoteFetcher, RemoteZip
 
 from builder.errors import BadInput, NetworkError
-from builder.index.downloads import keep, sha256_of
-from builder.index.facts import FactStore, WheelFacts
+from builder.files import sha256_of
+from builder.index.downloads import keep
+from builder.index.facts import FactStore, NotAWheel, WheelFacts
 from builder.index.http import Http
 from builder.index.listing import IndexFile, list_folder, list_page
 from builder.index.memo import Memo
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_MEMBER_BYTES = 256 * 2**20
 
 
 class Client:
@@ -52,6 +57,19 @@ class Client:
             ("files", sha256), lambda: self.store.get(sha256, with_files=True) or self._read(file, sha256)
         )
 
+    def read_members(self, file: IndexFile, wanted: Callable[[str], bool]) -> dict[str, bytes]:
+        """Some small members of a wheel, by name, with no more of it downloaded than need be."""
+
+        def read(archive: zipfile.ZipFile, size: int) -> dict[str, bytes]:
+            members = [member for member in archive.infolist() if wanted(member.filename)]
+            if sum(member.file_size for member in members) > _MAX_MEMBER_BYTES:
+                raise BadInput(
+                    f"{file.filename}: more than {_MAX_MEMBER_BYTES // 2**20} MiB of it would be read"
+                )
+            return {member.filename: archive.read(member) for member in members}
+
+        return self._with_archive(file, read)
+
     def _sha256(self, file: IndexFile) -> str:
         return file.sha256 or self._memo.get(("sha256", file.url), lambda: sha256_of(self._whole(file)))
 
@@ -67,27 +85,32 @@ class Client:
         return self._memo.get(("whole", file.url), download)
 
     def _read(self, file: IndexFile, sha256: str) -> WheelFacts:
-        from builder.index.wheel import NotAWheel, read_facts  # The ELF reader is slow to import.
+        from builder.index.wheel import read_facts  # The ELF reader is slow to import.
 
-        def by_ranges() -> WheelFacts | None:
+        facts = self._with_archive(
+            file, lambda archive, size: read_facts(archive, filename=file.filename, sha256=sha256, size=size)
+        )
+        self.store.put(facts)
+        return facts
+
+    def _with_archive(self, file: IndexFile, read: Callable[[zipfile.ZipFile, int], T]) -> T:
+        def by_ranges() -> T | None:
             try:
                 with self._open_remote(file) as archive:
-                    return read_facts(archive, filename=file.filename, sha256=sha256, size=archive.size())
+                    return read(archive, archive.size())
             except RangeNotSupported:
                 return None
 
         local = isinstance(file.location, Path)
         what = str(file.location) if local else f"{file.filename} from the index {file.index}"
         try:
-            facts = self.http.attempt(what, by_ranges) if file.sha256 else None
-            if facts is None:
-                path = self._whole(file)
-                with zipfile.ZipFile(path) as archive:
-                    facts = read_facts(archive, filename=file.filename, sha256=sha256, size=path.stat().st_size)
+            if file.sha256 and (result := self.http.attempt(what, by_ranges)) is not None:
+                return result
+            path = self._whole(file)
+            with zipfile.ZipFile(path) as archive:
+                return read(archive, path.stat().st_size)
         except (NotAWheel, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
             raise (BadInput if local else NetworkError)(f"{what} is not a valid wheel: {error}") from None
-        self.store.put(facts)
-        return facts
 
     def _open_remote(self, file: IndexFile) -> Any:
         class Fetcher(RemoteFetcher):  # type: ignore[misc]

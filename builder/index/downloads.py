@@ -1,23 +1,15 @@
 """Whole files, kept by their sha256. A lock needs one only from an index with no hashes or no ranges."""
 
-import hashlib
 import shutil
 import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
 from builder.errors import BadInput
+from builder.files import sha256_of
 from builder.index.http import Http, WrongAnswer
 from builder.index.listing import IndexFile
 from builder.index.settings import index_cache_dir
-
-
-def sha256_of(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
 
 def kept_file(sha256: str, filename: str) -> Path | None:

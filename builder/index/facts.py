@@ -16,6 +16,10 @@ FORMAT = 1
 FILE_NAME = "facts.jsonl"
 
 
+class NotAWheel(Exception):
+    """An archive that has no facts to give."""
+
+
 class CudaEvidence(Table):
     major: int
     library: str = ""
@@ -30,8 +34,10 @@ class CudaEvidence(Table):
             return f"it requires {self.requirement}, which is libcudart.so.{self.major}"
         if not self.file:
             return f"its version marks it as a CUDA {self.major} build"
-        return f"it carries {self.file}" if self.file.endswith(self.library) else (
-            f"its {self.file} needs {self.library}"
+        return (
+            f"it carries {self.file}"
+            if self.file.endswith(self.library)
+            else (f"its {self.file} needs {self.library}")
         )
 
 

@@ -26,7 +26,9 @@ def new_client(spec: Spec, *, offline: bool = False) -> Client:
 
 
 class Indexes:
-    def __init__(self, spec: Spec, target: Target, offline: bool = False, client: Client | None = None) -> None:
+    def __init__(
+        self, spec: Spec, target: Target, offline: bool = False, client: Client | None = None
+    ) -> None:
         self.spec = spec
         self.target = target
         self.client = client or new_client(spec, offline=offline)
@@ -78,7 +80,10 @@ class Indexes:
 
     def files(self, package: str, index: str | None = None) -> list[IndexFile]:
         """The wheels that fit the target, best first, from the package's first index or the one named."""
-        listed = self.listing(index or self.names_for(package)[0], package)
+        return self.best_first(self.listing(index or self.names_for(package)[0], package))
+
+    def best_first(self, listed: list[IndexFile]) -> list[IndexFile]:
+        """Newest first. Of two entries with one file name, the later is the newer upload."""
         ranked = [(rank, file) for file in listed if (rank := self.rank(file)) is not None]
         ranked.sort(key=lambda pair: (pair[1].version, -pair[0]))
         return [file for _, file in reversed(ranked)]

@@ -118,7 +118,9 @@ def list_page(http: Http, index: str, url: str, package: str) -> list[IndexFile]
     kept = index_cache_dir() / "pages-1" / hashlib.sha256(page_url.encode()).hexdigest()
     page = _kept(kept) if http.offline else None
     if page is None:
-        page = http.attempt(f"the page for {package} on the index {index}", lambda: _ask(http, page_url, kept))
+        page = http.attempt(
+            f"the page for {package} on the index {index}", lambda: _ask(http, page_url, kept)
+        )
     location, entries = page
     return [
         IndexFile(index, *parsed, location, entry)

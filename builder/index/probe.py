@@ -1,7 +1,7 @@
 """A wheel's CUDA major: from its file list, else its requirements, else a few of its ELF files.
 
-A compressed member cannot be seeked, so each one that is opened costs its download up to the last byte needed.
-The choice of members depends on the wheel alone.
+A compressed member cannot be seeked, so each one that is opened costs its download up to the last byte
+needed. The choice of members depends on the wheel alone.
 """
 
 import io

@@ -6,16 +6,12 @@ from collections import defaultdict
 
 from packaging.metadata import parse_email
 
-from builder.index.facts import WheelFacts
+from builder.index.facts import NotAWheel, WheelFacts
 from builder.index.probe import probe_cuda
 
 _MAX_METADATA_BYTES = 16 * 2**20
 # Where the folders of NAME.data/ end up, as seen from site-packages.
 _SCHEME = {"purelib": "", "platlib": "", "scripts": "../../../bin/", "data": "../../../"}
-
-
-class NotAWheel(Exception):
-    pass
 
 
 def read_facts(archive: zipfile.ZipFile, *, filename: str, sha256: str, size: int) -> WheelFacts:

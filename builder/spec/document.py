@@ -14,12 +14,16 @@ from builder.spec.positions import Key, Place
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_MAX_CHOICES = 25
+
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The known word that was probably meant, or all of them."""
     choices = sorted(known)
     if close := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"did you mean {close[0]}?"
+    if len(choices) > _MAX_CHOICES:
+        return f"none of the {len(choices)} that there are comes close"
     return f"use one of: {', '.join(choices)}" if choices else "none is declared"
 
 

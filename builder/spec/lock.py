@@ -83,6 +83,12 @@ class Lock(Table):
     def package(self, name: str) -> LockedPackage | None:
         return next((package for package in self.packages if package.name == name), None)
 
+    @property
+    def files(self) -> list[LockedFile]:
+        """Everything that a build downloads."""
+        donors = [runtime.donor for runtime in self.private_runtimes]
+        return [*self.packages, *self.build_packages, *self.installers, *donors]
+
     @cached_property
     def text(self) -> str:
         """The lock's file. Change a lock with `Lock(**{**dict(lock), ...})`, since a copy keeps this."""

@@ -1,0 +1,92 @@
+import logging
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
+from builder.errors import BadInput
+from builder.resolve.advice import advice, idle_rules
+from builder.spec.model import Spec
+from builder.spec.select import Choice, matrix, select_target
+from builder.workflows.lock import Locked, LockOptions, check_locks, disagreements, ensure_locks
+
+log = logging.getLogger(__name__)
+
+_EVERYTHING = "*"
+
+
+@click.command("lock")
+@target_options
+@click.option("--all", "everything", is_flag=True, help="Every target of the matrix.")
+@click.option("--check", is_flag=True, help="Write nothing, and fail if a lock is stale. Needs no network.")
+@click.option(
+    "--upgrade",
+    metavar="[PKG]",
+    multiple=True,
+    is_flag=False,
+    flag_value=_EVERYTHING,
+    help="Move this package, or all, to the newest version that fits.",
+)
+@lock_options
+@json_option
+def command(
+    choice: Choice,
+    everything: bool,
+    check: bool,
+    upgrade: tuple[str, ...],
+    options: LockOptions,
+    as_json: bool,
+) -> None:
+    """Resolve a target to a hashed lock. A lock that is fresh stays as it is."""
+    if everything and choice != Choice():
+        raise BadInput("--all is every target of the matrix, so it takes no TARGET options")
+    if check and (upgrade or options.as_of):
+        raise BadInput("--check changes nothing, so it cannot go with --upgrade or --as-of")
+    project = current_project()
+    spec = project.spec
+    targets = matrix(spec) if everything else [select_target(spec, choice)]
+    options = replace(options, ship_facts=everything and not options.one_off)
+    if upgrade:
+        options = replace(options, upgrade=() if _EVERYTHING in upgrade else upgrade)
+    results = (check_locks if check else ensure_locks)(project, targets, options)
+
+    locks = [result.lock for result in results]
+    warnings = [*idle_rules(spec, locks), *disagreements(locks)]
+    for warning in warnings:
+        log.warning("%s", warning)
+    if as_json:
+        described = [_describe(spec, result) for result in results]
+        print_json(
+            {"locks": described, "warnings": warnings}
+            if everything
+            else described[0] | {"warnings": warnings}
+        )
+        return
+    for result in results:
+        _print(spec, result, brief=everything or check)
+
+
+def _describe(spec: Spec, result: Locked) -> dict[str, Any]:
+    extra = {"path": str(result.path), "changed": result.changed, "notes": advice(spec, result.lock)}
+    return result.lock.model_dump(mode="json") | extra
+
+
+def _print(spec: Spec, result: Locked, brief: bool) -> None:
+    lock = result.lock
+    size = sum(package.size for package in lock.packages) / 2**30
+    state = "written" if result.changed else "up to date"
+    click.echo(f"{result.path}: {state}; {len(lock.packages)} packages, {size:.1f} GiB to download")
+    if result.previous and result.changed:
+        before, after = ({p.name: p.version for p in each.packages} for each in (result.previous, lock))
+        for name in sorted(before.keys() | after.keys()):
+            if before.get(name) != after.get(name):
+                click.echo(f"  {name} {before.get(name, '(none)')} -> {after.get(name, '(none)')}")
+    if brief:
+        return
+    stack = [p for part in spec.components.values() for p in lock.packages if p.name in part.packages]
+    for package in stack:
+        cuda = f"  CUDA {package.cuda}" if package.cuda else ""
+        click.echo(f"  {package.name:<32} {package.version:<14}{cuda}".rstrip())
+    for paragraph in advice(spec, lock):
+        click.echo(paragraph)

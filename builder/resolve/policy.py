@@ -1,0 +1,240 @@
+"""The rules of one target, arranged by the questions that a solver asks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from builder.index.facts import WheelFacts
+from builder.spec.environment import marker_values, parse_requirement
+from builder.spec.fields import covers, name_of
+from builder.spec.model import Spec
+from builder.spec.rules import Rule
+from builder.spec.target import Target
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A requirement whose marker holds, after the rules have had their say."""
+
+    name: str
+    specifier: SpecifierSet = field(default_factory=SpecifierSet)
+    extras: tuple[str, ...] = ()
+    rules: tuple[str, ...] = ()
+    dropped: bool = False
+
+    @classmethod
+    def of(cls, requirement: Requirement) -> "Edge":
+        extras = tuple(sorted(map(canonicalize_name, requirement.extras)))
+        return cls(canonicalize_name(requirement.name), requirement.specifier, extras)
+
+    def __str__(self) -> str:
+        return f"{self.name}{'[' + ','.join(self.extras) + ']' if self.extras else ''}{self.specifier}"
+
+
+@dataclass(frozen=True)
+class Objection:
+    """Why a file cannot be used."""
+
+    text: str
+    rule: Rule | None = None
+    way_out: str = ""
+
+
+class Policy:
+    def __init__(
+        self, spec: Spec, target: Target, require: Collection[str] = (), supplied: Collection[str] = ()
+    ) -> None:
+        self.spec = spec
+        self.target = target
+        self.rules = spec.rules_for(target)
+        self.as_found = spec.stack.as_found
+        self._require = require
+        self._supplied = supplied
+        self._about: dict[str, list[Rule]] = defaultdict(list)
+        for rule in self.rules:
+            for name in dict.fromkeys(_subjects(rule)):
+                self._about[name].append(rule)
+        self._needs_cuda = {n for part in spec.components.values() if part.needs_cuda for n in part.packages}
+        self._release_versions = {name_of(text): text for text in self._standing_versions()}
+        self.listed = {edge.name for _, edge in self.roots()} if self.as_found else set()
+
+    def group(self, name: str) -> str:
+        """The name that a package shares with its variants, or its own."""
+        return self.spec.groups.get(name, name)
+
+    def about(self, name: str) -> list[Rule]:
+        return self._about.get(name, [])
+
+    def roots(self) -> Iterator[tuple[str, Edge]]:
+        """Each root of the graph, with who asks for it."""
+        spec, target = self.spec, self.target
+        asked = [("the stack", text) for text in spec.stack.requires]
+        if not (target.base_toolkit or self.as_found):
+            asked += [(f"CUDA {target.cuda}", text) for text in spec.cuda[target.cuda].toolkit]
+        asked += [(f"--with {n}", text) for n in target.features for text in spec.features[n].requires]
+        asked += [("--require", text) for text in self._require]
+        asked += [("--wheel", group) for group in sorted({self.group(name) for name in self._supplied})]
+        for asker, text in asked:
+            requirement = Requirement(text.replace("{release}", target.release))
+            if "{release}" in text and canonicalize_name(requirement.name) in self._supplied:
+                requirement.specifier = SpecifierSet()  # A nightly has a version of its own.
+            if self._applies(requirement, ""):
+                yield asker, self._replaced(Edge.of(requirement))
+
+    def edges(self, name: str, version: Version, requires: Collection[str], extra: str = "") -> list[Edge]:
+        """What a package needs: by itself, or in addition for one extra. Raises ValueError on a bad line."""
+        if self.as_found and self.as_found.complete:
+            return []
+        edges = []
+        for text in requires:
+            # Most lines belong to other extras, and parsing them would take most of a solve's time.
+            only_for = re.fullmatch(r"""[^;]*;\s*extra\s*==\s*["']([\w.-]+)["']\s*""", text)
+            if only_for and canonicalize_name(only_for[1]) != extra:
+                continue
+            requirement = parse_requirement(text)
+            if requirement is None:
+                raise ValueError(f"its requirement {text!r} cannot be parsed")
+            if self._applies(requirement, extra) and not (extra and self._applies(requirement, "")):
+                edge = self._rewritten(Edge.of(requirement), name, version)
+                if requirement.url and not edge.rules:
+                    raise ValueError(f"it requires {requirement.name} by URL, which needs an override rule")
+                edges.append(edge)
+        return edges
+
+    def _applies(self, requirement: Requirement, extra: str) -> bool:
+        values = marker_values(self.target.machine, self.target.python, extra)
+        return requirement.marker is None or requirement.marker.evaluate(values)
+
+    def _rewritten(self, edge: Edge, owner: str, version: Version) -> Edge:
+        for rule in self.about(edge.name):
+            rules = (*edge.rules, rule.id)
+            if any(
+                d.dependency == edge.name and (not d.of or covers(d.of, owner, version)) for d in rule.drop
+            ):
+                return Edge(edge.name, edge.specifier, edge.extras, rules, dropped=True)
+            for override in rule.override:
+                new = Edge.of(Requirement(override.with_))
+                if new.name == edge.name and (not override.of or covers(override.of, owner, version)):
+                    edge = Edge(new.name, new.specifier, new.extras or edge.extras, rules)
+        edge = self._replaced(edge)
+        return Edge(edge.name, SpecifierSet(), edge.extras, edge.rules) if edge.name in self.listed else edge
+
+    def _replaced(self, edge: Edge) -> Edge:
+        for rule in self.about(edge.name):
+            if rule.replace and rule.replace.name == edge.name:
+                return Edge(rule.replace.with_, edge.specifier, edge.extras, (*edge.rules, rule.id))
+        return edge
+
+    def _standing_versions(self) -> Iterator[str]:
+        """The release's own versions, except where a pin or the user asks for another."""
+        release = self.spec.releases.get(self.target.release)
+        demands = [Requirement(text) for text in (*self._require, *(p for r in self.rules for p in r.pin))]
+        for text in release.versions if release and not self.as_found else ():
+            group = self.group(name_of(text))
+            exact = [
+                c.version for c in Requirement(text).specifier if c.operator == "==" and "*" not in str(c)
+            ]
+            contested = any(
+                self.group(canonicalize_name(demand.name)) == group
+                and not (exact and demand.specifier.contains(exact[0], prereleases=True))
+                for demand in demands
+            )
+            if not contested and group not in map(self.group, self._supplied):
+                yield text
+
+    def release_version(self, name: str) -> str | None:
+        """The release file's entry for a package, if it stands."""
+        return self._release_versions.get(name) or self._release_versions.get(self.group(name))
+
+    def limits(self, name: str) -> list[Rule]:
+        """The rules that pin or forbid a package, or one of its variants."""
+        group = self.group(name)
+        names = {group, name, *map(name_of, self.spec.variants.get(group, ()))}
+        found = {rule.id: rule for each in sorted(names) for rule in self.about(each)}
+        return [
+            rule
+            for rule in found.values()
+            if names & set(map(name_of, rule.pin)) or {name, group} & set(map(name_of, rule.forbid))
+        ]
+
+    def object_to_version(self, name: str, version: Version) -> Objection | None:
+        if self.as_found:
+            return None
+        group = self.group(name)
+
+        def describes(text: str) -> bool:
+            return covers(text, name, version) or covers(text, group, version)
+
+        for rule in self.limits(name):
+            # A pin on one variant chooses that variant.
+            pins = [pin for pin in rule.pin if self.group(name_of(pin)) == group]
+            own = [pin for pin in pins if name_of(pin) in (name, group)]
+            if pins and not (own and all(map(describes, own))):
+                return Objection(f"rule {rule.id} pins {', '.join(own or pins)}", rule)
+            for forbidden in filter(describes, rule.forbid):
+                return Objection(f"rule {rule.id} forbids {forbidden}", rule)
+        if (wanted := self.release_version(name)) and not describes(wanted):
+            place = self.spec.places["releases", self.target.release].at("versions")
+            return Objection(
+                f"release {self.target.release} was made with {wanted} ({place})",
+                way_out=f"ask for another version with --require '{group}==VERSION'",
+            )
+        return None
+
+    def object_to_binaries(self, name: str, facts: WheelFacts) -> Objection | None:
+        major = self.target.cuda_major
+        if self.as_found or major in facts.majors or self.private_runtime(name, facts):
+            return None
+        if facts.cuda:
+            pinning = next((rule for rule in self.limits(name) if rule.pin), None)
+            return Objection(
+                f"{facts.cuda[0]}, and this target provides libcudart.so.{major}",
+                way_out=f"give it a private runtime in rule {pinning.id}"
+                if pinning
+                else f"pass a CUDA {major} build with --wheel",
+            )
+        if name in self._needs_cuda:
+            return Objection(
+                "it is a CPU-only build: neither its requirements nor its binaries name a CUDA library",
+                way_out=f"pass a CUDA {major} build with --wheel",
+            )
+        return None
+
+    def private_runtime(self, name: str, facts: WheelFacts) -> Rule | None:
+        """The rule that gives this wheel a runtime of its own, if it needs one."""
+        if self.target.cuda_major in facts.majors:
+            return None
+        for rule in self.about(name):
+            declared = rule.private_runtime
+            if declared and declared.package == name and declared.library in [e.library for e in facts.cuda]:
+                return rule
+        return None
+
+    def source_build(self, name: str, version: Version) -> Rule | None:
+        return next((r for r in self.about(name) if r.build and covers(r.build.package, name, version)), None)
+
+    def tokens(self, name: str, version: Version) -> Iterator[tuple[str, str, Rule | None]]:
+        """What a package must agree on with others: the subject, its own stand, and the rule behind it."""
+        if self.as_found:
+            return
+        if name in self.spec.groups:
+            yield f"variant of {self.group(name)}", name, None
+        for rule in self.about(name):
+            if name in rule.together:
+                yield f"version of {', '.join(rule.together)}", version.public, rule
+
+
+def _subjects(rule: Rule) -> Iterator[str]:
+    yield from map(name_of, (*rule.pin, *rule.forbid, *(each.with_ for each in rule.override)))
+    yield from (*rule.together, *(each.dependency for each in rule.drop))
+    if rule.replace:
+        yield rule.replace.name
+    if rule.build:
+        yield name_of(rule.build.package)
+    yield from (each.package for each in (rule.private_runtime, rule.winner) if each)

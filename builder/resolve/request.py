@@ -1,0 +1,56 @@
+"""What one solve is asked for besides the target, and the checksum of it all."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from builder.spec.lock import LockedFile
+from builder.spec.model import Spec
+from builder.spec.rules import ACTIONS
+from builder.spec.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    require: tuple[str, ...] = ()
+    wheels: Mapping[Path, str] = field(default_factory=dict)
+    """Supplied wheels, each with its sha256."""
+    as_of: datetime | None = None
+    prefer: Mapping[str, str] = field(default_factory=dict)
+    """Versions to keep wherever that is possible."""
+    prefer_hashes: frozenset[str] = frozenset()
+    """Among several files of one version, those to keep."""
+    first: tuple[str, ...] = ()
+    """Packages to decide before the others, so that the others give way."""
+
+
+def inputs_checksum(spec: Spec, target: Target, request: Request, files: Iterable[LockedFile]) -> str:
+    """Covers what can change a solution and nothing else: not a rule's wording, nor an index's address.
+
+    The locked files count too, so that a lock that was edited by hand or badly merged is stale.
+    """
+    release = spec.releases.get(target.release)
+    inputs = {
+        "target": target.as_locked().model_dump(exclude_defaults=True),
+        "requires": spec.stack.requires,
+        "as-found": spec.stack.as_found
+        and spec.stack.as_found.model_dump(mode="json", exclude_defaults=True),
+        "features": [spec.features[name].requires for name in target.features],
+        "toolkit": spec.cuda[target.cuda].toolkit,
+        "versions": release.versions if release else (),
+        "variants": spec.variants,
+        "needs-cuda": [part.packages for part in spec.components.values() if part.needs_cuda],
+        "indexes": [(n, i.packages, i.fallback) for n, i in spec.indexes.items() if i.when.matches(target)],
+        "rules": {
+            rule.id: rule.model_dump(include=set(ACTIONS), exclude_defaults=True)
+            for rule in spec.rules_for(target)
+        },
+        "installer": spec.image.installer,
+        "require": request.require,
+        "wheels": sorted(request.wheels.values()),
+        "files": sorted((file.name, file.version, file.index, file.filename, file.sha256) for file in files),
+    }
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,158 @@
+"""The second search: complete, so its no is a proof. It backjumps straight to the choice that is to blame."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from builder.errors import CannotRun
+from builder.resolve.graph import Candidate, Graph, Need, Node
+
+MAX_ATTEMPTS = 500_000
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    """Needs that nothing meets, with the needs in force at that moment, to trace their askers by."""
+
+    node: Node
+    needs: tuple[Need, ...]
+    context: Mapping[Node, tuple[Need, ...]]
+    chosen: Candidate | None = None
+    """Set when something would meet them, but an earlier choice stands in the way."""
+
+
+class Refuted(Exception):
+    def __init__(self, dead_end: DeadEnd) -> None:
+        self.dead_end = dead_end
+
+
+@dataclass
+class _Frame:
+    node: Node
+    needs: tuple[Need, ...]
+    options: Iterator[Candidate]
+    blame: set[Node] = field(default_factory=set)
+    dead_end: DeadEnd | None = None
+    added: Sequence[Need] = ()
+
+    def note(self, blame: set[Node], dead_end: DeadEnd | None) -> None:
+        """Keeps the best candidate's dead end, unless a later one is more to the point."""
+        self.blame |= blame
+        if self.dead_end is None or (self.dead_end.chosen and dead_end and not dead_end.chosen):
+            self.dead_end = dead_end
+
+
+def complete_search(graph: Graph) -> dict[Node, Candidate]:
+    """A solution, or Refuted."""
+    while True:
+        admitted = len(graph.builds.pinned_exactly)
+        try:
+            return _Search(graph).run()
+        except Refuted:
+            # An exact pin that was met late may admit a yanked file that was passed over early.
+            if admitted == len(graph.builds.pinned_exactly):
+                raise
+
+
+class _Search:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._chosen: dict[Node, Candidate] = {}
+        self._needs: dict[Node, list[Need]] = defaultdict(list)
+        self._frames: list[_Frame] = []
+        self._attempts = 0
+        for need in graph.roots:
+            self._needs[need.node].append(need)
+
+    def run(self) -> dict[Node, Candidate]:
+        while open_nodes := [n for n, needs in self._needs.items() if needs and n not in self._chosen]:
+            node = min(open_nodes, key=lambda each: self._graph.priority(each, self._needs[each]))
+            needs = tuple(self._needs[node])
+            self._frames.append(_Frame(node, needs, self._graph.domain(node, needs)))
+            while not any(self._attempt(self._frames[-1], each) for each in self._frames[-1].options):
+                self._backjump()
+        return self._chosen
+
+    def _attempt(self, frame: _Frame, candidate: Candidate) -> bool:
+        self._attempts += 1
+        if self._attempts > MAX_ATTEMPTS:
+            raise CannotRun(
+                f"gave up after trying {MAX_ATTEMPTS} candidates, with neither a solution nor a refusal",
+                ways_out=[f"narrow the search with a pin on {frame.node.name}"],
+            )
+        graph = self._graph
+        if candidate.build and graph.builds.quick_objection(candidate.build):
+            return False
+        for implied in graph.implied(candidate):
+            if self._chosen.get(implied.node, implied) != implied:
+                need = Need(implied.node, candidate, only=implied)
+                frame.note({implied.node}, self._dead_end([*self._needs[implied.node], need]))
+                return False
+        if not graph.usable(candidate):
+            return False
+        self._chosen[frame.node] = candidate
+        frame.added = graph.needs(candidate)
+        for need in frame.added:
+            self._needs[need.node].append(need)
+        for need in frame.added:
+            needs = self._needs[need.node]
+            if need.node in self._chosen and need.accepts(self._chosen[need.node]):
+                continue
+            if not self._can_meet(needs):
+                dead_end = self._dead_end(needs)
+                frame.note(_askers(dead_end.needs), dead_end)
+            elif need.node in self._chosen:
+                frame.note({need.node}, self._dead_end(needs))
+            else:
+                continue
+            self._undo(frame)
+            return False
+        return True
+
+    def _can_meet(self, needs: Sequence[Need]) -> bool:
+        return any(map(self._graph.usable, self._graph.domain(needs[0].node, needs)))
+
+    def _dead_end(self, needs: Sequence[Need]) -> DeadEnd:
+        """With no need that could be left out, so that no innocent choice is blamed."""
+        node = needs[0].node
+        context = {each: tuple(asked) for each, asked in self._needs.items()}
+        if self._can_meet(needs):
+            return DeadEnd(node, (needs[-1],), context, self._chosen[node])
+        kept = list(needs)
+        for need in reversed(needs):
+            rest = [other for other in kept if other is not need]
+            if rest and not self._can_meet(rest):
+                kept = rest
+        return DeadEnd(node, tuple(kept), context)
+
+    def _backjump(self) -> None:
+        failed = self._frames.pop()
+        dead_end = failed.dead_end or self._dead_end(failed.needs)
+        blame = (failed.blame | _askers(self._binding(failed.needs))) - {failed.node}
+        while self._frames:
+            frame = self._frames[-1]
+            self._undo(frame)
+            if frame.node in blame:
+                frame.note(blame, dead_end)
+                return
+            self._frames.pop()
+        raise Refuted(dead_end)
+
+    def _binding(self, needs: Sequence[Need]) -> list[Need]:
+        """The first need, which brought the node in, and those that narrowed it further."""
+        binding = [needs[0]]
+        left = list(self._graph.domain(needs[0].node, binding))
+        for need in needs[1:]:
+            if len(narrowed := list(filter(need.accepts, left))) < len(left):
+                binding.append(need)
+                left = narrowed
+        return binding
+
+    def _undo(self, frame: _Frame) -> None:
+        del self._chosen[frame.node]
+        for need in frame.added:
+            self._needs[need.node].pop()
+
+
+def _askers(needs: Sequence[Need]) -> set[Node]:
+    return {need.asker.node for need in needs if isinstance(need.asker, Candidate)}

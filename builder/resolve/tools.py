@@ -1,0 +1,66 @@
+"""Files that a build uses and the image does not hold: the installer, and donors of private runtimes."""
+
+import logging
+
+from builder.errors import NoSolution
+from builder.index.indexes import Indexes
+from builder.resolve.builds import Build, Builds
+from builder.spec.fields import ARCHES, Arch, covers, name_of
+from builder.spec.lock import LockedInstaller, LockedRuntime
+from builder.spec.rules import Rule
+
+log = logging.getLogger(__name__)
+
+
+def lock_installers(builds: Builds) -> tuple[LockedInstaller, ...]:
+    """One version for every build platform, since any machine may build any target."""
+    indexes, requirement = builds.indexes, builds.policy.spec.image.installer
+    name = name_of(requirement)
+    per_arch: dict[Arch, dict[str, Build]] = {}
+    for arch in ARCHES:
+        view = Indexes(indexes.spec, indexes.target.model_copy(update={"arch": arch}), client=indexes.client)
+        fitting = [
+            Build(name, f.version, f) for f in view.files(name) if covers(requirement, name, f.version)
+        ]
+        ranked = sorted(fitting, key=builds.merit, reverse=True)
+        per_arch[arch] = {}
+        for build in ranked:
+            per_arch[arch].setdefault(str(build.version), build)
+    versions = [version for found in per_arch.values() for version in found]
+    if not versions:
+        log.warning("the index has no %s, so this lock can be read and exported, but not built", requirement)
+        return ()
+    version = max(versions, key=lambda each: sum(each in found for found in per_arch.values()))
+    return tuple(
+        LockedInstaller(**dict(builds.locked(found[version])), arch=arch)
+        for arch, found in per_arch.items()
+        if version in found
+    )
+
+
+def lock_runtime(builds: Builds, rule: Rule) -> LockedRuntime:
+    declared, indexes = rule.private_runtime, builds.indexes
+    assert declared
+    name = name_of(declared.donor)
+    donors = [
+        Build(name, f.version, f) for f in indexes.files(name) if covers(declared.donor, name, f.version)
+    ]
+    problem = f"no wheel of {declared.donor} fits the target"
+    if donors:
+        donor = max(donors, key=builds.merit)
+        facts = builds.facts(donor)
+        for evidence in facts.cuda if facts else ():
+            if evidence.file.rpartition("/")[2] == declared.library:
+                return LockedRuntime(
+                    package=declared.package,
+                    library=declared.library,
+                    member=evidence.file,
+                    rule=rule.id,
+                    donor=builds.locked(donor),
+                )
+        problem = f"{donor} does not carry {declared.library}"
+    raise NoSolution(
+        f"{declared.package} cannot have its private runtime on {indexes.target}",
+        details=[problem],
+        ways_out=[f"name another donor in rule {rule.id} ({indexes.spec.where(rule)})"],
+    )
