@@ -13,6 +13,11 @@ MAX_DEPTH = 200
 
 _ACTION = r"\{\{-? ?/\*(?:(?!\{\{-? ?/\*)[\s\S])*?\*/ ?-?\}\}|\{[{%](?:(?!\{[{%])[^\r\n])*?[}%]\}"
 _NUMBER_OR_SWITCH = re.compile(r"\d+|true|false|yes|no", re.IGNORECASE)
+_SLIPS = {
+    "\xa0": "replace the no-break space with a plain one",
+    r"^ *\t": "indent with spaces",
+    "^```": "remove the Markdown fence",
+}
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
@@ -37,8 +42,12 @@ def find_in_yaml(text: str, name: str, keys: Collection[str]) -> Iterator[Found]
                 beside = dict(merged + mapping.pairs)
                 yield from filter(None, (_judge(text, key, node, beside) for key, node in images))
     except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{name}{line}: this is neither YAML nor a Dockerfile: {error.problem}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        near = "\n".join(text.splitlines()[max(0, line - 2) : line])
+        raise BadInput(
+            f"{name}:{line}: this is neither YAML nor a Dockerfile: {error.problem}",
+            ways_out=[advice for pattern, advice in _SLIPS.items() if re.search(pattern, near, re.MULTILINE)],
+        ) from None
     except yaml.YAMLError as error:
         raise BadInput(f"{name}: this is not YAML: {str(error).splitlines()[0]}") from None
 

@@ -39,7 +39,8 @@ YAML = [
     "title: naïve 🐳 模型\nimage: «docker://app:1»\n",
     "image: ${IMAGE:-«app:1»}\n",
     '{{- if .Values.on }}\n{{/* image: x:1\n*/}}\nname: {{ include "n" . }}-a\nlabels:\n'
-    "  {{- toYaml .Values.labels | nindent 2 }}\nimage: «app:1»\n{{- else }} # c\nimage: «app:2»\n{{- end }}\n",
+    "  {{- toYaml .Values.labels | nindent 2 }}\nimage: «app:1»\n"
+    "{{- else }} # c\nimage: «app:2»\n{{- end }}\n",
     "{% for n in nodes %}\n- name: {{ n }}\n  image: «app:1»\n{% endfor %}\n",
     "jobs:\n  a:\n    if: ${{ always() }}\n    container: «app:1»\n  b:\n    container: {image: «app:2»}\n",
     "build: 7\nimage: «app:1»\n",
@@ -74,7 +75,8 @@ def test_what_cannot_be_pinned_says_why(text, reason):
 
 
 DOCKERFILES = [
-    "# FROM not:this\nfrom «app:1» as Build\nFROM build\nFROM scratch\nCOPY --from=build / /\nCOPY --from=0 / /",
+    "# FROM not:this\nfrom «app:1» as Build\nFROM build\nFROM scratch\n"
+    "COPY --from=build / /\nCOPY --from=0 / /",
     "FROM --platform=$BUILDPLATFORM \\\n  # why\n\n  «app:1» \\  \n  AS app\nFROM app\n",
     'ARG A=1 BASE="«app:1»"\nARG NEXT=$BASE\nARG UNUSED=other:1\nFROM ${NEXT}\nFROM $BASE\nARG BASE=late:1\n',
     "ARG BASE\nFROM ${BASE:-«app:1»}\n",
