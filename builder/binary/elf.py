@@ -4,7 +4,6 @@ Only the tables that matter are read, each in one piece: a stack has over a mill
 parsing them as objects would take minutes.
 """
 
-import bisect
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
@@ -50,17 +49,18 @@ class Elf:
     imports: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Undefined symbols that are not weak, by the library that their version names, or by ""."""
     exports: bytes | None = None
-    """The sorted CRC-32 of each defined symbol, or None without a symbol table. A collision can hide a
+    """The fingerprint of each defined symbol, or None without a symbol table. A collision can hide a
     missing symbol, about once in 50,000, and can never invent one."""
     gpu_code: tuple[str, ...] = ()
     damage: str | None = None
     """Why the file cannot be loaded at all."""
 
-    def defines(self, symbol: str) -> bool:
-        table = memoryview(self.exports or b"").cast("I")
-        wanted = zlib.crc32(symbol.encode())
-        position = bisect.bisect_left(table, wanted)
-        return position < len(table) and table[position] == wanted
+    def exported(self) -> frozenset[int]:
+        return frozenset(memoryview(self.exports or b"").cast("I"))
+
+
+def fingerprint(symbol: str) -> int:
+    return zlib.crc32(symbol.encode())
 
 
 class _Segment(NamedTuple):

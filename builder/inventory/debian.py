@@ -1,0 +1,28 @@
+"""What dpkg has installed in a Tree."""
+
+import re
+
+from builder.inventory.tree import Tree
+
+_DATABASE = "/var/lib/dpkg"
+
+
+def debian_packages(tree: Tree) -> dict[str, str]:
+    """Each installed package's version."""
+    found = {}
+    for stanza in (tree.text(f"{_DATABASE}/status") or "").split("\n\n"):
+        fields = dict(re.findall(r"(?m)^(Package|Status|Version): (.*)$", stanza))
+        if len(fields) == 3 and fields["Status"].endswith(" installed"):
+            found[fields["Package"]] = fields["Version"]
+    return found
+
+
+def debian_owners(tree: Tree) -> dict[str, str]:
+    """The package that owns each file, by the file's real path."""
+    owners = {}
+    for listing in tree.glob(f"{_DATABASE}/info/*.list"):
+        package = listing.rpartition("/")[2].removesuffix(".list").partition(":")[0]
+        for path in (tree.text(listing) or "").splitlines():
+            if (found := tree.find(path, follow=False)) and found[1].kind == "file":
+                owners[found[0]] = package
+    return owners

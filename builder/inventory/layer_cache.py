@@ -1,0 +1,77 @@
+"""What a pass over a layer found, kept by the layer's digest. After a bump, only the new layers are read."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import zstandard
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from builder.errors import DiskError
+from builder.files import cache_dir, write_atomic
+from builder.inventory.layer import Layer, scan_layer
+from builder.inventory.stream import Stream
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+def read_layer(
+    digest: str | None, open_layer: Callable[[], AbstractContextManager[Stream]], *, binaries: bool
+) -> Layer:
+    """`open_layer` must check the bytes against `digest`, and is called only if nothing is kept."""
+    if digest:
+        for with_binaries in {True, binaries}:
+            if (kept := _load(_path(digest, with_binaries))) is not None:
+                return kept
+    with open_layer() as stream:
+        layer = scan_layer(stream, binaries=binaries)
+    if digest:
+        packer = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        with contextlib.suppress(DiskError):  # The cache only saves time.
+            data = _codec().dump_json(layer, exclude_defaults=True)
+            write_atomic(_path(digest, binaries), packer.compress(data))
+    return layer
+
+
+def code_checksum(*patterns: str) -> str:
+    """Of gpubake's own source, so that nothing that other code worked out is ever trusted."""
+    package = Path(__file__).parents[1]
+    checksum = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
+        checksum.update(path.read_bytes())
+    return checksum.hexdigest()
+
+
+@functools.cache
+def _reader_version() -> str:
+    return code_checksum("binary/*.py", "inventory/layer*.py", "inventory/stream.py", "inventory/tree.py")[
+        :12
+    ]
+
+
+@functools.cache
+def _codec() -> TypeAdapter[Layer]:
+    return TypeAdapter(Layer, config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
+
+
+def _path(digest: str, binaries: bool) -> Path:
+    name = f"{digest.removeprefix('sha256:')}-{_reader_version()}{'' if binaries else '-names'}.json.zst"
+    return cache_dir() / "layers" / f"v{FORMAT}" / name
+
+
+def _load(path: Path) -> Layer | None:
+    try:
+        return _codec().validate_json(
+            zstandard.ZstdDecompressor().decompressobj().decompress(path.read_bytes())
+        )
+    except OSError:
+        return None
+    except (zstandard.ZstdError, ValidationError):
+        log.warning("%s is damaged; reading the layer again", path)
+        return None

@@ -1,0 +1,72 @@
+"""An image in an engine's store. It is read in one pass, with no copy on disk."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from docker.errors import NotFound
+
+from builder.engine.engine import LABEL, Engine
+from builder.inventory.image import Image, settings
+from builder.inventory.layer import Layer, scan_layer
+from builder.inventory.layout import StreamedStore, find_image
+from builder.inventory.stream import CHUNK, Stream, members
+from builder.inventory.tree import MAX_KEPT_BYTES
+from builder.spec.embedded import FOLDER, LOCK_PATH
+
+
+class LocalImage(Image):
+    def __init__(self, engine: Engine, name: str, inspected: dict[str, Any]) -> None:
+        self._engine, self._name, self._id = engine, name, str(inspected["Id"])
+        super().__init__(
+            digest=self._id,
+            arch=inspected.get("Architecture"),
+            tags=tuple(inspected.get("RepoTags") or ()),
+            **settings(inspected.get("Config"), name),
+        )
+
+    def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
+        api = self._engine.client.api
+        with self._engine.errors(f"read {self._name}"):
+            if self._engine.containerd_store:
+                store = StreamedStore(Stream(api.get_image(self._id, CHUNK), self._name), binaries=binaries)
+                stored = find_image(store, self.arch, str(self.arch))
+                self.layers = stored.layers
+                yield from stored.read_layers(binaries=binaries)
+            else:
+                # The classic store would unpack every layer to its own disk before it saved the first byte.
+                with self._container() as container:
+                    yield scan_layer(Stream(api.export(container, CHUNK), self._name), binaries=binaries)
+
+    def top_lock(self) -> str | None:
+        api = self._engine.client.api
+        with self._engine.errors(f"read {self._name}"):
+            top = next((step for step in api.history(self._id) if step["Size"]), None)
+            if not top or FOLDER not in top["CreatedBy"]:
+                return None
+            with self._container() as container, contextlib.suppress(NotFound):
+                chunks, _ = api.get_archive(container, LOCK_PATH)
+                return _first_text(Stream(chunks, self._name))
+        return None
+
+    @contextlib.contextmanager
+    def runnable(self, engine: Engine) -> Iterator[str]:
+        yield self._id
+
+    @contextlib.contextmanager
+    def _container(self) -> Iterator[str]:
+        """It is never started, so it needs no emulation."""
+        api = self._engine.client.api
+        container = api.create_container(
+            self._id, ["none"], labels={LABEL: "1"}, network_disabled=True, platform=f"linux/{self.arch}"
+        )["Id"]
+        try:
+            yield container
+        finally:
+            api.remove_container(container, v=True, force=True)
+
+
+def _first_text(stream: Stream) -> str | None:
+    for _, member in members(stream):
+        return stream.read(member.size).decode(errors="replace") if member.size <= MAX_KEPT_BYTES else None
+    return None

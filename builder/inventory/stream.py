@@ -1,0 +1,153 @@
+"""Reading archives front to back, compressed or not, in bounded memory."""
+
+import contextlib
+import functools
+import gzip
+import hashlib
+import lzma
+import tarfile
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, cast
+
+import zstandard
+
+from builder.errors import BadInput
+
+CHUNK = 2**21
+MAX_RATIO = 200
+FREE_BYTES = 2**30
+"""An archive may unpack to this much, or to MAX_RATIO times its size. A GPU image packs about 3 to 1."""
+_MAX_HEADER_BYTES = 64 * 2**20
+_MAX_PATH = 4096
+
+_UNPACKERS = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda raw: zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True),
+}
+_DAMAGE = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+
+
+class Stream:
+    """As much of a file as tarfile and the decompressors need. It seeks forward only."""
+
+    def __init__(self, chunks: Iterable[bytes], name: str) -> None:
+        self.name = name
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+        self._position = 0
+
+    @classmethod
+    def of(cls, file: IO[bytes], name: str) -> "Stream":
+        return cls(iter(functools.partial(file.read, CHUNK), b""), name)
+
+    def pieces(self, size: int) -> Iterator[memoryview]:
+        """The next `size` bytes, or as many as there are, without a copy."""
+        while size > 0:
+            self._rest = self._rest or memoryview(next(self._chunks, b""))
+            piece, self._rest = self._rest[:size], self._rest[size:]
+            if not piece:
+                return
+            size -= len(piece)
+            self._position += len(piece)
+            yield piece
+
+    def read(self, size: int) -> bytes:
+        if size > _MAX_HEADER_BYTES:
+            raise tarfile.ReadError(f"it has a header of more than {_MAX_HEADER_BYTES // 2**20} MiB")
+        return b"".join(self.pieces(size))
+
+    def peek(self, size: int) -> bytes:
+        while len(self._rest) < size and (more := next(self._chunks, None)):
+            self._rest = memoryview(bytes(self._rest) + more)
+        return bytes(self._rest[:size])
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise tarfile.ReadError("its members overlap")
+        for _ in self.pieces(position - self._position):
+            pass
+
+    def drain(self) -> None:
+        self.seek(2**63)
+
+    def part(self, size: int, name: str) -> "Stream":
+        """The next `size` bytes, as a stream of their own."""
+        return Stream(cast(Iterator[bytes], self.pieces(size)), name)
+
+    def checked(self, digest: str) -> "Stream":
+        """The same bytes, which must have this digest by the time that they end."""
+
+        def chunks() -> Iterator[Any]:
+            checksum = hashlib.sha256()
+            for piece in self.pieces(2**63):
+                checksum.update(piece)
+                yield piece
+            if f"sha256:{checksum.hexdigest()}" != digest:
+                raise BadInput(f"{self.name} is damaged: its bytes do not match its digest")
+
+        return Stream(chunks(), self.name)
+
+
+def is_compressed(start: bytes) -> bool:
+    return start.startswith(tuple(_UNPACKERS))
+
+
+def is_tar(start: bytes) -> bool:
+    """An empty layer is all zeros."""
+    return start[257:262] == b"ustar" or start[:512] == bytes(512)
+
+
+def unpacked(packed: Stream) -> Stream:
+    start = packed.peek(8)
+    unpack: Any = next((opener for magic, opener in _UNPACKERS.items() if start.startswith(magic)), None)
+    return Stream(_unpack(unpack(packed), packed), packed.name) if unpack else packed
+
+
+def _unpack(reader: IO[bytes], packed: Stream) -> Iterator[bytes]:
+    """A second thread unpacks the next chunk while this one is looked at."""
+    total = 0
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(reader.read, CHUNK)
+        while chunk := pending.result():
+            total += len(chunk)
+            if total > max(FREE_BYTES, MAX_RATIO * packed.tell()):
+                raise BadInput(
+                    f"{packed.name} unpacks to more than {MAX_RATIO} times its size, "
+                    "and is refused as a decompression bomb"
+                )
+            pending = pool.submit(reader.read, CHUNK)
+            yield chunk
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Gives one clear error for the many ways in which an archive can be broken."""
+    try:
+        yield
+    except (*_DAMAGE, RecursionError) as error:
+        raise BadInput(f"{name} is damaged or cut short: {error}") from None
+
+
+def members(stream: Stream) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    """Each member with its absolute path, while `stream` stands at its first byte. Nothing is extracted."""
+    if stream.peek(1):
+        with tarfile.open(fileobj=cast(Any, stream), mode="r:", errors="backslashreplace") as archive:
+            while member := archive.next():
+                cast(Any, archive).members.clear()
+                yield member_path(member.name, stream.name), member
+    stream.drain()
+
+
+def member_path(name: str, archive: str) -> str:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if ".." in parts:
+        raise BadInput(f"{archive} holds the path {name[:200]!r}, which climbs out of its folder with `..`")
+    if len(name) > _MAX_PATH:
+        raise BadInput(f"{archive} holds a path of more than {_MAX_PATH} characters")
+    return "/" + "/".join(parts)

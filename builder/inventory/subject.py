@@ -1,0 +1,305 @@
+"""Anything that can be checked: an image, wherever it is stored, or a folder. Nothing of it is ever run."""
+
+import contextlib
+import logging
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from builder.binary.cuda import cuda_major, is_renamed
+from builder.binary.elf import Elf
+from builder.binary.fatbin import in_order
+from builder.engine.reference import ENROOT_SCHEME, Reference
+from builder.errors import BadInput, EngineError, NetworkError
+from builder.inventory.debian import debian_owners, debian_packages
+from builder.inventory.folder import is_root_file_system, read_folder
+from builder.inventory.image import Image, RegistryImage
+from builder.inventory.layer import stack
+from builder.inventory.layout import FolderStore, find_image, is_archive, is_layout, open_archive
+from builder.inventory.model import Installed, Inventory
+from builder.inventory.python import Distribution, Environment, find_environment
+from builder.inventory.tree import Tree
+from builder.spec.embedded import LOCK_PATH
+from builder.spec.fields import ARCHES, MACHINES, Arch
+from builder.spec.lock import Lock, parse_lock
+from builder.spec.target import host_arch
+
+if TYPE_CHECKING:
+    from builder.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Subject:
+    """Its files are read once, when something first needs them."""
+
+    def __init__(self, name: str, source: Image | Path, *, binaries: bool = True) -> None:
+        self.name = name
+        self._source = source
+        self._binaries = binaries
+        self.image = image = source if isinstance(source, Image) else None
+        self.digest = image.digest if image else None
+        self.kind: Literal["image", "directory"] = "image" if self.digest else "directory"
+        """A `directory` has files alone: nothing says which variables it is run with."""
+        self.env: Mapping[str, str] = image.env if image else {}
+        self.labels: Mapping[str, str] = image.labels if image else {}
+        self.tags = image.tags if image else ()
+        self.whole_system = not isinstance(source, Path) or is_root_file_system(source)
+        """Otherwise it is a bare folder, and the system around it is unknown."""
+
+    @property
+    def layers(self) -> tuple[tuple[str, int], ...]:
+        """Digests and stored sizes. Those of a local image are known only once its files were read."""
+        return self.image.layers if self.image else ()
+
+    def untouched_lock(self) -> Lock | None:
+        """The embedded lock, if no layer was added after it. Reads no big layer."""
+        text = self.image.top_lock() if self.image else None
+        return parse_lock(text, f"{self.name}:{LOCK_PATH}") if text else None
+
+    @cached_property
+    def tree(self) -> Tree:
+        if isinstance(self._source, Path):
+            return read_folder(self._source, whole_system=self.whole_system, binaries=self._binaries)
+        log.info("Reading the files of %s", self.name)
+        return stack(self._source.read_layers(binaries=self._binaries))
+
+    @cached_property
+    def environment(self) -> Environment:
+        return find_environment(self.tree, self.env)
+
+    @cached_property
+    def distributions(self) -> dict[str, Distribution]:
+        """Of two with one name, the first on sys.path."""
+        return {each.name: each for each in reversed(self.environment.distributions)}
+
+    @cached_property
+    def debian(self) -> dict[str, str]:
+        return debian_packages(self.tree)
+
+    @cached_property
+    def claims(self) -> dict[str, list[tuple[Distribution, str]]]:
+        """For each path, the distributions whose RECORD lists it, and how they spell it."""
+        found: dict[str, list[tuple[Distribution, str]]] = {}
+        for distribution in self.environment.distributions:
+            for path, spelling in distribution.paths():
+                found.setdefault(path, []).append((distribution, spelling))
+        return found
+
+    def distribution_of(self, path: str) -> Distribution | None:
+        """Of several that list the path, the one whose copy is on disk, as far as can be told."""
+        claims = self.claims.get(path) or self.claims.get(self.tree.real(path) or "", [])
+        holders = self.holders(path) if len(claims) > 1 else []
+        return next(iter(holders or [distribution for distribution, _ in claims]), None)
+
+    def holders(self, path: str) -> list[Distribution]:
+        """Those whose RECORD describes the bytes that are at `path`."""
+        node = self.tree.node(path)
+        claims = [(each, *each.record[spelling]) for each, spelling in self.claims.get(path, ())]
+        fitting = [(each, digest) for each, digest, size in claims if node and size in (None, node.size)]
+        on_disk = self.tree.sha256(path) if fitting else None
+        return [each for each, digest in fitting if on_disk in (None, digest)]
+
+    def owner(self, path: str) -> str | None:
+        """The distribution or Debian package that a file belongs to."""
+        distribution = self.distribution_of(path)
+        return distribution.name if distribution else self._debian_owners.get(self.tree.real(path) or path)
+
+    @cached_property
+    def _debian_owners(self) -> dict[str, str]:
+        return debian_owners(self.tree)
+
+    @cached_property
+    def native(self) -> dict[str, dict[str, Elf]]:
+        """Each distribution's ELF files, by path."""
+        found: dict[str, dict[str, Elf]] = {}
+        for path, elf in self.tree.binaries.items():
+            if distribution := self.distribution_of(path):
+                found.setdefault(distribution.name, {})[path] = elf
+        return found
+
+    @cached_property
+    def arch(self) -> Arch | None:
+        if self.image and self.image.arch:
+            return self.image.arch if self.image.arch in ARCHES else None  # type: ignore[return-value]
+        libc = [
+            arch for arch, machine in MACHINES.items() if self.tree.glob(f"/lib*/ld-linux-{machine[:3]}*")
+        ]
+        if len(libc) == 1:
+            return libc[0]
+        tags = [each.tags[0] for each in self.distributions.values() if each.tags]
+        votes = Counter(arch for arch, machine in MACHINES.items() for tag in tags if tag.endswith(machine))
+        machines = [elf.machine for elf in self.tree.binaries.values()]
+        votes = votes or Counter(arch for arch in ARCHES for machine in machines if machine == arch)
+        return votes.most_common(1)[0][0] if votes else None
+
+    def which(self, program: str, *also: str) -> str | None:
+        """Where PATH, or one of the further folders, leads for a program."""
+        path = self.env.get("PATH", DEFAULT_PATH).split(":")
+        venv = [f"{self.environment.prefix}/bin"] if self.kind == "directory" else []
+        nodes = ((file, self.tree.node(file)) for file in (f"{f}/{program}" for f in (*venv, *path, *also)))
+        return next(
+            (file for file, node in nodes if node and node.kind == "file" and node.mode & 0o111), None
+        )
+
+    @cached_property
+    def cuda_home(self) -> str | None:
+        """Found as torch's extension builder finds it."""
+        if declared := self.env.get("CUDA_HOME") or self.env.get("CUDA_PATH"):
+            return declared.rstrip("/")
+        if nvcc := self.which("nvcc"):
+            return posixpath.dirname(posixpath.dirname(nvcc))
+        return "/usr/local/cuda" if self.tree.exists("/usr/local/cuda") else None
+
+    def driver_symbols(self) -> dict[str, frozenset[str]]:
+        """What the subject's files take from the driver's libraries, which only a GPU host has."""
+        prefixes = {"libcuda.so.1": re.compile("cu[A-Z]"), "libnvidia-ml.so.1": re.compile("nvml[A-Z]")}
+        return {
+            library: frozenset(
+                symbol
+                for elf in self.tree.binaries.values()
+                for symbol in elf.imports.get("", ())
+                if prefix.match(symbol)
+            )
+            for library, prefix in prefixes.items()
+        }
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        text = self.tree.text(LOCK_PATH)
+        kernels = {
+            name: tuple(in_order(code for elf in files.values() for code in elf.gpu_code))
+            for name, files in self.native.items()
+        }
+        return Inventory(
+            source=self.name,
+            kind=self.kind,
+            packages={name: self._installed(each) for name, each in sorted(self.distributions.items())},
+            complete=self.environment.complete,
+            arch=self.arch,
+            cuda=self.torch_cuda,
+            toolkit=self._toolkit(),
+            python=self.environment.python or self._python_by_tags(),
+            glibc=self._glibc(),
+            base=self.labels.get("org.opencontainers.image.base.name"),
+            env=self.env,
+            layers=dict(self.layers),
+            kernels={name: codes for name, codes in kernels.items() if codes},
+            lock=parse_lock(text, f"{self.name}:{LOCK_PATH}") if text else None,
+        )
+
+    @cached_property
+    def torch_cuda(self) -> str | None:
+        texts = (self.tree.text(f"{site}/torch/version.py") for site in self.environment.sites)
+        found = re.search(r"""(?m)^cuda\b[^=\n]*= *['"](\d+\.\d+)""", next(filter(None, texts), ""))
+        return found[1] if found else None
+
+    def _installed(self, distribution: Distribution) -> Installed:
+        files = self.native.get(distribution.name, {})
+        own = {posixpath.basename(path) for path in files}
+        names = [name for elf in files.values() for name in elf.needed if name not in own or is_renamed(name)]
+        majors = {cuda_major(name) for name in (*names, *(n for n in own if n.startswith("libcudart")))}
+        majors.discard(None)
+        url, editable = distribution.origin
+        return Installed(
+            name=distribution.name,
+            version=distribution.version,
+            requires=distribution.requires,
+            cuda=majors.pop() if len(majors) == 1 else None,
+            url=url,
+            editable=editable,
+            location=distribution.location,
+        )
+
+    def _toolkit(self) -> str | None:
+        nvcc = self.tree.real(f"{self.cuda_home}/bin/nvcc") if self.cuda_home else None
+        if nvcc is None:
+            return None
+        distribution = self.distribution_of(nvcc)
+        version = distribution.version if distribution else self.debian.get(self.owner(nvcc) or "")
+        found = re.match(r"(\d+\.\d+)", version or "") or re.search(r"/cuda-(\d+\.\d+)/", nvcc)
+        return found[1] if found else None
+
+    def _python_by_tags(self) -> str | None:
+        tags = (re.match(r"cp3(\d+)-cp3", tag) for each in self.distributions.values() for tag in each.tags)
+        votes = Counter(f"3.{tag[1]}" for tag in tags if tag)
+        return votes.most_common(1)[0][0] if votes else None
+
+    def _glibc(self) -> str | None:
+        found = re.match(r"\d+\.\d+", self.debian.get("libc6", ""))
+        return found[0] if found else None
+
+
+def is_subject_path(path: Path) -> bool:
+    """Whether this is a folder or an archive, and not a text file."""
+    return path.is_dir() or (path.is_file() and is_archive(path))
+
+
+@contextlib.contextmanager
+def open_subject(
+    text: str,
+    *,
+    arch: Arch | None = None,
+    prefer: Arch | None = None,
+    binaries: bool = True,
+    engine: "Engine | None" = None,
+) -> Iterator[Subject]:
+    """A path if there is one, else an image in the engine, else one in a registry.
+
+    `arch` chooses among the images of an index. With none given, it is `prefer` or this machine's, if there
+    is such an image. Without `binaries`, no ELF file is parsed.
+    """
+    path, prefer = Path(text), prefer or host_arch()
+    with contextlib.ExitStack() as opened:
+        source: Image | Path
+        if not text.strip() or not os.path.exists(text):  # noqa: PTH110 - Path raises on a name too long.
+            source = _named_image(text, arch, prefer, engine)
+        elif path.is_dir():
+            source = find_image(FolderStore(path), arch, prefer) if is_layout(path) else path
+        elif is_subject_path(path):
+            source = opened.enter_context(open_archive(path, arch, prefer, binaries=binaries))
+        else:
+            raise BadInput(
+                f"{text} is neither a folder nor a tar archive",
+                ways_out=["run `gpubake diagnose` if it is a package list"],
+            )
+        yield Subject(text, source, binaries=binaries)
+
+
+def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | None") -> Image:
+    if text.startswith(("/", ".", "~")) or text.endswith(("/", ".tar", ".tar.gz", ".tgz", ".tar.zst")):
+        raise BadInput(f"{text} does not exist")
+    is_id = bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text))
+    reference = None if is_id else Reference.parse(text)
+    local = None if text.startswith(ENROOT_SCHEME) else _local_image(str(reference or text), engine)
+    if local and arch in (None, local.arch):
+        return local
+    mismatch = f"{text} is an image for {local.arch}, not for {arch}" if local else None
+    if reference is None or (reference.host == "localhost" and not text.startswith(ENROOT_SCHEME)):
+        raise BadInput(mismatch or f"there is no image {text} in the engine")
+    try:
+        return RegistryImage(reference, arch, prefer)
+    except (BadInput, NetworkError) as error:
+        looked = mismatch or f"no folder, file or local image is named {text}"
+        details = [*error.details, *([] if text.startswith(ENROOT_SCHEME) else [looked])]
+        raise type(error)(error.message, details=details, ways_out=error.ways_out) from None
+
+
+def _local_image(name: str, engine: "Engine | None") -> Image | None:
+    # The engine's client is slow to import, and paths do not need it.
+    from builder.engine.connect import connect
+    from builder.inventory.local import LocalImage
+
+    try:
+        engine = engine or connect(set_up=False)
+    except EngineError:
+        return None
+    inspected = engine.image(name)
+    return LocalImage(engine, name, inspected) if inspected else None

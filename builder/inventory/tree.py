@@ -1,0 +1,167 @@
+"""A subject's files, as a tree in memory. Paths are absolute, and no link ever leads out of it."""
+
+import fnmatch
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from builder.binary.elf import Elf
+from builder.errors import BadInput
+
+MAX_FILES = 2_000_000
+MAX_KEPT_BYTES = 32 * 2**20
+_MAX_LINKS = 40  # As in Linux.
+
+
+@dataclass(slots=True)
+class Node:
+    kind: Literal["file", "folder", "link"]
+    size: int = 0
+    mode: int = 0o755
+    target: str = ""
+    data: bytes | None = None
+    """In an image, the bytes of the few files that are read as text."""
+    sha256: str | None = None
+    elf: Elf | None = None
+    children: dict[str, "Node"] | None = None
+
+
+def may_be_elf(name: str, mode: int) -> bool:
+    return ".so" in name or "." not in name or bool(mode & 0o111)
+
+
+def globs(patterns: Iterable[str]) -> re.Pattern[str]:
+    """One pattern for many globs, in which * also matches a slash. Use its `match`."""
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or r"(?!)")
+
+
+class Tree:
+    def __init__(self, disk: Path | None = None, mount: str = "/") -> None:
+        """A folder on `disk` appears at `mount`. Its files are read when they are asked for."""
+        self.root = Node("folder", children={})
+        self.mount = mount
+        self._disk = disk
+        self.hidden: list[tuple[str, int]] = []
+        """Files that a later layer removed or replaced, with their sizes."""
+
+    def find(self, path: str, *, follow: bool = True) -> tuple[str, Node] | None:
+        """The real path and its node. With `follow` off, a link at the end is the answer itself."""
+        names: list[str] = []
+        nodes = [self.root]
+        pending = path.split("/")[::-1]
+        links = 0
+        while pending:
+            name = pending.pop()
+            if name in ("", "."):
+                continue
+            if (children := nodes[-1].children) is None:
+                return None
+            if name == "..":
+                del names[-1:], nodes[max(1, len(nodes) - 1) :]
+            elif (node := children.get(name)) is None:
+                return None
+            elif node.kind == "link" and (pending or follow):
+                if (links := links + 1) > _MAX_LINKS:
+                    return None
+                if node.target.startswith("/"):
+                    del names[:], nodes[1:]
+                pending += node.target.split("/")[::-1]
+            else:
+                names.append(name)
+                nodes.append(node)
+        return "/" + "/".join(names), nodes[-1]
+
+    def node(self, path: str) -> Node | None:
+        found = self.find(path)
+        return found[1] if found else None
+
+    def real(self, path: str) -> str | None:
+        found = self.find(path)
+        return found[0] if found else None
+
+    def exists(self, path: str) -> bool:
+        return self.find(path) is not None
+
+    def names(self, folder: str) -> list[str]:
+        node = self.node(folder)
+        return sorted(node.children or ()) if node else []
+
+    def glob(self, pattern: str) -> list[str]:
+        """Here, as in a shell, * stays within one name."""
+        paths = [""]
+        for part in filter(None, pattern.split("/")):
+            plain = not re.search(r"[*?\[]", part)
+            paths = [
+                f"{path}/{name}"
+                for path in paths
+                for name in ([part] if plain else fnmatch.filter(self.names(path), part))
+            ]
+        return [path for path in paths if self.exists(path)]
+
+    def walk(self, folder: str = "/") -> Iterator[tuple[str, Node]]:
+        """Everything below `folder`, by real path. Links are listed and not followed."""
+        pending = list(filter(None, [self.find(folder)]))
+        while pending:
+            parent, holder = pending.pop()
+            for name, node in (holder.children or {}).items():
+                path = f"{parent.rstrip('/')}/{name}"
+                yield path, node
+                if node.children:
+                    pending.append((path, node))
+
+    @cached_property
+    def binaries(self) -> dict[str, Elf]:
+        return dict(sorted((path, node.elf) for path, node in self.walk() if node.elf))
+
+    def covers(self, path: str) -> bool:
+        """Whether it can be known if `path` exists."""
+        return f"{path}/".startswith(self.mount.rstrip("/") + "/")
+
+    def read(self, path: str) -> bytes | None:
+        found = self.find(path)
+        if not found or found[1].kind != "file" or found[1].size > MAX_KEPT_BYTES:
+            return None
+        if self._disk is None:
+            return found[1].data
+        try:
+            return self._on_disk(self._disk, found[0]).read_bytes()
+        except OSError as error:
+            raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def text(self, path: str) -> str | None:
+        data = self.read(path)
+        return None if data is None else data.decode("utf-8-sig", errors="replace")
+
+    def sha256(self, path: str) -> str | None:
+        """None for what is no file, and for a very large file of an image."""
+        found = self.find(path)
+        if not found or found[1].kind != "file":
+            return None
+        if self._disk is None:
+            return found[1].sha256
+        with self._on_disk(self._disk, found[0]).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    def _on_disk(self, disk: Path, real: str) -> Path:
+        return disk / posixpath.relpath(real, self.mount)
+
+    def folder(self, path: str) -> dict[str, Node]:
+        """The children of a folder, which is made if need be."""
+        if (node := self.node(path)) and node.children is not None:
+            return node.children
+        children, reached = self.folder("/"), ""
+        for name in filter(None, path.split("/")):
+            reached += f"/{name}"
+            node = children.get(name)
+            if node and node.kind == "link":
+                node = self.node(reached)
+            if node is None or node.children is None:
+                node = children[name] = Node("folder", children={})
+            assert node.children is not None
+            children = node.children
+        return children
