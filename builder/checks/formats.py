@@ -11,7 +11,7 @@ def details(finding: Finding) -> list[tuple[str, str]]:
     """What follows a finding's message, as labels and text."""
     rows = (
         ("in", some(finding.packages, 6)),
-        ("file" if len(finding.files) == 1 else "files", some(finding.files)),
+        ("file" if len(finding.files) == 1 else "files", some(finding.files).replace(", /", "\n/")),
         ("why", finding.why),
         ("fix", finding.fix),
     )
@@ -64,4 +64,4 @@ def markdown(report: Report) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$@]", r"\\\g<0>", printable(text).replace("\n", " "))
+    return re.sub(r"[\\`*_\[\]<>|&~$@]", r"\\\g<0>", printable(text).replace("\n", "; "))

@@ -50,18 +50,6 @@ class Report:
             "findings": [finding.to_json() for finding in self.findings],
         }
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Report":
-        return cls(
-            subject=data["subject"],
-            digest=data["digest"],
-            target=data["target"],
-            inferred=data["inferred"],
-            checks=tuple(data["checks"]),
-            findings=tuple(map(Finding.from_json, data["findings"])),
-            left=tuple(data["left"]),
-        )
-
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

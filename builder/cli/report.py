@@ -3,6 +3,7 @@
 import shutil
 import textwrap
 from collections.abc import Iterable
+from dataclasses import replace
 
 import click
 
@@ -16,8 +17,11 @@ _WIDEST = 120
 
 def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:
     """The worst first, each followed by an empty line."""
+    checks: dict[Finding, list[str]] = {}
     for finding in worst_first(findings):
-        label = f"{finding.severity} [{finding.check}]"
+        checks.setdefault(replace(finding, check=""), []).append(finding.check)
+    for finding, names in checks.items():
+        label = f"{finding.severity} [{', '.join(names)}]"
         headline = _wrapped(f"{label} ", printable(finding.message), 2).removeprefix(label)
         click.echo(click.style(label, fg=_COLOURS[finding.severity], bold=True) + headline, err=err)
         for name, text in details(finding):

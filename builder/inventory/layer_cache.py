@@ -44,7 +44,8 @@ def code_checksum(*patterns: str) -> str:
     package = Path(__file__).parents[1]
     checksum = hashlib.sha256()
     for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
-        checksum.update(path.read_bytes())
+        if path.is_file() and path.suffix != ".pyc":
+            checksum.update(path.read_bytes())
     return checksum.hexdigest()
 
 

@@ -145,8 +145,8 @@ class StreamedStore(Store):
     def _take(self, path: str, part: Stream, binaries: bool) -> None:
         start = part.peek(512)
         if is_compressed(start) or is_tar(start):
-            opened = functools.partial(contextlib.nullcontext, part)
-            self._layers[path] = read_layer(_digest_in(path), opened, binaries=binaries)
+            digest = _digest_in(path)
+            self._layers[path] = read_layer(digest, lambda: contextlib.nullcontext(part), binaries=binaries)
         elif self._sizes[path] + sum(map(len, self._documents.values())) <= 4 * _MAX_DOCUMENT_BYTES:
             self._documents[path] = part.read(self._sizes[path])
 
@@ -241,7 +241,7 @@ def _oci_images(store: Store) -> Iterator[StoredImage]:
 
     top = Manifest.parse(store.document(INDEX), store.name + INDEX).manifests
     pending = [(entry, _names(entry)) for entry in top]
-    seen = set()
+    seen: set[str] = set()
     while pending and len(seen) < _MAX_DOCUMENTS:
         entry, tags = pending.pop()
         # An engine saves a whole index, with the blobs of only those platforms that it has.

@@ -21,7 +21,7 @@ class LocalImage(Image):
         super().__init__(
             digest=self._id,
             arch=inspected.get("Architecture"),
-            tags=tuple(inspected.get("RepoTags") or ()),
+            tags=() if name in self._id else (name,),
             **settings(inspected.get("Config"), name),
         )
 
@@ -41,7 +41,9 @@ class LocalImage(Image):
     def top_lock(self) -> str | None:
         api = self._engine.client.api
         with self._engine.errors(f"read {self._name}"):
-            top = next((step for step in api.history(self._id) if step["Size"]), None)
+            top = next(
+                (step for step in self._engine.client.images.get(self._id).history() if step["Size"]), None
+            )
             if not top or FOLDER not in top["CreatedBy"]:
                 return None
             with self._container() as container, contextlib.suppress(NotFound):

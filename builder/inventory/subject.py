@@ -128,7 +128,7 @@ class Subject:
     @cached_property
     def arch(self) -> Arch | None:
         if self.image and self.image.arch:
-            return self.image.arch if self.image.arch in ARCHES else None  # type: ignore[return-value]
+            return self.image.arch if self.image.arch in ARCHES else None
         libc = [
             arch for arch, machine in MACHINES.items() if self.tree.glob(f"/lib*/ld-linux-{machine[:3]}*")
         ]

@@ -1,7 +1,108 @@
 """What the static checks know about a stack."""
 
-from builder.spec.fields import Table
+import datetime
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from builder.spec.fields import Id, Name, OneOrMore, Table
+from builder.spec.rules import Scope
+
+CheckId = Literal[
+    "cudart",
+    "linkage",
+    "symbols",
+    "files",
+    "rules",
+    "lock",
+    "imports",
+    "jit",
+    "gpu-arch",
+    "caches",
+    "user",
+    "driver",
+    "offline",
+]
+CHECKS: tuple[str, ...] = get_args(CheckId)
+
+Globs = Annotated[tuple[str, ...], OneOrMore]
+Names = Annotated[tuple[Name, ...], OneOrMore]
+
+
+class Files(Table):
+    files: Globs
+    """Globs under site-packages. Here * also matches a slash."""
+    reason: str = Field(min_length=1)
+
+
+class SymbolFamily(Table):
+    prefixes: Globs
+    """How its symbols start."""
+    library: str
+    """The soname that stands for it in a process."""
+
+
+class JitTools(Table):
+    needed_by: Names = ()
+    """Packages that compile kernels at run time."""
+    programs: dict[str, str] = {}
+    """What must be on PATH or in the toolkit's bin, each with how to get it."""
+    toolkit_files: dict[str, str] = {}
+    """Globs under the toolkit's root, each with how to get such a file."""
+
+
+class Download(Table):
+    package: Name
+    """It fetches kernels at first use..."""
+    unless: Names
+    """...unless all of these are installed."""
+    feature: Id | None = None
+    """The feature that installs them."""
+
+
+class Waiver(Table):
+    """Turns a finding into a note. Every key that is given must hold."""
+
+    check: CheckId
+    reason: str = Field(min_length=1)
+    expires: datetime.date
+    """The last day on which it holds."""
+    package: Name | None = None
+    """One of the finding's packages."""
+    files: Globs = ()
+    """Globs that between them cover all of the finding's files."""
+    message: str | None = None
+    """Text that the finding's message contains."""
+    when: Scope = Scope()
+
+    @model_validator(mode="after")
+    def _is_narrow(self) -> Self:
+        if not (self.package or self.files or self.message):
+            raise ValueError("a waiver needs one of: package, files, message")
+        return self
 
 
 class Checks(Table):
-    pass
+    driver_libraries: Globs = ("libcuda.so*", "libnvidia-*")
+    """Libraries that the GPU host mounts, and that an image therefore lacks."""
+    driver_mounts: Globs = ()
+    """Folders where some hosts mount them."""
+    preloads: Globs = ()
+    """Files under site-packages that are loaded before any other extension, in order."""
+    optional: tuple[Files, ...] = ()
+    """Plugins and tools that may lack their libraries."""
+    gpu_specific: tuple[Files, ...] = ()
+    """Kernel libraries that need not have code for every GPU."""
+    symbol_families: tuple[SymbolFamily, ...] = ()
+    """Symbols without a version, whose library can be told from their names."""
+    apt: dict[str, str] = {}
+    """For globs of sonames, the Debian package that has them."""
+    wheels: dict[str, str] = {}
+    """For globs of sonames, the wheel that has them."""
+    inert: Globs = ()
+    """Globs under site-packages for files that nothing runs or imports."""
+    build_caches: dict[str, Globs] = {}
+    """For each tool, globs of what it leaves behind."""
+    jit: JitTools = JitTools()
+    downloads: tuple[Download, ...] = ()
+    waivers: tuple[Waiver, ...] = ()

@@ -1,0 +1,103 @@
+"""The target that a subject is judged for: what was asked for and, for the rest, what its contents show."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+
+from builder.binary.cuda import cuda_major, is_renamed
+from builder.errors import BadInput
+from builder.inventory.builds import environment_cuda, parsed
+from builder.inventory.subject import Subject
+from builder.spec.document import suggest
+from builder.spec.embedded import LABEL_FEATURES
+from builder.spec.model import Spec
+from builder.spec.platform import Gpu
+from builder.spec.select import NO_GPU, Choice, _known, _python, parse_cuda, select_base
+from builder.spec.target import Target, host_arch, parse_arch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aim:
+    target: Target
+    """Where nothing tells, it has the stack's defaults."""
+    description: str
+    """Only what is known of it."""
+    inferred: bool
+    driver: int | None = None
+
+
+def parse_driver(text: str) -> int:
+    """570 for each of 570, R570 and 570.86.15."""
+    if match := re.fullmatch(r"[rR]?([0-9]{3,4})(\.[0-9]+){0,2}", text.strip()):
+        return int(match[1])
+    raise BadInput(f"{text!r} is not a driver version such as 580 or 580.65.06")
+
+
+def named_gpu(spec: Spec, choice: Choice) -> tuple[str | None, Gpu | None]:
+    name = re.sub(r"\s", "", (choice.gpu or NO_GPU).lower())
+    if name == NO_GPU:
+        return None, None
+    if name not in spec.gpus:
+        raise BadInput(f"unknown GPU {name}; {suggest(name, spec.gpus)}")
+    return name, spec.gpus[name]
+
+
+def take_aim(subject: Subject, spec: Spec, choice: Choice, given: Target | None, driver: int | None) -> Aim:
+    inventory = subject.inventory
+    known = given or (inventory.lock.target if inventory.lock else None)
+    stack = inventory.packages.get(spec.stack.name)
+    release = parsed(choice.release or (known.release if known else stack.version if stack else ""))
+    if choice.release and not release:
+        raise BadInput(f"the release {choice.release!r} is not a version such as 1.2.3")
+    cuda = known.cuda if known else _cuda_of(subject, spec)
+    if choice.cuda:
+        cuda = parse_cuda(spec, choice.cuda, cuda)
+    arch = parse_arch(choice.arch) if choice.arch else known.arch if known else inventory.arch
+    base = (select_base(spec, choice) if choice.base else None) or spec.bases[spec.stack.base]
+    claimed = tuple(filter(None, subject.labels.get(LABEL_FEATURES, "").split(",")))
+    features = _known("feature", choice.features, list(spec.features))
+    lifted = _known("rule", choice.without_rules, [rule.id for rule in spec.rules])
+    gpu = named_gpu(spec, choice)[0] if choice.gpu else known.gpu if known else None
+    target = Target(
+        stack=spec.stack.name,
+        release=str(release or spec.stack.release),
+        arch=arch or host_arch(),
+        cuda=_with_minor(cuda or spec.stack.cuda, spec),
+        python=_python(choice.python) if choice.python else inventory.python or base.python,
+        glibc=inventory.glibc or base.glibc,
+        base_toolkit=known.base_toolkit if known else False,
+        gpu=gpu if gpu in spec.gpus else None,
+        features=(*features, *(known.features if known else (f for f in claimed if f in spec.features))),
+        without_rules=(*lifted, *(known.without_rules if known else ())),
+        variant=known.variant if known else (),
+    )
+    parts = [
+        release and f"{spec.stack.name} {release}",
+        arch,
+        f"CUDA {cuda}" if cuda else "no CUDA found",
+        inventory.python and f"Python {inventory.python}",
+        target.gpu,
+        driver and f"driver {driver}",
+        *target.features,
+    ]
+    description = " / ".join(str(part) for part in parts if part)
+    return Aim(target=target, description=description, inferred=not (given or choice.cuda), driver=driver)
+
+
+def _cuda_of(subject: Subject, spec: Spec) -> str | None:
+    if cuda := environment_cuda(subject.inventory, spec) or subject.inventory.toolkit:
+        return cuda
+    if declared := re.match(r"[0-9]+\.[0-9]+", subject.env.get("CUDA_VERSION", "")):
+        return declared[0]
+    names = map(posixpath.basename, subject.tree.binaries)
+    majors = [
+        cuda_major(name) or 0 for name in names if name.startswith("libcudart") and not is_renamed(name)
+    ]
+    return str(max(majors)) if any(majors) else None
+
+
+def _with_minor(cuda: str, spec: Spec) -> str:
+    if "." in cuda:
+        return cuda
+    declared = any(each.startswith(f"{cuda}.") for each in spec.cuda)
+    return parse_cuda(spec, cuda, spec.stack.cuda) if declared else f"{cuda}.0"

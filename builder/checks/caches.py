@@ -1,0 +1,31 @@
+"""`caches`, from the files: no build cache lies in a layer."""
+
+from collections.abc import Iterator
+
+from builder.checks.case import Case
+from builder.findings import Finding
+from builder.inventory.tree import globs
+from builder.spec.embedded import LABEL_LOCK
+
+
+def check_caches(case: Case) -> Iterator[Finding]:
+    subject, known = case.subject, case.spec.checks.build_caches
+    if not subject.whole_system:
+        return
+    anything = globs(pattern for patterns in known.values() for pattern in patterns)
+    present = [(path, node.size) for path, node in subject.tree.walk() if node.kind == "file"]
+    files = [(path, size) for path, size in (*present, *subject.tree.hidden) if size and anything.match(path)]
+    # An image that gpubake made promises to have none. What was added on top of one makes no such promise.
+    promised = bool(files) and LABEL_LOCK in subject.labels and subject.untouched_lock() is not None
+    for tool, patterns in known.items():
+        pattern = globs(patterns)
+        if left := sorted((path, size) for path, size in files if pattern.match(path)):
+            hidden = not any(subject.tree.exists(path) for path, _ in left)
+            yield Finding(
+                check="caches",
+                severity="error" if promised and not hidden else "warning",
+                message=f"{sum(size for _, size in left) / 1e6:.1f} MB of {tool}'s cache lie in a layer",
+                files=tuple(dict.fromkeys(path for path, _ in left)),
+                why="every host pulls them for nothing" + ", though a later layer deletes them" * hidden,
+                fix=f"give the step that runs {tool} a cache mount: RUN --mount=type=cache,target=...",
+            )

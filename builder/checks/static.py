@@ -1,0 +1,90 @@
+"""Every check that only reads files, and one finding for each cause."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from builder.binary.cuda import cuda_major
+from builder.checks.caches import check_caches
+from builder.checks.case import Case
+from builder.checks.cudart import check_cudart
+from builder.checks.driver import check_driver
+from builder.checks.files import check_files
+from builder.checks.gpu_arch import check_gpu_arch
+from builder.checks.jit import check_jit
+from builder.checks.linkage import check_linkage
+from builder.checks.linking import Linking
+from builder.checks.lock import check_lock
+from builder.checks.offline import check_offline
+from builder.checks.rules import judge
+from builder.checks.symbols import check_symbols
+from builder.findings import Finding
+from builder.inventory.builds import NO_CUDA
+from builder.inventory.model import Inventory
+
+STATIC = (
+    "cudart",
+    "linkage",
+    "symbols",
+    "files",
+    "rules",
+    "lock",
+    "jit",
+    "gpu-arch",
+    "caches",
+    "driver",
+    "offline",
+)
+
+
+def run_static(case: Case, only: Collection[str]) -> list[Finding]:
+    linking = Linking(case)
+    checks: dict[str, Callable[[], Iterable[Finding]]] = {
+        "cudart": lambda: check_cudart(case),
+        "linkage": lambda: check_linkage(linking),
+        "symbols": lambda: check_symbols(linking),
+        "files": lambda: check_files(case),
+        "lock": lambda: check_lock(case),
+        "jit": lambda: check_jit(case),
+        "gpu-arch": lambda: check_gpu_arch(linking),
+        "caches": lambda: check_caches(case),
+        "driver": lambda: check_driver(case),
+        "offline": lambda: check_offline(case),
+    }
+    findings = [finding for name, run in checks.items() if name in only for finding in run()]
+    if {"rules", "cudart", "linkage"}.intersection(only):
+        listed = judge(_with_cpu_builds(case), case.spec, case.aim.target)
+        findings = merge(findings, [finding for finding in listed if finding.check in only], take_fix=True)
+    return findings
+
+
+def merge(findings: list[Finding], further: Iterable[Finding], *, take_fix: bool = False) -> list[Finding]:
+    """Adds each further finding, unless one of the same check and weight already blames its packages.
+
+    The files show best what is wrong. With `take_fix`, the other side knows better what to install.
+    """
+    merged = list(findings)
+    for other in further:
+        for number, known in enumerate(findings):
+            alike = (known.check, known.severity) == (other.check, other.severity)
+            if alike and other.packages and {*other.packages} <= {*known.packages}:
+                if take_fix and {*other.packages} == {*known.packages} and "libcudart" in known.message:
+                    merged[number] = replace(known, fix=other.fix)
+                break
+        else:
+            merged.append(other)
+    return merged
+
+
+def _with_cpu_builds(case: Case) -> Inventory:
+    """The inventory, in which a package that must have CUDA and has no trace of it says so."""
+    inventory = case.subject.inventory
+    packages = dict(inventory.packages)
+    for name in (name for part in case.spec.components.values() if part.needs_cuda for name in part.packages):
+        files = case.subject.native.get(name, {}).values()
+        needed = [library for elf in files for library in elf.needed]
+        uses_gpu = any(elf.gpu_code for elf in files) or any(
+            cuda_major(n) or case.is_driver(n) for n in needed
+        )
+        if files and not uses_gpu:
+            packages[name] = replace(packages[name], cuda=NO_CUDA)
+    return replace(inventory, packages=packages)

@@ -1,0 +1,32 @@
+"""Waivers: findings that someone has accepted, for a reason and until a date."""
+
+import datetime
+from collections.abc import Iterable
+from dataclasses import replace
+
+from builder.findings import Finding
+from builder.inventory.tree import globs
+from builder.spec.checks import Waiver
+from builder.spec.target import Target
+
+
+def waive(finding: Finding, waivers: Iterable[Waiver], target: Target, today: datetime.date) -> Finding:
+    """A waived finding stays in the report, as a note."""
+    fitting = [waiver for waiver in waivers if waiver.when.matches(target) and _covers(waiver, finding)]
+    if not fitting or finding.severity not in ("error", "warning"):
+        return finding
+    waiver = max(fitting, key=lambda each: each.expires)
+    if waiver.expires < today:
+        return replace(finding, message=f"{finding.message} (its waiver expired on {waiver.expires})")
+    message = f"{finding.message} ({finding.severity} waived until {waiver.expires}: {waiver.reason})"
+    return replace(finding, severity="note", message=message)
+
+
+def _covers(waiver: Waiver, finding: Finding) -> bool:
+    pattern = globs(glob if glob.startswith("/") else f"*/{glob}" for glob in waiver.files)
+    return (
+        waiver.check == finding.check
+        and waiver.package in (None, *finding.packages)
+        and (waiver.message or "") in finding.message
+        and (not waiver.files or (bool(finding.files) and all(map(pattern.match, finding.files))))
+    )

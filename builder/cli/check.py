@@ -1,0 +1,73 @@
+"""gpubake check"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from builder.checks.formats import junit, markdown
+from builder.cli.options import current_project, json_option, print_json, target_options
+from builder.cli.report import print_report
+from builder.errors import Refused
+from builder.files import write_atomic
+from builder.spec.checks import CHECKS
+from builder.spec.select import Choice
+from builder.workflows.check import check
+
+_OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+
+
+@click.command("check")
+@click.argument("subject", metavar="IMAGE|DIR")
+@target_options
+@click.option("--driver", metavar="N", help="The host's driver, such as 580 or 580.65.06.")
+@click.option("--only", metavar="ID[,ID]", multiple=True, help=f"Some of: {', '.join(CHECKS)}.")
+@click.option("--static", is_flag=True, help="Only read the files; run no container.")
+@click.option("--gpus", is_flag=True, help="Also allocate memory and launch a kernel on this host's GPU.")
+@click.option("--fresh", is_flag=True, help="Check again, even if this image's result was kept.")
+@json_option
+@click.option("--junit", "junit_path", type=_OUTPUT, help="Write JUnit XML to this file, or to - for stdout.")
+@click.option("--markdown", "markdown_path", type=_OUTPUT, help="Write Markdown to this file, or to -.")
+def command(
+    subject: str,
+    choice: Choice,
+    driver: str | None,
+    only: tuple[str, ...],
+    static: bool,
+    gpus: bool,
+    fresh: bool,
+    as_json: bool,
+    junit_path: Path | None,
+    markdown_path: Path | None,
+) -> None:
+    """Find what would break on a GPU, without a GPU.
+
+    The subject is a local or remote image, an OCI layout, a `docker save` archive, a root file system, a venv
+    or a site-packages folder. What the options leave open of the target is inferred from its contents.
+    """
+    on_stdout = as_json + [junit_path, markdown_path].count(Path("-"))
+    if on_stdout > 1:
+        raise click.UsageError("only one of --json, --junit and --markdown can go to stdout")
+    if static and gpus:
+        raise click.UsageError("--gpus runs a container, and --static runs none")
+    report = check(
+        current_project(),
+        subject,
+        choice=choice,
+        only=only,
+        driver=driver,
+        gpus=gpus,
+        live=not static,
+        fresh=fresh,
+    )
+    if as_json:
+        print_json(report.to_json())
+    elif not on_stdout:
+        print_report(report)
+    for path, render in ((junit_path, junit), (markdown_path, markdown)):
+        if path == Path("-"):
+            click.echo(render(report), nl=False)
+        elif path:
+            write_atomic(path, render(report))
+    if not report.ok:
+        sys.exit(Refused.exit_code)

@@ -1,0 +1,169 @@
+"""Checking one subject: read its files, run it if it can be run, and keep what was found."""
+
+import contextlib
+import datetime
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from builder.checks.aim import Aim, named_gpu, parse_driver, take_aim
+from builder.checks.case import Case
+from builder.checks.report import Report, worst_first
+from builder.checks.results import Result, Results
+from builder.checks.static import STATIC, merge, run_static
+from builder.checks.waivers import waive
+from builder.errors import BadInput, EngineError
+from builder.findings import Finding, has_errors
+from builder.inventory.subject import Subject, open_subject
+from builder.spec.checks import CHECKS
+from builder.spec.document import suggest
+from builder.spec.fields import ARCHES
+from builder.spec.project import Project
+from builder.spec.select import Choice
+from builder.spec.target import Target, parse_arch
+
+if TYPE_CHECKING:
+    from builder.engine.engine import Engine
+
+# The files alone settle `cudart`; a container only confirms it.
+_NEED_A_CONTAINER = ("imports", "jit", "caches", "user")
+
+
+def check(
+    project: Project,
+    subject_text: str,
+    *,
+    choice: Choice | None = None,
+    target: Target | None = None,
+    only: Collection[str] = (),
+    driver: str | None = None,
+    gpus: bool = False,
+    live: bool = True,
+    deep: bool | None = True,
+    engine: "Engine | None" = None,
+    fresh: bool = False,
+    tag: str | None = None,
+) -> Report:
+    """Judges the subject for `target` or, without one, for what its contents show. `choice` amends either.
+
+    With `deep` None, the slow checks are left out under emulation alone. `tag` is the name that the image is
+    about to get. An `engine` that is given must work; without one, what cannot be run is skipped.
+    """
+    choice, asked = choice or Choice(), _asked(only)
+    branch = parse_driver(driver) if driver else None
+    _, gpu = named_gpu(project.spec, choice)
+    arch = parse_arch(choice.arch) if choice.arch else target.arch if target else None
+    with open_subject(subject_text, arch=arch, prefer=gpu.arch[0] if gpu else None, engine=engine) as subject:
+        if subject.image and subject.image.arch not in (None, *ARCHES):
+            raise BadInput(f"{subject_text} is an image for {subject.image.arch}, not for amd64 or arm64")
+        results = Results(project, subject.digest, fresh=fresh)
+        names = (tag,) if tag else subject.tags
+        question = ("files", choice, target, branch, names, asked)
+        static = kept = results.load(*question)
+        if static is None:
+            if not (subject.whole_system or subject.distributions or subject.tree.binaries):
+                raise BadInput(
+                    f"{subject_text} holds no Python package and no ELF file",
+                    ways_out=["name a root file system, a venv or a site-packages folder"],
+                )
+            aim = take_aim(subject, project.spec, choice, target, branch)
+            found = run_static(Case(subject, project.spec, aim, names), set(asked).intersection(STATIC))
+            results.keep(static := Result(aim=aim, findings=tuple(found)), *question)
+        run = _Run(project, subject, static, results, asked, gpus)
+        ran = run.live(engine, deep) if live else run.skip("only the files were read")
+    aim, today = static.aim, datetime.date.today()
+    findings = merge(list(static.findings), ran.findings)
+    findings = [waive(each, project.spec.checks.waivers, aim.target, today) for each in findings]
+    return Report(
+        subject=subject_text,
+        digest=subject.digest,
+        target=aim.description,
+        inferred=aim.inferred,
+        checks=asked,
+        findings=tuple(worst_first(sorted(findings, key=lambda each: CHECKS.index(each.check)))),
+        left=ran.left,
+        kept=kept is not None and ran.kept,
+    )
+
+
+def _asked(only: Collection[str]) -> tuple[str, ...]:
+    typed = {name for each in only for name in each.lower().replace(",", " ").split()}
+    for name in sorted(typed - set(CHECKS)):
+        raise BadInput(f"unknown check {name}; {suggest(name, CHECKS)}")
+    return tuple(name for name in CHECKS if name in typed or not typed)
+
+
+@dataclass(frozen=True)
+class _Ran:
+    findings: tuple[Finding, ...] = ()
+    left: tuple[str, ...] = ()
+    kept: bool = True
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The part of a check that needs containers."""
+
+    project: Project
+    subject: Subject
+    static: Result
+    results: Results
+    asked: tuple[str, ...]
+    gpus: bool
+
+    def skip(self, reason: str, fix: str = "") -> _Ran:
+        names = [name for name in self.asked if name in _NEED_A_CONTAINER or (self.gpus and name == "driver")]
+        message = f"no container was run: {reason}"
+        return _Ran(
+            tuple(Finding(check=name, severity="skipped", message=message, fix=fix) for name in names)
+        )
+
+    def live(self, engine: "Engine | None", deep: bool | None) -> _Ran:
+        image, aim = self.subject.image, self.static.aim
+        if not self.gpus and not {"cudart", *_NEED_A_CONTAINER}.intersection(self.asked):
+            return _Ran()
+        if image is None or self.subject.kind != "image":
+            return self.skip("the subject is not an image")
+        if full := self._kept(aim, deep=True):
+            return _Ran(full.findings)
+        # These are slow to import, and most runs that read a folder or a kept result never get here.
+        from builder.checks.live.suite import DEEP, LIVE, run_live
+        from builder.engine.connect import connect
+
+        with contextlib.ExitStack() as cleanup:
+            try:
+                running = engine or connect(set_up=False)
+                deep = running.arch == aim.target.arch if deep is None else deep
+                left = () if deep else tuple(name for name in DEEP if name in self.asked)
+                if not deep and (part := self._kept(aim, deep=False)):
+                    return _Ran(part.findings, left)
+                running.require_emulation(aim.target.arch)
+                reference = cleanup.enter_context(image.runnable(running))
+            except EngineError as error:
+                if engine:
+                    raise
+                return self.skip(error.message, ", or ".join(error.ways_out))
+            found = run_live(
+                running,
+                reference,
+                spec=self.project.spec,
+                target=aim.target,
+                inventory=self.subject.inventory,
+                driver_symbols=self.subject.driver_symbols(),
+                only=tuple(name for name in LIVE if name in self.asked),
+                deep=deep,
+                gpus="all" if self.gpus else None,
+                known=list(self.static.findings),
+            )
+        told = {finding.check for finding in found if finding.severity == "skipped"}
+        message = "left for `gpubake check` or `gpubake release`, as it is slow under emulation"
+        found += [
+            Finding(check=name, severity="skipped", message=message) for name in left if name not in told
+        ]
+        # A container can fail for a passing reason, such as a busy machine, and a GPU is part of no key.
+        if not has_errors(found) and not self.gpus:
+            self.results.keep(Result(aim=aim, findings=tuple(found)), "run", aim.target, self.asked, deep)
+        return _Ran(tuple(found), left, kept=False)
+
+    def _kept(self, aim: Aim, *, deep: bool) -> Result | None:
+        return None if self.gpus else self.results.load("run", aim.target, self.asked, deep)
