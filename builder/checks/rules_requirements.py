@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -14,6 +14,7 @@ from builder.checks.rules_scope import Setting
 from builder.findings import Finding
 from builder.inventory.builds import among, parsed, shown
 from builder.inventory.model import Installed
+from builder.spec.environment import marker_values, parse_requirement
 from builder.spec.fields import MACHINES, covers, name_of
 
 # Where the Python is unknown, a marker counts only if it holds for the oldest and the newest alike.
@@ -37,7 +38,7 @@ def edges(setting: Setting) -> list[Edge]:
     found: dict[tuple[str, str], Edge] = {}
     for name, extra in pending:
         for text in packages[name].requires or ():
-            requirement = _requirement(text)
+            requirement = parse_requirement(text)
             if not requirement or (name, text) in found or not _holds(requirement, extra, environments):
                 continue
             if edge := _edge(packages[name], requirement, setting):
@@ -139,14 +140,6 @@ def _edge(asker: Installed, requirement: Requirement, setting: Setting) -> Edge 
 _name = functools.cache(name_of)
 
 
-@functools.cache
-def _requirement(text: str) -> Requirement | None:
-    try:
-        return Requirement(text)
-    except InvalidRequirement:
-        return None
-
-
 def _holds(requirement: Requirement, extra: str, environments: list[dict[str, str]]) -> bool:
     marker = requirement.marker
     try:
@@ -156,21 +149,8 @@ def _holds(requirement: Requirement, extra: str, environments: list[dict[str, st
 
 
 def _environments(setting: Setting) -> list[dict[str, str]]:
-    """Every marker is given, since packaging would fill the rest from this machine."""
     return [
-        {
-            "implementation_name": "cpython",
-            "implementation_version": f"{python}.0",
-            "os_name": "posix",
-            "platform_machine": machine,
-            "platform_python_implementation": "CPython",
-            "platform_release": "",
-            "platform_system": "Linux",
-            "platform_version": "",
-            "python_full_version": f"{python}.0",
-            "python_version": python,
-            "sys_platform": "linux",
-        }
+        marker_values(machine, python)
         for python in ([setting.python] if setting.python else _ANY_PYTHON)
         for arch, machine in MACHINES.items()
         if setting.arch in (None, arch)

@@ -55,6 +55,12 @@ def major_of(cuda: str) -> int:
     return int(cuda.partition(".")[0])
 
 
+def driver_floor(cuda: str, spec: Spec) -> int | None:
+    return min(
+        (each.driver for name, each in spec.cuda.items() if major_of(name) == major_of(cuda)), default=None
+    )
+
+
 def anchor(spec: Spec) -> str | None:
     """The package whose build decides an environment's CUDA: the first component that must have one."""
     return next((part.packages[0] for part in spec.components.values() if part.needs_cuda), None)
@@ -76,8 +82,7 @@ def runtimes(inventory: Inventory, spec: Spec) -> dict[str, str]:
 
 def build_of(package: Installed, inventory: Inventory, spec: Spec) -> Build | None:
     """The strongest evidence first. A version number alone is none."""
-    pasted = inventory.kind == "paste"
-    if package.cuda is not None and not pasted:
+    if package.cuda is not None and not package.presumed:
         return Build(package.cuda, "its binaries show it")
     if cuda := tagged_cuda(package.version):
         return Build(major_of(cuda), "its version says so")
@@ -85,19 +90,20 @@ def build_of(package: Installed, inventory: Inventory, spec: Spec) -> Build | No
         return Build(NO_CUDA, "its version says so")
     if suffix := _SUFFIX.search(package.name):
         return Build(int(suffix[1]), "its name says so")
-    certain = not package.presumed and package.name not in spec.support.untagged
     if package.cuda is not None:
-        return Build(package.cuda, "the published wheel's binaries show it", certain)
+        return Build(package.cuda, "the published wheel's binaries show it", False)
+    certain = not package.presumed and package.name not in spec.support.untagged
     version = parsed(package.version)
-    if not pasted or not version or version.local or package.url or package.editable:
+    # Any other source has read the files, and found no CUDA major in them.
+    if inventory.kind != "paste" or not version or version.local or package.url or package.editable:
         return None
     for known in spec.support.builds:
         if any(covers(each, package.name, version) for each in known.packages):
             major = NO_CUDA if known.cuda == "none" else known.cuda
             if known.arch in (None, inventory.arch):
-                return Build(major, "the main index's wheel of this version is", certain)
+                return Build(major, "so is the main index's wheel of that version", certain)
             if inventory.arch is None:
-                return Build(major, f"the main index's {known.arch} wheel of this version is", False)
+                return Build(major, f"so is the main index's {known.arch} wheel of that version", False)
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-from builder.inventory.builds import environment_cuda, major_of, parsed, stem
+from builder.inventory.builds import driver_floor, environment_cuda, parsed, stem
 from builder.inventory.model import Installed, Inventory
 from builder.spec.model import Spec
 
@@ -65,13 +65,13 @@ class Difference:
         for title, changes in self.sections.items():
             lines += [f"{'#' * level} {title}", "", "| Name | Before | After | Change |", "|---|---|---|---|"]
             for change in changes:
-                cells = map(_cell, (change.name, change.before, change.after))
+                cells = map(code_cell, (change.name, change.before, change.after))
                 lines.append(f"| {' | '.join(cells)} | {change.kind.replace('-', ' ')} |")
             lines.append("")
         return "\n".join([*lines, self.summary, ""])
 
 
-def _cell(text: str | None) -> str:
+def code_cell(text: str | None) -> str:
     """A code span, so that nothing from a paste or an image becomes markup."""
     return "`" + " ".join(text.replace("`", "'").replace("|", "\\|").split()) + "`" if text else ""
 
@@ -126,7 +126,7 @@ def _version(package: Installed | None) -> str | None:
 
 def _platform(inventory: Inventory, spec: Spec) -> dict[str, str | None]:
     cuda = environment_cuda(inventory, spec)
-    floors = [each.driver for name, each in spec.cuda.items() if cuda and major_of(name) == major_of(cuda)]
+    floor = driver_floor(cuda, spec) if cuda else None
     supported = {
         gpu.sm
         for gpu in spec.gpus.values()
@@ -139,7 +139,7 @@ def _platform(inventory: Inventory, spec: Spec) -> dict[str, str | None]:
         "Python": inventory.python,
         "base": inventory.base,
         "glibc": inventory.glibc,
-        "driver floor": str(min(floors)) if floors else None,
+        "driver floor": str(floor) if floor else None,
         "driver": inventory.driver,
         "GPU": inventory.gpu or ("any" if inventory.lock else None),
         "GPU architectures": " ".join(f"sm_{sm}" for sm in sorted(supported)),

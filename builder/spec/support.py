@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from builder.spec.fields import Arch, Id, Name, OneOrMore, Requirements, Table
+from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Table
 
 Globs = Annotated[tuple[str, ...], OneOrMore]
 
@@ -25,6 +25,8 @@ class RecipeSources(Table):
     """The files that name environment variables."""
     prefixes: Globs = ()
     """How the stack's own environment variables start."""
+    renamed_prefixes: dict[str, str] = {}
+    """Old prefixes that the stack rewrites."""
     commands: Globs = ()
     """Commands whose flags are server flags."""
     sections: Globs = ()
@@ -52,6 +54,8 @@ class Support(Table):
     """Packages for which a later version than the required one is only a warning."""
     advisory: tuple[Id, ...] = ()
     """Rules that shape gpubake's images, and that other environments can break unharmed."""
+    pythons: tuple[Minor, ...] = ()
+    """The Pythons to consider when a list does not state one, the likeliest first."""
     builds: tuple[PublishedBuild, ...] = ()
     reported_as: dict[Name, Name] = {}
     """Names that reports and conda use for a package."""

@@ -1,0 +1,1 @@
+"""Reading what customers paste: package lists, install logs, environment reports and JSON."""

@@ -1,0 +1,1 @@
+"""Answering a customer: what their environment lacks, how to rebuild it, and how to repair it."""

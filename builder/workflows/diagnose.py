@@ -1,0 +1,86 @@
+"""Judging a pasted environment."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from builder.checks.rules import judge
+from builder.checks.rules_scope import Setting
+from builder.findings import Finding, has_errors
+from builder.inventory.model import Inventory
+from builder.inventory.paste.model import Paste
+from builder.spec.model import Spec
+from builder.support.infer import infer_target
+from builder.support.published import Published
+from builder.support.questions import command_to_ask, machine_findings, open_questions, paste_findings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    paste: Paste
+    cuda: str | None
+    findings: tuple[Finding, ...]
+    guesses: tuple[str, ...]
+    ask: str | None
+    """The one command whose output would settle what is open."""
+
+    @property
+    def verdict(self) -> Literal["broken", "cannot-tell", "coherent"]:
+        if has_errors(self.findings):
+            return "broken"
+        unsure = self.ask or any(finding.severity == "skipped" for finding in self.findings)
+        return "cannot-tell" if unsure else "coherent"
+
+    @property
+    def environment(self) -> dict[str, str | None]:
+        inventory = self.paste.inventory
+        keys = ("arch", "cuda", "python", "toolkit", "glibc", "gpu", "driver")
+        return {key: getattr(inventory, key) for key in keys} | {"cuda": self.cuda}
+
+    def to_json(self) -> dict[str, Any]:
+        paste = self.paste
+        return {
+            "verdict": self.verdict,
+            "findings": [finding.to_json() for finding in self.findings],
+            "ask": self.ask,
+            "environment": self.environment,
+            "guesses": list(self.guesses),
+            "formats": list(paste.formats),
+            "images": list(paste.images),
+            "packages": [{"name": p.name, "version": p.version} for p in paste.inventory.packages.values()],
+            "unread_lines": list(paste.unread),
+        }
+
+
+def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
+    published = Published(spec, offline=offline)
+    inventory, guesses = _with_facts(paste.inventory, published)
+    setting = Setting(inventory, spec, None)
+    findings = [*judge(inventory, spec), *machine_findings(setting), *paste_findings(paste)]
+    for index, error in published.down.items():
+        message = f"the index {index} did not answer, so shipped knowledge stood in for its wheels"
+        findings.append(Finding(check="rules", severity="skipped", message=message, why=error.message))
+    command = command_to_ask(paste, findings)
+    doubted = any(each.severity == "warning" and each.check == "linkage" for each in findings)
+    questions = list(open_questions(paste, setting, command))
+    asks = (doubted and not inventory.complete) or any(command in each.fix for each in questions)
+    return Diagnosis(
+        paste=replace(paste, inventory=inventory),
+        cuda=setting.cuda,
+        findings=(*findings, *questions),
+        guesses=(*paste.guesses, *guesses),
+        ask=command if asks else None,
+    )
+
+
+def _with_facts(inventory: Inventory, published: Published) -> tuple[Inventory, tuple[str, ...]]:
+    if all(package.requires is not None for package in inventory.packages.values()):
+        return inventory, ()
+    if not published.offline:
+        log.info("Reading the published wheels of %d packages", len(inventory.packages))
+    inferred = infer_target(inventory, published)
+    described = published.with_facts(inventory, inferred.target)
+    read = any(package.requires is not None for package in described.packages.values())
+    return described, inferred.guesses if read else ()
