@@ -28,10 +28,10 @@ _INSTALL = (
 )
 
 
-def connect(*, context: str | None = None, set_up: bool = True) -> Engine:
+def connect(*, context: str | None = None, set_up: bool = True, restart: bool = True) -> Engine:
     """The named Docker context, else the user's engine if it is adequate, else gpubake's private one.
 
-    Without `set_up`, nothing is fetched or started.
+    Without `set_up` no engine is made, though with `restart` a private one that has stopped is started again.
     """
     choice = os.environ.get("GPUBAKE_ENGINE", "").strip().lower() or "auto"
     if choice not in ("auto", "system", "private"):
@@ -39,14 +39,14 @@ def connect(*, context: str | None = None, set_up: bool = True) -> Engine:
     if context:
         return _users_engine(context, set_up)
     if choice == "private":
-        return _private_engine(EngineError("GPUBAKE_ENGINE asks for the private engine"), set_up)
+        return _private_engine(EngineError("GPUBAKE_ENGINE asks for the private engine"), set_up, restart)
     try:
         return _users_engine(None, set_up)
     except EngineError as problem:
         # An engine that was asked for by name is never swapped for another.
         if choice == "system" or os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT"):
             raise
-        return _private_engine(problem, set_up)
+        return _private_engine(problem, set_up, restart)
 
 
 def open_private(engine: PrivateEngine) -> Engine:
@@ -59,7 +59,7 @@ def open_private(engine: PrivateEngine) -> Engine:
     return Engine(host=host, client=client, command=(str(engine.client),), private=engine)
 
 
-def _private_engine(problem: EngineError, set_up: bool) -> Engine:
+def _private_engine(problem: EngineError, set_up: bool, restart: bool) -> Engine:
     if obstacle := private.obstacle():
         raise EngineError(
             problem.message,
@@ -68,9 +68,12 @@ def _private_engine(problem: EngineError, set_up: bool) -> Engine:
         )
     engine = PrivateEngine()
     if not (engine.pid() and engine.answers()):
-        if not set_up:
-            raise EngineError(problem.message, ways_out=["run `gpubake image`, which sets up a private one"])
-        log.info("Setting up a private engine in %s, because %s", engine.home, problem.message)
+        if restart and engine.client.exists():
+            log.info("The private engine in %s has stopped; starting it again", engine.home)
+        elif set_up:
+            log.info("Setting up a private engine in %s, because %s", engine.home, problem.message)
+        else:
+            raise EngineError(problem.message, ways_out=["run `gpubake image`, which starts a private one"])
         engine.start()
     return open_private(engine)
 

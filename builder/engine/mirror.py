@@ -1,4 +1,4 @@
-"""How apt inside a build reaches this machine's mirror: through secret mounts, so no layer holds any of it."""
+"""How apt inside a build reaches this machine's mirror: by secret mounts, so that no layer holds it."""
 
 import os
 import ssl

@@ -1,4 +1,4 @@
-"""Debian 12 bases for tests. Packages are laid out and none of their scripts run, so no emulation is needed."""
+"""Debian 12 bases for tests. No package's scripts are run, so making one needs no emulation."""
 
 import gzip
 import importlib.util

@@ -1,0 +1,164 @@
+"""`caches`: each lies under the mount and reaches a second container, and the venv is where it says."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from builder.checks.live.session import Result, Session, is_under
+from builder.checks.report import some
+from builder.findings import Finding
+
+_LOST = "it is lost with the container, so every start compiles or downloads again"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folder:
+    """Where a cache turned out to be."""
+
+    name: str
+    path: str
+    fix: str
+    unwritable: str | None
+    file: str | None
+
+
+def folders(session: Session, whole: Result) -> list[Folder]:
+    """What each library said, and then what its variables say where that is a different place."""
+    found: list[Folder] = []
+
+    def add(name: str, seen: Mapping[str, Any], variables: Mapping[str, str]) -> None:
+        settings = [f"{key}={session.mount}/{value}".removesuffix("/.") for key, value in variables.items()]
+        fix = f"set {' and '.join(settings)}" if settings else f"point it under {session.mount}"
+        path, unwritable, file = seen["folder"], seen.get("unwritable"), seen.get("file")
+        found.append(Folder(name=name, path=path, fix=fix, unwritable=unwritable, file=file))
+
+    declared = session.spec.image.caches
+    for name, seen in whole.seen.get("caches", {}).items():
+        if "folder" in seen:
+            add(f"the {name} cache", seen, declared[name].variables if name in declared else {})
+    said = [folder.path for folder in found]
+    for variable, value in (pair for cache in declared.values() for pair in cache.variables.items()):
+        seen = whole.seen.get("variables", {}).get(variable, {})
+        if "folder" in seen and seen["folder"] not in said:
+            add(variable, seen, {variable: value})
+    return found
+
+
+def judge(
+    session: Session, survey: Result, whole: Result, token: str, read: Result | None
+) -> Iterator[Finding]:
+    yield from _venv(session, survey)
+    if "strays" not in whole.seen or read is None:
+        message = f"the process that was to find the caches {whole.ending or 'ended early'}"
+        yield Finding(check="caches", severity="skipped", message=message)
+        return
+    mount, found = whole.seen["mount"]["folder"], folders(session, whole)
+    inside = [folder for folder in found if is_under(folder.path, mount)]
+    # Only an image of gpubake's promises one mount. Another's owner may well mount several.
+    if outside := [folder for folder in found if folder not in inside]:
+        yield Finding(
+            check="caches",
+            severity="error" if session.venv else "warning",
+            message=f"outside the mount {session.mount}: "
+            + some((f"{f.name} ({f.path})" for f in outside), 9),
+            packages=whole.packages(folder.file for folder in outside),
+            files=tuple(dict.fromkeys(folder.path for folder in outside)),
+            why=_LOST,
+            fix="; ".join(dict.fromkeys(folder.fix for folder in outside)),
+        )
+    yield from unwritable(session, whole, "caches", "by the image's user")
+    if lost := [f for f in inside if not f.unwritable and read.seen.get(f"{f.path}/{token}") != token]:
+        yield Finding(
+            check="caches",
+            severity="error",
+            message=f"a second container does not see what the first wrote to {some(f.name for f in lost)}",
+            packages=whole.packages(folder.file for folder in lost),
+            files=tuple(folder.path for folder in lost),
+            why=_LOST,
+            fix=f"remove the image's VOLUME that lies under {session.mount}",
+        )
+    if session.venv and (unset := [n for n, seen in whole.seen["variables"].items() if not seen["answer"]]):
+        yield Finding(
+            check="caches",
+            severity="warning",
+            message=f"{some(unset)} {'is' if len(unset) == 1 else 'are'} declared, and not set in the image",
+            why="the library's default may lie outside the mount",
+            fix="build the image again with these constraints",
+        )
+    if strays := [path for path in whole.seen["strays"] if not any(is_under(path, f.path) for f in outside)]:
+        yield Finding(
+            check="caches",
+            severity="warning",
+            message=f"importing the stack wrote {some(strays)}, outside the mount {session.mount}",
+            files=tuple(strays),
+            why="that may be a cache that constraints/ does not know",
+            fix="declare its variable under [image.caches]",
+        )
+
+
+def unwritable(session: Session, whole: Result, check: str, by_whom: str) -> Iterator[Finding]:
+    """The caches under the mount that cannot be written and, for `user`, those anywhere."""
+    mount = whole.seen["mount"]["folder"]
+    found = [folder for folder in folders(session, whole) if folder.unwritable]
+    if stuck := [folder for folder in found if check == "user" or is_under(folder.path, mount)]:
+        moves = [folder.fix for folder in stuck if not is_under(folder.path, mount)]
+        opens = f"chmod 1777 {session.mount} and what lies in it, and chmod o+x each folder above it"
+        yield Finding(
+            check=check,
+            severity="error" if session.venv or check == "caches" else "warning",
+            message=f"{some(f.name for f in stuck)} cannot be written {by_whom}: {stuck[0].unwritable}",
+            packages=whole.packages(folder.file for folder in stuck),
+            files=tuple(dict.fromkeys(folder.path for folder in stuck)),
+            why="the first kernel that is compiled fails",
+            fix="; ".join([*dict.fromkeys(moves), *([opens] if len(moves) < len(stuck) else [])]),
+        )
+
+
+def reuse(session: Session, name: str, first: Result, second: Result, mount: str) -> Iterator[Finding]:
+    """Whether a second container took the first one's compiled kernel as it was."""
+    made, found = first.seen["artefact"], second.seen.get("artefact")
+    program = session.spec.smoke.kernels.get(name)
+    failed = second.ending or next((v["output"] for v in second.seen.values() if v and v.get("status")), None)
+    if made == found and failed is None:
+        return
+    if not is_under(made["path"], mount):
+        problem, fix = "it lies outside the mount", f"point that cache under {mount}"
+    elif found and found["path"] != made["path"]:
+        problem = f"the second compiled {found['path']}"
+        fix = "take what differs between containers, such as the host name, out of its cache key"
+    else:
+        problem = "it failed there" if failed is not None else "the second compiled it again"
+        fix = f"see that nothing empties or hides {made['path']}"
+    yield Finding(
+        check="caches",
+        severity="error" if session.venv or is_under(made["path"], mount) else "warning",
+        message=f"a second container did not reuse the kernel that {name} compiled: {problem}",
+        packages=(program.package,) if program else (),
+        files=(made["path"],),
+        why="every start compiles it again",
+        fix=fix,
+    )
+
+
+def _venv(session: Session, survey: Result) -> Iterator[Finding]:
+    prefix, on_path = survey.seen.get("prefix"), survey.seen.get("python on path")
+    if not session.venv or not prefix:
+        return
+    if prefix != session.venv:
+        yield Finding(
+            check="caches",
+            severity="error",
+            message=f"the venv is at {prefix}, and the image declares {session.venv}",
+            files=(prefix,),
+            why="its path is part of some caches' keys, so kernels that other images compiled are not found",
+            fix=f"keep it at {session.venv}, or set `venv` under [image] and build again",
+        )
+    elif not is_under(on_path or "", session.venv):
+        yield Finding(
+            check="caches",
+            severity="error",
+            message=f"python3 is {on_path or 'not on PATH'}, and the venv is {session.venv}",
+            files=(f"{session.venv}/bin/python3",),
+            why="commands in the container do not see the stack",
+            fix=f"put {session.venv}/bin first on PATH",
+        )

@@ -1,0 +1,161 @@
+"""`imports`: each module imports in a fresh process, and console scripts can start."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from builder.binary.cuda import cuda_major
+from builder.checks.live.session import Result, Session
+from builder.checks.report import some
+from builder.findings import Finding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """Something that did not load."""
+
+    what: str
+    package: str
+    cause: str
+    fix: str
+    file: str | None = None
+    owner: str | None = None
+
+
+def judge(
+    session: Session, survey: Result, fresh: Mapping[str, Result], whole: Result, scripts: Result | None
+) -> Iterator[Finding]:
+    """`fresh` has, for each module, a process in which it was the first import."""
+    if not session.modules:
+        message = "none of the packages under [components] is installed, so nothing was imported"
+        yield Finding(check="imports", severity="skipped", message=message)
+    failures = [
+        failure
+        for module, package in session.modules.items()
+        if (failure := failed_import(session, fresh[module], module, package))
+    ]
+    if not failures:
+        failures += _together(session, whole)
+    if scripts:
+        failures += _scripts(session, scripts)
+    yield from findings(session, failures)
+    yield from _cpu_builds(session, whole)
+    for python, found in survey.seen.get("orphaned scripts", {}).items():
+        yield Finding(
+            check="imports",
+            severity="error",
+            message=f"{len(found['files'])} console scripts start with #!{python}, which does not exist",
+            packages=survey.packages(found["files"]),
+            files=tuple(found["files"]),
+            why="none of them can run",
+            fix=f"keep the venv at {python.rpartition('/bin/')[0]}, or make it anew where it is to live",
+        )
+
+
+def failed_import(session: Session, result: Result, module: str, package: str) -> Failure | None:
+    what = f"import {module}"
+    if what in result.seen:
+        return result.seen[what] and _explained(session, result, result.seen[what], what, package)
+    # faulthandler prints the innermost frame first.
+    frame = re.search(r'^  File "([^"]*-packages/[^"]*)"', result.output, re.M)
+    fix = f"run `python3 -X faulthandler -c '{what}'` in the image"
+    if result.status is None:
+        fix = "raise `seconds` under [smoke] if this machine is slow; an import that needs a network hangs"
+    elif session.target.arch != session.engine.arch:
+        fix += f"; if qemu is older than version 8, try a newer one or an {session.target.arch} machine"
+    cause = f"it {result.ending or 'ended its process'}"
+    return Failure(what=what, package=package, cause=cause, fix=fix, file=frame[1] if frame else None)
+
+
+def findings(session: Session, failures: list[Failure]) -> Iterator[Finding]:
+    """One for each cause, however many modules it stops."""
+    by_cause: dict[str, list[Failure]] = defaultdict(list)
+    for failure in failures:
+        by_cause[failure.cause].append(failure)
+    for cause, alike in by_cause.items():
+        what = some(dict.fromkeys(failure.what for failure in alike))
+        packages = tuple(dict.fromkeys(each.owner or each.package for each in alike))
+        if any(text in cause for text in session.spec.smoke.needs_device):
+            message, fix = f"{what} needs a GPU: {cause}", "check it with --gpus on a GPU host"
+            yield Finding(check="imports", severity="skipped", message=message, packages=packages, fix=fix)
+            continue
+        yield Finding(
+            check="imports",
+            severity="error",
+            message=f"{what} fails: {cause}",
+            packages=packages,
+            files=tuple(dict.fromkeys(each.file for each in alike if each.file)),
+            why="it fails before it touches a GPU, so it would on a GPU host too",
+            fix=alike[0].fix,
+        )
+
+
+def _together(session: Session, whole: Result) -> Iterator[Failure]:
+    """A module that imports alone may still fail in a process that holds the others."""
+    for module, package in session.together.items():
+        if failure := failed_import(session, whole, module, package):
+            alone = module in session.modules
+            yield replace(failure, what=f"{failure.what}, after the rest of the stack,") if alone else failure
+            if failure.what not in whole.seen:
+                return
+
+
+def _scripts(session: Session, result: Result) -> Iterator[Failure]:
+    for key, error in result.seen.items():
+        package, _, name = key.partition(" ")
+        if error:
+            yield _explained(session, result, error, f"the command {name}", package)
+    if result.ending:
+        package = next(reversed(session.modules.values()))
+        fix = "run each of the stack's commands in the image"
+        yield Failure(
+            what="loading the console scripts", package=package, cause=f"it {result.ending}", fix=fix
+        )
+
+
+def _cpu_builds(session: Session, whole: Result) -> Iterator[Finding]:
+    for package, built in whole.seen.get("builds", {}).items():
+        if "answer" in built and built["answer"] is None:
+            yield Finding(
+                check="imports",
+                severity="error",
+                message=f"{package} is a build for the CPU alone",
+                packages=(package,),
+                files=(built["file"],),
+                why="it imports, and will never see a GPU",
+                fix=f"install the {session.target.cuda_tag} build of {package}",
+            )
+
+
+def _explained(
+    session: Session, result: Result, error: Mapping[str, Any], what: str, package: str
+) -> Failure:
+    text, owner = " ".join(error["error"].split()), result.owners.get(error["file"])
+    cause, fix = text[:400], f"reinstall {owner or package}, in a version that fits the rest of the stack"
+    if library := re.search(r"([\w.+-]+\.so[\d.]*): cannot open shared object file", text):
+        cause, fix = f"{library[1]} cannot be found", _how_to_get(session, library[1], owner or package)
+    elif symbol := re.search(r"undefined symbol: (\w+)", text):
+        cause = f"the symbol {symbol[1]} is undefined"
+        fix = f"install a build of {owner or package} for the libraries in this image; `symbols` says which"
+    elif error["missing"]:
+        fix = f"install the package that has the module {error['missing']}"
+    elif error["denied"]:
+        fix = f"make {error['denied']} reachable, or point that cache under {session.mount}"
+    return Failure(what=what, package=package, cause=cause, fix=fix, file=error["file"], owner=owner)
+
+
+def _how_to_get(session: Session, soname: str, package: str) -> str:
+    wanted, known = session.target.cuda_major, session.spec.checks
+    if cuda_major(soname) not in (None, wanted):
+        return f"install a build of {package} for CUDA {wanted}"
+    for pattern, name in known.apt.items():
+        if fnmatchcase(soname, pattern):
+            return f"apt-get install {name}"
+    for pattern, name in known.wheels.items():
+        if fnmatchcase(soname, pattern):
+            there = name in session.inventory.packages
+            return f"put the libraries of {name} on LD_LIBRARY_PATH" if there else f"pip install {name}"
+    return f"install what provides {soname}, or add its folder to LD_LIBRARY_PATH"

@@ -1,0 +1,126 @@
+"""`jit`: kernels compile and link for the target's SM."""
+
+import re
+from collections.abc import Iterator
+
+from builder.checks.live.session import Result, Session, Task, last_line, program_path
+from builder.findings import Finding
+from builder.spec.smoke import Jit
+
+NVCC = "nvcc"
+_WHY = "kernels are compiled at first use, and that will fail on the GPU host"
+
+
+def tasks(session: Session) -> dict[str, Task]:
+    """A compilation for each compiler that something in the image would use."""
+    smoke, installed, known = session.spec.smoke, session.inventory.packages, session.spec.checks.jit
+    found = {}
+    if smoke.jit and (not known.needed_by or any(name in installed for name in known.needed_by)):
+        libraries = ["cudart", *(use.library for use in smoke.jit.uses.values() if use.library)]
+        arguments = {
+            "source": _source(smoke.jit),
+            "code": _code(session.sm),
+            "libraries": libraries,
+            "tools": [name for name in known.programs if name != NVCC],
+            "keep": f"{session.mount}/gpubake-check/kernel.so",
+        }
+        found[NVCC] = Task("toolkit.compile_and_link", arguments, steps=2)
+    for name, program in smoke.kernels.items():
+        if program.package in installed:
+            found[name] = Task("toolkit.program", {"path": program_path("kernels", name), "sm": session.sm})
+    return found
+
+
+def judge(session: Session, name: str, result: Result) -> Iterator[Finding]:
+    if name == NVCC:
+        yield from _nvcc(session, result)
+        return
+    program, run = session.spec.smoke.kernels[name], result.seen.get("run")
+    if not run or run["status"]:
+        cause = _first_error(run["output"], last=True) if run else f"it {result.ending}"
+        frames = re.findall(r'File "([^"]*-packages/[^"]*)"', run["output"]) if run else []
+        message = f"{name} cannot compile a kernel for sm_{session.sm}: {cause}"
+        yield _error(message, program.fix or f"reinstall {program.package}", (program.package,), *frames[-1:])
+
+
+def _nvcc(session: Session, result: Result) -> Iterator[Finding]:
+    seen, programs = result.seen, session.spec.checks.jit.programs
+    broken = {name: ran for name, ran in seen.get("tools", {}).items() if ran["status"]}
+    if seen.get(NVCC, {}).get("status"):
+        broken[NVCC] = seen[NVCC]
+    for name, ran in broken.items():
+        fix = programs.get(name, "install the CUDA toolkit, and point CUDA_HOME at it")
+        message = f"{name} does not run: {last_line(ran['output'])}"
+        yield _error(message, fix, result.packages([ran["file"]]), *filter(None, [ran["file"]]))
+    if header := seen.get("python header"):
+        fix = "apt-get install python3-dev"
+        yield _error("Python.h is missing, and launchers for kernels include it", fix, (), header)
+    if result.ending:
+        yield _error(f"compiling a kernel {result.ending}", "raise `seconds` under [smoke] if it is slow", ())
+    for step in ("compile", "link", "load"):
+        if (ran := seen.get(step)) and ran["status"] and not broken.keys() & {NVCC, "g++"}:
+            yield _failed_step(session, result, step)
+
+
+def _failed_step(session: Session, result: Result, step: str) -> Finding:
+    ran, home = result.seen[step], result.seen["home"]
+    uses = session.spec.smoke.jit.uses if session.spec.smoke.jit else {}
+    nvcc, said = f"{home}/bin/nvcc", ran["output"]
+    if header := re.search(r"fatal error: (\S+): No such file", said):
+        package = next((use.package for use in uses.values() if use.header == header[1]), None)
+        fix = f"install {package or 'the package that has it'}, so that it lies under {home}/include"
+        return _error(
+            f"the header {header[1]} is missing", fix, _named(package), f"{home}/include/{header[1]}"
+        )
+    if names := re.findall(r"cannot find -l([\w+-]+)", said):
+        packages = [use.package for use in uses.values() if use.library in names]
+        files = [f"{home}/lib64/lib{name}.so" for name in names]
+        fix = f"under {home}, link lib64 to lib, and each libNAME.so to its versioned library"
+        return _error(f"the linker cannot find -l{', -l'.join(names)}", fix, _named(*packages), *files)
+    if use := uses.get(ran.get("use")):
+        fix = f"reinstall {use.package}, and put {home}/lib64 on LD_LIBRARY_PATH"
+        message = f"lib{use.library} links, and `{' '.join((use.call or '').split())[:60]}` fails"
+        return _error(message, fix, (use.package,), f"{home}/lib64/lib{use.library}.so")
+    if step == "load":
+        return _error(
+            f"a compiled kernel does not load: {said}", f"put {home}/lib64 on LD_LIBRARY_PATH", (), nvcc
+        )
+    fix = "install a toolkit whose parts are all of one version, and a g++ that it supports"
+    if "Unsupported gpu architecture" in said:
+        fix = f"install a toolkit that knows sm_{session.sm}"
+    message = f"nvcc cannot {step} a kernel for sm_{_code(session.sm)}: {_first_error(said)}"
+    return _error(message, fix, result.packages([nvcc]), nvcc)
+
+
+def _error(message: str, fix: str, packages: tuple[str, ...], *files: str) -> Finding:
+    return Finding(
+        check="jit", severity="error", message=message, packages=packages, files=files, why=_WHY, fix=fix
+    )
+
+
+def _named(*packages: str | None) -> tuple[str, ...]:
+    return tuple(filter(None, packages))
+
+
+def _first_error(output: str, *, last: bool = False) -> str:
+    """A compiler's first error is the cause. In a Python traceback it is the last."""
+    lines = [line.strip() for line in output.splitlines() if re.search(r"error|fatal", line, re.I)]
+    return lines[-1 if last else 0][:300] if lines else last_line(output)
+
+
+def _code(sm: int) -> str:
+    """From Hopper on, kernel libraries ask for the features of that one SM."""
+    return f"{sm}a" if sm >= 90 else str(sm)
+
+
+def _source(jit: Jit) -> str:
+    includes = "".join(f"#include <{use.header}>\n" for use in jit.uses.values())
+    calls = "".join(
+        f'    if (!({use.call})) return "{name}";\n' for name, use in jit.uses.items() if use.call
+    )
+    return (
+        f"{includes}\n"
+        f"__global__ void kernel(float *value) {{ {jit.device_code} }}\n"
+        'extern "C" void launch(float *value) { kernel<<<1, 1>>>(value); }\n'
+        f'extern "C" const char *first_failure() {{\n{calls}    return nullptr;\n}}\n'
+    )

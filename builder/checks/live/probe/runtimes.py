@@ -1,0 +1,34 @@
+"""Which CUDA runtimes a process has, and could get."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+_VERSIONS = ("10.1", "10.2", "11.0", *map(str, range(12, 20)))
+
+
+def mapped() -> list[str]:
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    paths = {line[line.index("/") :] for line in lines if "/libcudart" in line}
+    return sorted(path for path in paths if Path(path).name.startswith("libcudart"))
+
+
+def loadable() -> dict[str, dict[str, str]]:
+    """For each soname that the loader finds, its file. This loads them."""
+    found = {}
+    for soname in (f"libcudart.so.{version}" for version in _VERSIONS):
+        with contextlib.suppress(OSError):
+            # A link_map starts with the load address, and then the file's name.
+            link_map = ctypes.cast(ctypes.CDLL(soname)._handle, ctypes.POINTER(ctypes.c_char_p))
+            found[soname] = {"file": os.path.realpath(os.fsdecode(link_map[1]))}
+    return found
+
+
+def in_wheels() -> list[str]:
+    """Those in NVIDIA's wheels, where torch and cuda-pathfinder look whatever the loader's path is."""
+    found = (path for folder in sys.path for path in Path(folder).glob("nvidia/*/lib/libcudart.so.*"))
+    return sorted({os.path.realpath(path) for path in found})

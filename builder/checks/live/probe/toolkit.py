@@ -1,0 +1,103 @@
+"""Compiling kernels, with no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import Observations
+
+
+def compile_and_link(
+    source: str, code: str, libraries: list[str], tools: list[str], keep: str
+) -> Observations:
+    """Stops at the first step that fails. The toolkit is found as torch's extension builder finds it."""
+    on_path = shutil.which("nvcc")
+    named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    home = named or (str(Path(on_path).parent.parent) if on_path else "/usr/local/cuda")
+    search = os.pathsep.join([f"{home}/bin", os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    yield "home", home
+    yield "tools", {name: _run([shutil.which(name, path=search) or name, "--version"]) for name in tools}
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    yield "python header", None if header.exists() else str(header)
+
+    work = Path(tempfile.mkdtemp())
+    (work / "kernel.cu").write_text(source)
+    nvcc, compiled, linked = f"{home}/bin/nvcc", str(work / "kernel.o"), str(work / "kernel.so")
+    generate = f"-gencode=arch=compute_{code},code=sm_{code}"
+    link = [os.environ.get("CXX", "g++"), "-shared", compiled, f"-L{home}/lib64", "-Wl,--no-undefined"]
+    steps = {
+        "nvcc": [nvcc, "--version"],
+        "compile": [
+            nvcc,
+            generate,
+            "-std=c++17",
+            "-Xcompiler=-fPIC",
+            "-c",
+            f"{work}/kernel.cu",
+            "-o",
+            compiled,
+        ],
+        "link": [*link, *(f"-l{name}" for name in libraries), "-o", linked],
+    }
+    for step, command in steps.items():
+        outcome = _run(command)
+        yield step, outcome
+        if outcome["status"]:
+            return
+    yield from load(linked)
+    try:
+        Path(keep).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(linked, keep)
+    except OSError:
+        return  # The `caches` check reports a mount that cannot be written.
+    yield "artefact", _fingerprint(keep)
+
+
+def load(library: str) -> Observations:
+    """Calls into each linked library. The answer is the name of the first that does not work."""
+    try:
+        function = ctypes.CDLL(library).first_failure
+    except OSError as error:
+        yield "load", {"status": 1, "output": str(error)}
+        return
+    function.restype = ctypes.c_char_p
+    failed = function()
+    yield "load", {"status": 1 if failed else 0, "output": "", "use": failed and failed.decode()}
+
+
+def reload(library: str) -> Observations:
+    yield "artefact", _fingerprint(library)
+    yield from load(library)
+
+
+def program(path: str, sm: int) -> Observations:
+    done = subprocess.run([sys.executable, path, str(sm)], capture_output=True, text=True, errors="replace")
+    yield "run", {"status": done.returncode, "output": done.stderr[-4000:]}
+    yield "artefact", _fingerprint(done.stdout.strip().rpartition("\n")[2])
+
+
+def _run(command: list[str]) -> dict[str, Any]:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return {"status": 127, "output": f"{command[0]}: {error.strerror}", "file": None}
+    return {"status": done.returncode, "output": (done.stdout + done.stderr)[:4000], "file": command[0]}
+
+
+def _fingerprint(name: str) -> dict[str, Any] | None:
+    """Equal in two containers only if the second found the first one's file, and left it alone."""
+    if not os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
+        return None
+    path = Path(name).resolve()
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    return {"path": str(path), "sha256": digest, "written": path.stat().st_mtime_ns}
