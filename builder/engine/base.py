@@ -100,7 +100,19 @@ def probe_base(engine: Engine, reference: str, arch: Arch, project: Project | No
 
 
 def pull(engine: Engine, reference: str, arch: Arch) -> None:
+    there = engine.image(reference)
     engine.docker("pull", "--quiet", f"--platform=linux/{arch}", reference, doing=f"pull {reference}")
+    if not there and (image := engine.image(reference)):
+        engine.remember(image["Id"])
+
+
+def recorded_digest(project: Project | None, reference: Reference) -> str | None:
+    record = _record_for(project, reference)
+    return _read(record).digests.get(_key(reference)) if record else None
+
+
+def _key(reference: Reference) -> str:
+    return f"{reference.full_name}:{reference.tag or 'latest'}"
 
 
 def _described(reference: str, facts: dict[str, str]) -> Base:
@@ -129,8 +141,7 @@ def _pin(
     if local_first and reference.host in ("", "localhost") and (found := _local(engine, reference, arch)):
         return found
     record = _record_for(project, reference)
-    key = f"{reference.full_name}:{reference.tag or 'latest'}"
-    digest = reference.digest or (record and _read(record).digests.get(key))
+    digest = reference.digest or recorded_digest(project, reference)
     # Once this machine has reached a digest it need not ask again, which keeps rebuilds off the network.
     if not digest or not _kept(f"{reference.full_name}@{digest}", arch, "seen").exists():
         registry = Registry(attempts=2, timeout=20)
@@ -142,7 +153,7 @@ def _pin(
                 log.warning("No registry answers for %s, so the engine's own copy is used", reference)
                 return found
             raise
-        digest = digest or (_record(record, key, manifest.digest) if record else manifest.digest)
+        digest = digest or (_record(record, _key(reference), manifest.digest) if record else manifest.digest)
         write_atomic(_kept(f"{reference.full_name}@{digest}", arch, "seen"), "")
     name = str(reference.tagged(reference.tag)) if reference.tag else reference.name
     return PinnedBase(reference=f"{name}@{digest}", name=name, digest=digest, origin="registry")

@@ -18,7 +18,7 @@ from builder.engine.engine import LABEL, Engine
 from builder.engine.mirror import public_sources
 from builder.engine.process import draft_of, exclusive, run
 from builder.files import cache_dir
-from builder.spec.fields import Arch
+from builder.spec.fields import ARCHES, Arch
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ rm -rf /debs /var/log/*.log /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/ca
 def stand_in(engine: Engine, suite: str, arch: Arch) -> tuple[str, dict[str, Any]]:
     """Its name and description in the engine's store. Its archive is cached, so its digest stays put."""
     name = f"{REPOSITORY}:{suite}-{arch}"
-    folder = cache_dir() / "bases" / f"stand-in-{FORMAT}-{suite}-{arch}"
+    folder = _folder(suite, arch)
     with exclusive(folder.with_name(f"{folder.name}.lock"), f"the {arch} base"):
         if engine.image(name) is None and not _load(engine, folder / "image.tar", name):
             log.info("Bootstrapping Debian %s for %s from the package mirror; this is done once", suite, arch)
@@ -69,6 +69,14 @@ def stand_in(engine: Engine, suite: str, arch: Arch) -> tuple[str, dict[str, Any
             return name, engine.client.api.inspect_image(name)
 
 
+def kept_stand_ins(suite: str) -> list[Arch]:
+    return [arch for arch in ARCHES if _folder(suite, arch).exists()]
+
+
+def _folder(suite: str, arch: Arch) -> Path:
+    return cache_dir() / "bases" / f"stand-in-{FORMAT}-{suite}-{arch}"
+
+
 def _load(engine: Engine, archive: Path, name: str) -> bool:
     """False if the archive is missing or damaged."""
     if not archive.exists():
@@ -76,7 +84,7 @@ def _load(engine: Engine, archive: Path, name: str) -> bool:
     with archive.open("rb") as stream:
         try:
             said = [line for line in engine.client.api.load_image(stream) if "error" in line]
-        except OSError:
+        except OSError:  # The SDK's errors are OSErrors too.
             return False
     return not said and engine.image(name) is not None
 

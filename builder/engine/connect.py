@@ -33,20 +33,29 @@ def connect(*, context: str | None = None, set_up: bool = True, restart: bool = 
 
     Without `set_up` no engine is made, though with `restart` a private one that has stopped is started again.
     """
-    choice = os.environ.get("GPUBAKE_ENGINE", "").strip().lower() or "auto"
-    if choice not in ("auto", "system", "private"):
-        raise BadInput(f"GPUBAKE_ENGINE is {choice!r}", ways_out=["use auto, system or private"])
     if context:
         return _users_engine(context, set_up)
-    if choice == "private":
+    if _choice() == "private":
         return _private_engine(EngineError("GPUBAKE_ENGINE asks for the private engine"), set_up, restart)
     try:
         return _users_engine(None, set_up)
     except EngineError as problem:
-        # An engine that was asked for by name is never swapped for another.
-        if choice == "system" or os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT"):
+        if not wants_private():
             raise
         return _private_engine(problem, set_up, restart)
+
+
+def wants_private() -> bool:
+    """Whether a private engine may stand in. One that was asked for by name is never swapped for another."""
+    named = os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT")
+    return _choice() == "private" or (_choice() == "auto" and not named)
+
+
+def _choice() -> str:
+    choice = os.environ.get("GPUBAKE_ENGINE", "").strip().lower() or "auto"
+    if choice not in ("auto", "system", "private"):
+        raise BadInput(f"GPUBAKE_ENGINE is {choice!r}", ways_out=["use auto, system or private"])
+    return choice
 
 
 def open_private(engine: PrivateEngine) -> Engine:

@@ -30,7 +30,8 @@ def _table(owner: str) -> Path:
 def registered(owner: str, arch: Arch) -> Path | None:
     """The entry that lets containers run `arch`: the owner's, or one that gpubake did not make."""
     magic = f"magic {(_HEADER + _MACHINES[arch]).hex()}"
-    for entry in (*_table(owner).glob("*"), *_SYSTEM_TABLE.glob("*")):
+    tables = [table for table in (_table(owner), _SYSTEM_TABLE) if os.access(table, os.R_OK)]
+    for entry in (entry for table in tables for entry in table.iterdir()):
         if entry.name.startswith("gpubake-") and not entry.name.startswith(owner):
             continue  # Another cache folder's `clean` may take it away.
         with contextlib.suppress(OSError):
@@ -60,10 +61,14 @@ def register(owner: str, arch: Arch) -> None:
     log.info("Registered qemu for %s with the kernel; `gpubake clean` removes it", arch)
 
 
+def entries(owner: str) -> list[Path]:
+    return sorted(_table(owner).glob(f"{owner}-*"))
+
+
 def unregister(owner: str) -> None:
     table = _table(owner)
     if os.path.ismount(table):
-        for entry in table.glob(f"{owner}-*"):
+        for entry in entries(owner):
             entry.write_text("-1")
         # A private engine's namespace may hold a copy of the mount; removing the folder detaches that.
         run(["umount", table], doing="remove emulation")

@@ -18,6 +18,7 @@ from builder.engine import emulation, private
 from builder.engine.private import PrivateEngine
 from builder.engine.process import failure, run
 from builder.errors import CannotRun, DiskError, EngineError
+from builder.files import cache_dir, write_atomic
 from builder.spec.fields import Arch
 from builder.spec.target import parse_arch
 
@@ -25,7 +26,12 @@ if TYPE_CHECKING:
     import python_on_whales
 
 LABEL = "gpubake.made"
-"""On every image, container and volume that gpubake makes. `clean` removes nothing that lacks it."""
+"""On the images, containers and volumes that gpubake makes for its own use."""
+
+
+def ledger() -> Path:
+    """A folder with an empty file for each image that gpubake built or pulled, named by its ID."""
+    return cache_dir() / "made"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -95,8 +101,14 @@ class Engine:
         """Makes sure that containers of `arch` can run, natively or not."""
         if self.can_run(arch):
             return
+        if problem := self.cannot_emulate(arch):
+            raise problem
+        emulation.register(self._owner, arch)
+
+    def cannot_emulate(self, arch: Arch) -> EngineError | None:
+        """Why gpubake cannot set up emulation for this engine, if it cannot."""
         if private.obstacle() or not self.is_local:
-            raise EngineError(
+            return EngineError(
                 f"the engine at {self.host} is {self.arch}, and cannot run {arch} programs",
                 ways_out=[
                     "install qemu 8 or later on its machine (`apt install qemu-user-static`)",
@@ -104,7 +116,7 @@ class Engine:
                     f"use an engine on an {arch} machine",
                 ],
             )
-        emulation.register(self._owner, arch)
+        return None
 
     def free_disk(self) -> int | None:
         """Free bytes where images are stored. None if that is on another machine."""
@@ -131,6 +143,11 @@ class Engine:
                 return dict(self.client.api.inspect_image(reference))
             except ImageNotFound:
                 return None
+
+    def remember(self, image_id: str) -> None:
+        """Notes that gpubake put this image here, so that `clean` may remove it."""
+        if image_id:
+            write_atomic(ledger() / image_id.removeprefix("sha256:"), "")
 
     def remove_image(self, reference: str) -> bool:
         """Whether it went. It stays if a container uses it, or if the engine is gone."""

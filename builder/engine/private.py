@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _START_SECONDS = 120
 _STOP_SECONDS = 20
+_OPT = Path("/opt/containerd")  # containerd makes this folder whatever it is told.
+_MADE_OPT = "made-opt-containerd"
 
 # In namespaces of its own, every mount and process of the engine goes when it does, however it dies.
 _ISOLATE = ("unshare", "--mount", "--propagation=slave", "--pid", "--kill-child", "--mount-proc")
@@ -100,6 +102,10 @@ class PrivateEngine:
             return b" 200 " in connection.recv(64)
         return False
 
+    def emulators(self) -> list[str]:
+        """The architectures that it has registered with the kernel."""
+        return [entry.name.rpartition("-")[2] for entry in emulation.entries(self.name)]
+
     def start(self) -> None:
         """Returns once the engine answers, whichever run started it."""
         with self._turn():
@@ -129,6 +135,10 @@ class PrivateEngine:
                     for folder, _, _ in os.walk(top, topdown=False):
                         with contextlib.suppress(OSError):
                             Path(folder).rmdir()
+            if (self.home / _MADE_OPT).exists():
+                for folder in (_OPT / "bin", _OPT / "lib", _OPT):
+                    with contextlib.suppress(OSError):
+                        folder.rmdir()
             if self.home.exists():
                 shutil.rmtree(self.home)
 
@@ -139,6 +149,8 @@ class PrivateEngine:
         programs = docker_programs().resolve()
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.runtime.mkdir(mode=0o700)
+        if not _OPT.exists():
+            write_atomic(self.home / _MADE_OPT, "")
         settings = {
             "hosts": [f"unix://{self.socket}"],
             "group": "root",

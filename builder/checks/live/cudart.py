@@ -1,4 +1,4 @@
-"""`cudart`, in a process: one CUDA major loads by name, before and after the imports, and it is the target's."""
+"""`cudart`, in a process: only the target's CUDA major loads by name, before and after the imports."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
