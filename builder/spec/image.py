@@ -9,6 +9,8 @@ from builder.spec.fields import OneOrMore, RequirementText, Table
 _PART = r"\.?[A-Za-z0-9_][A-Za-z0-9_.+-]*"
 AbsolutePath = Annotated[str, StringConstraints(pattern=rf"^(/{_PART})+$")]
 RelativePath = Annotated[str, StringConstraints(pattern=rf"^{_PART}(/{_PART})*$")]
+Link = Annotated[str, StringConstraints(pattern=r"^(/[^/.][^/]*)+$")]
+LinkTarget = Annotated[str, StringConstraints(pattern=r"^[^-]")]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -34,7 +36,7 @@ class Image(Table):
     """The installer inside the build. It is locked for every build platform, and not installed."""
     packages: tuple[str, ...] = ()
     """Debian packages that the wheels need at run time, on any base. Private runtimes need patchelf."""
-    links: dict[AbsolutePath, str] = {}
+    links: dict[Link, LinkTarget] = {}
     """Symbolic links to add, each with what it points to. {machine} stands for x86_64 or aarch64."""
     library_paths: tuple[RelativePath, ...] = ()
     """Folders under site-packages to put on the loader's path, besides the toolkit's."""

@@ -1,0 +1,66 @@
+"""gpubake image"""
+
+import click
+
+from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
+from builder.cli.report import print_report
+from builder.engine.buildx import Compression
+from builder.errors import Refused
+from builder.spec.select import Choice
+from builder.workflows.build import BuildOptions
+from builder.workflows.image import ImageOptions, make_image
+from builder.workflows.lock import LockOptions
+
+
+@click.command("image")
+@target_options
+@lock_options
+@click.option("--tag", metavar="NAME[:TAG]", help="What to call the image if it passes its checks.")
+@click.option(
+    "--compression", type=click.Choice(["zstd", "gzip"]), default="zstd", help="gzip suits older runtimes."
+)
+@click.option("--builder", metavar="NAME", help="The buildx builder to use.")
+@click.option("--cache-from", metavar="CACHE", multiple=True, help="A build cache to import, as for buildx.")
+@click.option("--cache-to", metavar="CACHE", multiple=True, help="A build cache to export, as for buildx.")
+@click.option("--no-cache", is_flag=True, help="Install every wheel again.")
+@click.option("--refresh-system", is_flag=True, help="Install the Debian packages again, with their updates.")
+@json_option
+def command(
+    choice: Choice,
+    options: LockOptions,
+    tag: str | None,
+    compression: Compression,
+    builder: str | None,
+    cache_from: tuple[str, ...],
+    cache_to: tuple[str, ...],
+    no_cache: bool,
+    refresh_system: bool,
+    as_json: bool,
+) -> None:
+    """Lock if needed, render, build and check one image.
+
+    The last line of output is NAME@sha256:... An image that fails a check gets no name.
+    """
+    build = BuildOptions(
+        bootstrap=True,
+        compression=compression,
+        builder=builder,
+        cache_from=cache_from,
+        cache_to=cache_to,
+        no_cache=no_cache,
+        fresh_system=refresh_system,
+    )
+    made = make_image(current_project(), choice, ImageOptions(lock=options, build=build, tag=tag))
+    print_report(made.report, err=True)
+    click.echo(f"Dockerfile: {made.dockerfile}\nrecord: {made.record}", err=True)
+    if made.tag:
+        click.echo(f"tag: {made.tag}", err=True)
+    if as_json:
+        print_json(made.to_json())
+    elif made.report.ok:
+        click.echo(made.reference)
+    if not made.report.ok:
+        raise Refused(
+            f"{made.lock.target} failed its checks, and is left untagged",
+            details=[f"to look inside, its ID is {made.digest}"],
+        )

@@ -1,0 +1,43 @@
+"""gpubake render"""
+
+import click
+
+from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
+from builder.errors import BadInput
+from builder.spec.select import Choice, matrix, select_target
+from builder.workflows.lock import LockOptions
+from builder.workflows.render import check_rendered, render_targets
+
+
+@click.command("render")
+@target_options
+@lock_options
+@click.option("--all", "everything", is_flag=True, help="Render every target whose lock is committed.")
+@click.option("--check", is_flag=True, help="Write nothing, and fail if a Dockerfile is stale.")
+@click.option("--stdout", is_flag=True, help="Print the Dockerfile, and leave dockerfiles/ alone.")
+@json_option
+def command(
+    choice: Choice, options: LockOptions, everything: bool, check: bool, stdout: bool, as_json: bool
+) -> None:
+    """Write the Dockerfile for a target, locking first if needed.
+
+    All architectures of a release, CUDA version and variant share one folder, which plain
+    `docker buildx build` can build.
+    """
+    if everything and choice != Choice():
+        raise BadInput("--all takes no target options")
+    if stdout and (everything or check or as_json):
+        raise BadInput("--stdout prints one Dockerfile, so it does not go with --all, --check or --json")
+    project = current_project()
+    targets = matrix(project.spec) if everything else [select_target(project.spec, choice)]
+    families = (check_rendered if check else render_targets)(project, targets, options)
+    if stdout:
+        click.echo(families[0].dockerfile, nl=False)
+        return
+    for family in [] if check else families:
+        family.write()
+    paths = [str(family.folder / "Dockerfile") for family in families]
+    if as_json:
+        print_json({"dockerfiles": paths})
+    else:
+        click.echo("\n".join(f"{path} is up to date" if check else path for path in paths))

@@ -1,0 +1,50 @@
+"""A build context: the Dockerfile, and the files beside it that its steps mount."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from builder.dockerfile.model import Bind
+from builder.dockerfile.shell import Var
+from builder.spec.fields import Arch
+from builder.spec.lock import LockedFile
+
+WORK = "/build"
+"""Where steps find the files that they mount."""
+
+IsLocal = Callable[[LockedFile], bool]
+
+
+@dataclass
+class Context:
+    texts: dict[str, str] = field(default_factory=dict)
+    """Generated files, by their path in the context."""
+    files: dict[str, LockedFile] = field(default_factory=dict)
+    """Wheels and sdists that no index serves to the build, by the path that they must be copied to."""
+
+    def text(self, arch: Arch, name: str, content: str) -> Bind:
+        """Adds one architecture's copy of a file. A step that mounts it is rebuilt only if it changes."""
+        self.texts[f"{arch}/{name}"] = content
+        return _mount(name)
+
+    def file(self, arch: Arch, file: LockedFile) -> Bind:
+        self.files[f"{arch}/files/{file.filename}"] = file
+        return _mount(f"files/{file.filename}")
+
+    @property
+    def checksum(self) -> str:
+        contents = self.texts | {path: file.sha256 for path, file in self.files.items()}
+        return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+
+def requirements(files: Iterable[LockedFile]) -> str:
+    """A hashed requirements file. Files of one version, for several platforms, share a line."""
+    hashes: dict[str, list[str]] = {}
+    for file in files:
+        hashes.setdefault(f"{file.name}=={file.version}", []).append(f"--hash=sha256:{file.sha256}")
+    return "".join(f"{pin} {' '.join(sorted(set(each)))}\n" for pin, each in sorted(hashes.items()))
+
+
+def _mount(name: str) -> Bind:
+    return Bind((Var("TARGETARCH"), f"/{name}"), f"{WORK}/{name}")

@@ -1,0 +1,93 @@
+"""Where things are in the image, and the environment and labels that say so."""
+
+import posixpath
+from dataclasses import dataclass
+from functools import cached_property
+
+from builder.dockerfile.shell import Text, Var
+from builder.spec import embedded
+from builder.spec.fields import name_of
+from builder.spec.lock import Lock
+from builder.spec.model import Spec
+
+CUDA_LINK = "/usr/local/cuda"
+# Where GKE, and container runtimes before it, mount the host's driver.
+_DRIVER_FOLDERS = ("/usr/local/nvidia/lib", "/usr/local/nvidia/lib64")
+_DRIVER_PROGRAMS = "/usr/local/nvidia/bin"
+
+
+@dataclass(frozen=True)
+class Layout:
+    spec: Spec
+    lock: Lock
+
+    @property
+    def venv(self) -> str:
+        return self.spec.image.venv
+
+    @property
+    def site_packages(self) -> str:
+        return f"{self.venv}/lib/python{self.lock.target.python}/site-packages"
+
+    @cached_property
+    def toolkit(self) -> str | None:
+        """The toolkit's folder, if the lock's wheels supply it."""
+        cuda = self.spec.cuda.get(self.lock.target.cuda)
+        if self.lock.target.base_toolkit or not cuda or not cuda.toolkit_root:
+            return None
+        present = any(self.lock.package(name_of(requirement)) for requirement in cuda.toolkit)
+        return f"{self.site_packages}/{cuda.toolkit_root}" if present else None
+
+    def links(self) -> dict[str, str]:
+        """Each symbolic link, with what it points to."""
+        links = {CUDA_LINK: self.toolkit, f"{self.toolkit}/lib64": "lib"} if self.toolkit else {}
+        return links | self.spec.image.links
+
+    def paths(self) -> dict[str, Text]:
+        home = CUDA_LINK if self.lock.target.base_toolkit else self.toolkit
+        programs = [f"{self.venv}/bin", *([f"{CUDA_LINK}/bin"] if home else []), _DRIVER_PROGRAMS]
+        libraries = [*_DRIVER_FOLDERS, *([f"{home}/lib64"] if home else [])]
+        libraries += [f"{self.site_packages}/{folder}" for folder in self.spec.image.library_paths]
+        paths: dict[str, Text] = {
+            "VIRTUAL_ENV": self.venv,
+            "PATH": (":".join(programs) + ":", Var("PATH")),
+            "LD_LIBRARY_PATH": ":".join(libraries),
+        }
+        return paths | ({"CUDA_HOME": home} if home else {})
+
+    def runtime(self) -> dict[str, Text]:
+        cuda = self.lock.target.cuda
+        variables: dict[str, Text] = {
+            "NVIDIA_VISIBLE_DEVICES": "all",
+            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+        }
+        if not self.lock.target.base_toolkit:  # Such a base has more exact values of its own.
+            variables |= {
+                "NVIDIA_REQUIRE_CUDA": f"cuda>={self.lock.target.cuda_major}.0",
+                "CUDA_VERSION": cuda,
+            }
+        return variables
+
+    def caches(self) -> dict[str, Text]:
+        image = self.spec.image
+        return {
+            variable: posixpath.normpath(posixpath.join(image.cache_mount, folder))
+            for cache in image.caches.values()
+            for variable, folder in cache.variables.items()
+        }
+
+    def labels(self) -> dict[str, str]:
+        target = self.lock.target
+        return {
+            "org.opencontainers.image.title": target.stack,
+            "org.opencontainers.image.version": target.family,
+            "org.opencontainers.image.description": f"{target.stack} {target.release} on CUDA {target.cuda}",
+            embedded.LABEL_FAMILY: target.family,
+            embedded.LABEL_CUDA: target.cuda,
+            **({embedded.LABEL_FEATURES: ",".join(target.features)} if target.features else {}),
+            embedded.LABEL_VENV: self.venv,
+            embedded.LABEL_CACHE_MOUNT: self.spec.image.cache_mount,
+            embedded.LABEL_LOCK: embedded.LOCK_PATH,
+            embedded.LABEL_IMAGE: embedded.IMAGE_PATH,
+            **self.spec.image.labels,
+        }

@@ -1,0 +1,144 @@
+"""From the locks of one family to its Dockerfile and build context."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.resources import files
+
+from builder.dockerfile.context import Context, IsLocal
+from builder.dockerfile.layer_tool import PATCHES
+from builder.dockerfile.layers import CERTIFICATE, INSTALLER, MIRRORS, SEAL, TOOL, Stages
+from builder.dockerfile.layout import Layout
+from builder.dockerfile.model import Arg, Copy, Dockerfile, Env, Exec, Instruction, Label, Run, Stage
+from builder.dockerfile.plan import plan_layers
+from builder.dockerfile.shell import WIDTH, Comment, Var
+from builder.dockerfile.system import BASE, SYSTEM, system_stage, tools_stage
+from builder.errors import BadInput
+from builder.spec.embedded import ImageFile
+from builder.spec.fields import Arch
+from builder.spec.lock import Lock
+from builder.spec.model import Spec
+from builder.spec.platform import Base
+
+_LAYERS = (
+    "One stage per layer, from the one that changes least to the one that changes most. `layer seal`\n"
+    "adds bytecode and zeroes time stamps, so that the same wheels always give the same bytes."
+)
+
+
+def render(
+    spec: Spec,
+    locks: Sequence[Lock],
+    base: Base,
+    is_local: IsLocal,
+    *,
+    pinned_base: str | None = None,
+    system_digest: str | None = None,
+) -> Context:
+    """`is_local` says which files the build must be handed. The last two end up in image.json."""
+    context = Context({TOOL: files(__package__).joinpath("layer_tool.py").read_text(encoding="utf-8")})
+    arches = {
+        lock.target.arch: Stages(Layout(spec, lock), context, is_local)
+        for lock in sorted(locks, key=lambda each: each.target.arch)
+    }
+    plans = {arch: plan_layers(spec.image, each.lock) for arch, each in arches.items()}
+    order = sorted({(layer.position, layer.name) for plan in plans.values() for layer in plan})
+
+    def shared(stages: Mapping[Arch, Stage], note: str = "") -> list[Stage]:
+        return _merge(stages, list(arches), note)
+
+    stages = [system_stage(spec.image, base), tools_stage(spec.image, base)]
+    stages += shared({arch: each.uv() for arch, each in arches.items()})
+    stages += shared({arch: each.installer() for arch, each in arches.items()})
+    stages += shared({arch: each.skeleton() for arch, each in arches.items()}, _LAYERS)
+    late: list[Stage] = []  # A stage can refer only to those above it, and source builds need the others.
+    patched: dict[Arch, list[Copy]] = {arch: [] for arch in arches}
+    wheels: list[str] = []
+    for _, name in order:
+        layers = {arch: layer for arch, plan in plans.items() for layer in plan if layer.name == name}
+        built = any(package.source for layer in layers.values() for package in layer.packages)
+        (late if built else stages).extend(shared({a: arches[a].layer(each) for a, each in layers.items()}))
+        wheels += [] if built else [f"layer-{name}"]
+        for arch in (arch for arch, layer in layers.items() if arches[arch].patches(layer)):
+            patched[arch].append(Copy(f"{PATCHES}/", "/", stage=f"layer-{name}"))
+    sources = {arch: [p for p in each.lock.packages if p.source] for arch, each in arches.items()}
+    if late:
+        stages += shared({arch: arches[arch].build_requirements() for arch in arches if sources[arch]})
+        below = ["venv", *wheels, "build_requirements"]
+        for name in sorted({package.name for packages in sources.values() for package in packages}):
+            found = {arch: p for arch, packages in sources.items() for p in packages if p.name == name}
+            stages += shared({arch: arches[arch].source_build(p, below) for arch, p in found.items()})
+    stages += late
+    if any(patched.values()):
+        stages += shared({a: Stage("patched", "scratch", tuple(c)) for a, c in patched.items() if c})
+    descriptions = {
+        arch: ImageFile(
+            target=each.lock.target, lock=each.lock.checksum, base=pinned_base, system=system_digest
+        )
+        for arch, each in arches.items()
+    }
+    stages += shared({a: each.metadata(descriptions[a], bool(patched[a])) for a, each in arches.items()})
+    copied = ["venv", *(f"layer-{name}" for _, name in order), "metadata"]
+    stages += shared({arch: _image(each.layout, copied) for arch, each in arches.items()})
+    header = _header([each.lock for each in arches.values()], context)
+    context.texts["Dockerfile"] = str(Dockerfile(header, (Arg(BASE, base.reference),), tuple(stages)))
+    return context
+
+
+def _merge(stages: Mapping[Arch, Stage], arches: list[Arch], note: str) -> list[Stage]:
+    """One stage if every architecture has the same. Otherwise one each, and one that picks among them."""
+    first = next(iter(stages.values()))
+    if len(stages) == len(arches) and all(stage == first for stage in stages.values()):
+        return [replace(first, note=note or first.note)]
+    nothing = Stage(first.name, INSTALLER, (Run((SEAL,)),), note="This architecture has nothing here.")
+    each = [replace(stages.get(arch, nothing), name=f"{first.name}.{arch}") for arch in arches]
+    each[0] = replace(each[0], note=note or each[0].note)
+    return [*each, Stage(first.name, (f"{first.name}.", Var("TARGETARCH")))]
+
+
+def _image(layout: Layout, layers: list[str]) -> Stage:
+    image = layout.spec.image
+    groups = [
+        ("The host's driver comes first on the loader's path, wherever it is mounted.", layout.paths()),
+        ("For the NVIDIA container runtime.", layout.runtime()),
+        (
+            f"Mount a volume at {image.cache_mount} to keep compiled kernels between containers.",
+            layout.caches(),
+        ),
+        ("From [image.env].", image.env),
+    ]
+    instructions: list[Instruction] = [Copy("/out/", "/", stage=name, link=True) for name in layers]
+    names = [name for _, values in groups[:3] for name in values]
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise BadInput(f"{repeated[0]} cannot be a cache's variable, because the image sets it for itself")
+    for note, values in groups:
+        instructions += [Comment(note), Env(values)] if values else []
+    instructions += [
+        Comment("Schedulers skip the entrypoint, so nothing may depend on one."),
+        Exec("ENTRYPOINT", ()),
+        Exec("CMD", ("bash",)),
+        Label(layout.labels()),
+    ]
+    return Stage(
+        "image", SYSTEM, tuple(instructions), note="--link lets each layer outlive a change below it."
+    )
+
+
+def _header(locks: list[Lock], context: Context) -> str:
+    target = locks[0].target
+    platforms = ",".join(lock.target.platform for lock in locks)
+    variant = f" ({', '.join(target.variant)})" if target.variant else ""
+    mirrors = (
+        f"Behind a mirror, add --secret id={MIRRORS.id},src=FILE, where FILE exports PIP_INDEX_URL and "
+        f"UV_DEFAULT_INDEX. For a private certificate, add --secret id={CERTIFICATE.id},src=BUNDLE and "
+        f"export PIP_CERT and SSL_CERT_FILE as {CERTIFICATE.path}."
+    )
+    paragraphs = [
+        f"{target.stack} {target.release} on CUDA {target.cuda}{variant}. It builds without gpubake:",
+        f"    docker buildx build --platform {platforms} --tag {target.stack}:{target.family} .",
+        textwrap.fill(mirrors, WIDTH - 2, break_on_hyphens=False),
+    ]
+    if context.files:
+        listed = "".join(f"\n    {path}" for path in sorted(context.files))
+        paragraphs.append(f"No index serves these to the build. Copy them here first:{listed}")
+    return "\n\n".join(paragraphs)

@@ -1,0 +1,133 @@
+"""Shell scripts as values. Text is always quoted, so it can never become syntax."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from builder.errors import BadInput
+
+WIDTH = 100
+_INDENT = "    "
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# What a shell takes for syntax where it expects a program's name.
+_RESERVED = re.compile(
+    r"case|coproc|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while|.*=.*", re.S
+)
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise BadInput(f"{name!r} cannot be the name of a variable")
+    return name
+
+
+@dataclass(frozen=True)
+class Var:
+    """A variable's value, as one word."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        checked_name(self.name)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """All of a script's arguments."""
+
+
+Text = str | Var | tuple[str | Var, ...]
+"""A tuple's parts are joined."""
+Word = Text | Arguments
+
+
+@dataclass(frozen=True, init=False)
+class Command:
+    words: tuple[Word, ...]
+
+    def __init__(self, program: str, *arguments: Word) -> None:
+        object.__setattr__(self, "words", (program, *arguments))
+
+
+@dataclass(frozen=True)
+class Export:
+    name: str
+    value: Text
+
+
+@dataclass(frozen=True)
+class Include:
+    """Reads a file of shell settings, if it is there."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+Statement = Command | Export | Include | Comment
+
+
+def script(statements: Iterable[Statement]) -> str:
+    """POSIX shell that stops at the first error."""
+    return "".join(f"{line}\n" for line in ["set -eu", *map(_statement, statements)])
+
+
+def comment(text: str) -> str:
+    return "\n".join(f"# {line}".rstrip() for line in text.splitlines() or [""])
+
+
+def parts(text: Text) -> tuple[str | Var, ...]:
+    return text if isinstance(text, tuple) else (text,)
+
+
+def wrap(words: Iterable[str]) -> str:
+    """Words on lines of a readable width, joined by continuations."""
+    lines: list[str] = []
+    for word in words:
+        if not lines:
+            lines.append(word)
+        elif len(lines[-1]) + len(word) + len("  \\") <= WIDTH:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(_INDENT + word)
+    return " \\\n".join(lines)
+
+
+def _statement(statement: Statement) -> str:
+    match statement:
+        case Command(words):
+            return wrap(_phrases(words))
+        case Export(name, value):
+            return f"export {checked_name(name)}={_quote(value)}"
+        case Include(path):
+            return f"if [ -e {_quote(path)} ]; then . {_quote(path)}; fi"
+        case Comment(text):
+            return comment(text.replace("\0", ""))
+
+
+def _phrases(words: tuple[Word, ...]) -> Iterator[str]:
+    """Quoted words. A long option stays on one line with the word after it."""
+    program, *rest = map(_quote, words)
+    yield f"'{program}'" if program == words[0] and _RESERVED.fullmatch(program) else program
+    while rest:
+        paired = rest[0].startswith("--") and len(rest) > 1 and not rest[1].startswith("-")
+        yield " ".join(rest[: 1 + paired])
+        del rest[: 1 + paired]
+
+
+def _quote(word: Word) -> str:
+    if isinstance(word, Arguments):
+        return '"$@"'
+    quoted = []
+    for part in parts(word):
+        if isinstance(part, Var):
+            quoted.append(f'"${part.name}"')
+        elif "\0" in part:
+            raise BadInput(f"{part!r} has a NUL character, which no program can be given")
+        else:
+            quoted.append(shlex.quote(part))
+    return "".join(quoted) or "''"

@@ -1,0 +1,58 @@
+"""The stages that apt fills: the system image, and the tools that assemble layers on the build platform."""
+
+from collections.abc import Iterable
+
+from builder.dockerfile.model import Arg, CacheMount, Dockerfile, Instruction, Run, Secret, Stage
+from builder.dockerfile.shell import Command, Comment, Export, Var
+from builder.engine.mirror import APT_SECRETS
+from builder.spec.image import Image
+from builder.spec.platform import Base
+
+SYSTEM = "system"
+TOOLS = "tools"
+BASE = "BASE"
+PATCHER = "patchelf"
+
+_CACHE = "/var/cache/apt-mount"
+_APT = ("-o", f"Dir::Cache={_CACHE}", "-o", f"Dir::State::Lists={_CACHE}/lists")
+
+
+def system_packages(image: Image, base: Base) -> list[str]:
+    return sorted({*base.packages, *image.packages})
+
+
+def system_stage(image: Image, base: Base) -> Stage:
+    note = "The base plus Debian packages. gpubake builds this once, and then passes it in by digest."
+    return Stage(SYSTEM, Var(BASE), _install(system_packages(image, base), "TARGETARCH"), note=note)
+
+
+def tools_stage(image: Image, base: Base) -> Stage:
+    packages = sorted({*base.packages, *({PATCHER} & set(image.packages))})
+    note = (
+        "Wheels are unpacked on the build platform, so another architecture costs no emulation.\n"
+        "Bytecode does not depend on the CPU, only on this being the same Python."
+    )
+    return Stage(TOOLS, Var(BASE), _install(packages, "BUILDARCH"), native=True, note=note)
+
+
+def system_dockerfile(image: Image, base: Base) -> Dockerfile:
+    """The system image alone. Its base has no default, so that the text is the same behind any mirror."""
+    return Dockerfile("The system image.", (Arg(BASE),), (system_stage(image, base),))
+
+
+def _install(packages: Iterable[str], arch: str) -> tuple[Instruction, ...]:
+    if not (packages := list(packages)):
+        return ()
+    mounts = (
+        CacheMount(("gpubake-apt-", Var(arch)), _CACHE, locked=True),
+        *(Secret(name, target, public=True) for name, target in APT_SECRETS.items()),
+    )
+    statements = (
+        Export("DEBIAN_FRONTEND", "noninteractive"),
+        Comment("Not apt's usual folders, which Debian's images empty after every install."),
+        Command("mkdir", "-p", f"{_CACHE}/archives/partial", f"{_CACHE}/lists/partial"),
+        Command("apt-get", *_APT, "update", "--error-on=any"),
+        Command("apt-get", *_APT, "install", "--yes", "--no-install-recommends", "--", *packages),
+        Command("rm", "-rf", "/var/log/apt", "/var/log/dpkg.log", "/var/cache/ldconfig/aux-cache"),
+    )
+    return Arg(arch), Run(statements, mounts)
