@@ -83,8 +83,18 @@ def _misfit(package: Installed, build: Build, setting: Setting) -> Finding:
     if not certain:
         why += ". Another build can show the same version, so this is not certain"
     for rule, _ in setting.rules:
-        declared = rule.private_runtime and rule.private_runtime.package == package.name
-        if declared and certain and setting.inventory.kind == "paste" and _within(package, rule.pin):
+        runtime = rule.private_runtime
+        if not (runtime and runtime.package == package.name and _within(package, rule.pin)):
+            continue
+        if runtime.donor is None:
+            return Finding(
+                check="cudart",
+                severity="warning",
+                message=f"{shown(package)} carries a CUDA {build.major} runtime of its own",
+                packages=(package.name,),
+                why=f"{rule.reason} ({setting.cite(rule)})",
+            )
+        if certain and setting.inventory.kind == "paste":
             certain = False
             why += f". An image built under rule {rule.id} gives it a private runtime, which no list shows"
     verb = "is" if certain else "is probably"

@@ -57,7 +57,9 @@ def infer_target(inventory: Inventory, published: Published) -> Inferred:
 
     def wheels(package: Installed) -> list[IndexFile]:
         version = parsed(package.version)
-        if version is None or package.url or package.editable:
+        shipped = published.shipped(package, likely)
+        tells_nothing = shipped and shipped.filename.endswith("-any.whl")
+        if version is None or package.url or package.editable or tells_nothing:
             return []
         listed = published.listing(published.indexes(likely).names_for(package.name)[0], package.name, likely)
         return [file for file in listed if file.version == version]

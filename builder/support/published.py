@@ -16,8 +16,10 @@ from builder.index.indexes import Indexes, new_client
 from builder.index.listing import IndexFile, parse_filename
 from builder.inventory.builds import NO_CUDA, major_of, parsed, tagged_cuda
 from builder.inventory.collect_script import fingerprint, record_rows
+from builder.inventory.lock import from_lock
 from builder.inventory.model import Installed, Inventory
 from builder.spec.environment import tag_rank
+from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.target import Target
 
@@ -159,6 +161,15 @@ class Published:
         if (package.url or package.editable) and not known:
             described = replace(described, cuda=None)  # It was built elsewhere, for who knows which CUDA.
         return replace(described, presumed=package.presumed or doubt)
+
+
+def locked_packages(lock: Lock, published: Published) -> dict[str, Installed]:
+    """A lock's packages with their wheels' facts, which locking left in the cache."""
+    packages = dict(from_lock(lock).packages)
+    for name, package in packages.items():
+        if facts := published.client.store.get(package.sha256 or ""):
+            packages[name] = described_by(package, facts, published.spec)
+    return packages
 
 
 def described_by(package: Installed, facts: WheelFacts, spec: Spec) -> Installed:

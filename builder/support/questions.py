@@ -106,7 +106,7 @@ def open_questions(paste: Paste, setting: Setting, command: str) -> Iterator[Fin
         yield Finding(
             check="rules",
             severity="skipped",
-            message=f"no wheel was at hand, so requirements were not checked for {', '.join(unread[:4])}{more}",
+            message=f"no wheel is at hand to read the requirements of {', '.join(unread[:4])}{more}",
         )
     lead = anchor(setting.spec)
     if _is_whole(paste, setting):

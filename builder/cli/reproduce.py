@@ -1,0 +1,95 @@
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from builder.checks.report import printable, tally
+from builder.cli.diff import print_difference
+from builder.cli.options import current_project, json_option, print_json
+from builder.cli.report import print_findings
+from builder.findings import has_errors
+from builder.spec.select import Choice
+from builder.support.obtain import ALLOW_URLS
+from builder.workflows.lock import parse_date
+from builder.workflows.reproduce import Reproduced, ReproduceOptions, reproduce
+
+
+@click.command("reproduce")
+@click.argument("source", metavar="FILE|IMAGE")
+@click.option("--fix", is_flag=True, help="Make the smallest change that leaves it coherent.")
+@click.option("--no-build", is_flag=True, help="Stop at the Dockerfile.")
+@click.option("-o", "--output", metavar="DIR", type=click.Path(path_type=Path), help="The project to write.")
+@click.option("--as-of", metavar="DATE", help="The date of packages that are not listed.")
+@click.option("--arch", metavar="amd64|arm64", help="Their CPU architecture.")
+@click.option("--cuda", metavar="X.Y", help="Their CUDA version.")
+@click.option("--python", metavar="X.Y", help="Their Python version.")
+@click.option("--base", metavar="REF", help="The base image.")
+@click.option(
+    "--wheel",
+    "wheels",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="A private wheel of theirs, or a folder of them.",
+)
+@click.option(ALLOW_URLS, is_flag=True, help="Fetch the wheels and the image that the paste names.")
+@click.option("--offline", is_flag=True, help="Ask no index; use what is cached.")
+@json_option
+def command(source: str, no_build: bool, as_of: str | None, as_json: bool, **options: Any) -> None:
+    """Rebuild a paste, an image or a folder exactly as broken as it was."""
+    choice = Choice(**{name: options.pop(name) for name in ("arch", "cuda", "python", "base")})
+    asked = ReproduceOptions(
+        choice=choice, build=not no_build, as_of=parse_date(as_of) if as_of else None, **options
+    )
+    result = reproduce(current_project(), source, asked, click.get_binary_stream("stdin"))
+    if as_json:
+        print_json(_describe(result))
+    else:
+        _print(result)
+    sys.exit(has_errors(result.findings))
+
+
+def _describe(result: Reproduced) -> dict[str, Any]:
+    return {
+        "folder": str(result.folder),
+        "dockerfile": str(result.dockerfile),
+        "reference": result.reference,
+        "digest": result.digest,
+        "target": result.lock.target.model_dump(mode="json"),
+        "packages": [package.model_dump(mode="json") for package in result.lock.packages],
+        "guesses": list(result.guesses),
+        "missing": [{"name": each.name, "reason": each.reason} for each in result.missing],
+        "unread_lines": list(result.unread),
+        "difference": result.difference.to_json(),
+        "fix": result.repair and {"difference": result.repair.to_json(), "commands": list(result.commands)},
+        "findings": [finding.to_json() for finding in result.findings],
+    }
+
+
+def _print(result: Reproduced) -> None:
+    target, count = result.lock.target, len(result.lock.packages)
+    click.echo(f"target: {target.arch}, CUDA {target.cuda}, Python {target.python}; {count} packages")
+    if result.unread:
+        click.echo(f"lines not understood: {len(result.unread)}")
+    for guess in result.guesses:
+        click.echo(f"guess: {printable(guess)}")
+    for each in result.missing:
+        click.echo(printable(f"could not get {each.name}: {each.reason}"))
+    if result.repair and result.commands:
+        _heading("The smallest repair")
+        print_difference(result.repair)
+        _heading("For the customer to run")
+        click.echo("\n".join(f"  {line}" for line in result.commands))
+    elif result.repair:
+        click.echo("no change of packages is called for")
+    _heading(f"Asked for -> {'built' if result.reference else 'locked'}")
+    print_difference(result.difference)
+    click.echo()
+    print_findings(result.findings)
+    click.echo(f"{tally(result.findings)}\nproject: {result.folder}")
+    click.echo(f"image: {result.reference}" if result.reference else f"Dockerfile: {result.dockerfile}")
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n== {text} ==", bold=True)

@@ -1,0 +1,139 @@
+"""Writing a project whose stack is a copy of somebody's environment."""
+
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from builder.errors import BadInput
+from builder.files import read_text, write_atomic
+from builder.inventory.builds import driver_floor
+from builder.spec.model import FORMAT, Spec
+from builder.spec.platform import Base
+from builder.spec.project import Project
+from builder.spec.rules import ACTIONS
+from builder.spec.select import NO_GPU, Choice
+from builder.spec.target import Target
+from builder.support.obtain import Pick
+
+FOUND = "found"
+"""The name of the generated file, and of the base and the index that it declares."""
+WHEELS = "wheels"
+
+_HEADER = """\
+# Written by `gpubake reproduce`: an environment as it was found, faults included.
+# The rules in the other files judge it, and change nothing in it.
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy:
+    target: Target
+    base: Base
+    picks: Mapping[str, Pick]
+    left_out: Collection[str]
+    """Packages that could not be had, or are known to be absent. Nothing may bring them in."""
+    complete: bool
+    as_of: datetime | None
+    patched: Collection[str]
+    """The packages that have a private runtime. No other gets one, since that would be a repair."""
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(
+            arch=self.target.arch, gpu=self.target.gpu or NO_GPU, without_rules=self.target.without_rules
+        )
+
+
+def claim(folder: Path, spec: Spec) -> None:
+    """Only a new folder, an empty one or an earlier reproduction is written to."""
+    if spec.stack.as_found:
+        raise BadInput("this project is itself a reproduction", ways_out=["run it from the original project"])
+    ours = (folder / "constraints" / f"{FOUND}.toml").is_file()
+    if folder.exists() and not ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} holds other files", ways_out=["name a new folder with --output"])
+
+
+def write_project(folder: Path, spec: Spec, copy: Copy) -> Project:
+    constraints = folder / "constraints"
+    local = {name: pick.path for name, pick in copy.picks.items() if pick.path}
+    texts = {f"{FOUND}.toml": _HEADER + tomlkit.dumps(_found(spec, copy, sorted(local)))}
+    for path in sorted(spec.folder.glob("[!.]*.toml")):
+        document = _without_repairs(tomlkit.parse(read_text(path)), copy)
+        document.pop("stack", None)
+        _point_indexes(document, spec, local)
+        texts[path.name] = tomlkit.dumps(document)
+    texts[f"releases/{copy.target.release}.toml"] = _release(spec, copy)
+    for name, text in texts.items():
+        write_atomic(constraints / name, text)
+    # What an earlier run generated for another target or set would be taken for this one's.
+    for path in [*constraints.glob("releases/*.toml"), *constraints.glob("locks/*.toml")]:
+        if path.relative_to(constraints).as_posix() not in texts:
+            path.unlink()
+    for path in local.values():
+        (folder / WHEELS).mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / WHEELS / path.name)
+    return Project(folder)
+
+
+def _found(spec: Spec, copy: Copy, local: list[str]) -> dict[str, Any]:
+    target, picks = copy.target, sorted(copy.picks.items())
+    as_found: dict[str, Any] = {"complete": copy.complete}
+    as_found |= {"as-of": copy.as_of} if copy.as_of and not copy.complete else {}
+    as_found["hashes"] = {name: pick.sha256 for name, pick in picks if pick.sha256}
+    requires = tomlkit.item([f"{name}=={pick.version}" for name, pick in picks]).multiline(True)
+    stack = {"name": spec.stack.name, "release": target.release, "cuda": target.cuda, "base": FOUND}
+    tables: dict[str, Any] = {
+        "format": FORMAT,
+        "stack": stack | {"requires": requires, "as-found": as_found},
+        "bases": {FOUND: copy.base.model_dump(mode="json", by_alias=True, exclude_defaults=True)},
+    }
+    if target.cuda not in spec.cuda:
+        tables["cuda"] = {target.cuda: {"driver": driver_floor(target.cuda, spec) or 0}}
+    if local:
+        tables["indexes"] = {FOUND: {"url": WHEELS, "packages": local}}
+    if copy.left_out and not copy.complete:
+        drop = tomlkit.array().multiline(True)
+        for name in sorted(copy.left_out):
+            drop.append(tomlkit.inline_table().add("dependency", name))
+        reason = "what the environment has under these names cannot be had, or is not installed"
+        tables["rules"] = [{"id": "left-out", "reason": reason, "optional": True, "drop": drop}]
+    return tables
+
+
+def _release(spec: Spec, copy: Copy) -> str:
+    target = copy.target
+    path = spec.folder / "releases" / f"{target.release}.toml"
+    document = _without_repairs(tomlkit.parse(read_text(path) if path.is_file() else ""), copy)
+    entry = tomlkit.inline_table()
+    entry.update({"cuda": target.cuda, "arch": target.arch} | ({"gpu": target.gpu} if target.gpu else {}))
+    document.update(format=FORMAT, cuda=[target.cuda], matrix=tomlkit.array(f"[{entry.as_string()}]"))
+    return tomlkit.dumps(document)
+
+
+def _without_repairs(document: tomlkit.TOMLDocument, copy: Copy) -> tomlkit.TOMLDocument:
+    rules: Any = document.get("rules", [])
+    for number, rule in reversed(list(enumerate(rules))):
+        runtime = rule.get("private-runtime", {})
+        if "donor" in runtime and runtime["package"] not in copy.patched:
+            del rule["private-runtime"]
+            if not any(action in rule for action in ACTIONS):
+                del rules[number]
+    return document
+
+
+def _point_indexes(document: tomlkit.TOMLDocument, spec: Spec, local: Collection[str]) -> None:
+    """A folder keeps meaning the same folder, and a wheel that lies in the project has no other source."""
+    indexes: Any = document.get("indexes", {})
+    for name in list(indexes):
+        declared = spec.indexes[name]
+        if "://" not in declared.url:
+            indexes[name]["url"] = str((spec.folder.parent / declared.url).resolve())
+        if not (packages := [package for package in declared.packages if package not in local]):
+            del indexes[name]
+        elif len(packages) < len(declared.packages):
+            indexes[name]["packages"] = packages

@@ -1,0 +1,196 @@
+"""The smallest change that makes an environment coherent."""
+
+import logging
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from builder.checks.rules import judge
+from builder.checks.rules_scope import Setting
+from builder.errors import NoSolution
+from builder.findings import Finding
+from builder.inventory.builds import among, anchor, build_of, parsed, pinned, stem, twins
+from builder.inventory.collect_script import public_url
+from builder.inventory.model import Installed, Inventory
+from builder.resolve.request import Request
+from builder.resolve.solve import solve
+from builder.spec.fields import name_of
+from builder.spec.lock import Lock, LockedPackage
+from builder.spec.model import Spec
+from builder.spec.rules import Drop, Rule, Winner
+from builder.spec.stack import MAIN_INDEX
+from builder.spec.target import Target
+from builder.support.obtain import Obtained, Pick
+from builder.support.published import Published, locked_packages
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Repair:
+    inventory: Inventory
+    """The environment afterwards."""
+    picks: Mapping[str, Pick]
+    commands: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Repairer:
+    """The resolver finds a coherent set near the broken one. Then each needless change is undone."""
+
+    broken: Inventory
+    found: Lock
+    obtained: Obtained
+    published: Published
+
+    @property
+    def spec(self) -> Spec:
+        return self.published.spec
+
+    @property
+    def target(self) -> Target:
+        return self.found.target
+
+    def repair(self) -> Repair:
+        faults = [finding for finding in judge(self.broken, self.spec) if finding.severity == "error"]
+        blamed = {name for finding in faults for name in finding.packages}
+        kept = {package.name: self._pick(package) for package in self.found.packages}
+        if not faults:
+            return Repair(self.broken, kept, ())
+        log.info("Looking for the smallest repair")
+        lock = self._solve(blamed)
+        before = self.broken.packages
+        solved = locked_packages(lock, self.published)
+        untouchable = {name: before[name] for name in self._out_of_reach(blamed) & before.keys()}
+        unchanged = {n: before[n] for n, p in solved.items() if n in before and before[n].sha256 == p.sha256}
+        after = self._minimal({**solved, **unchanged, **untouchable})
+        new = {p.name: p for p in lock.packages if p.name in after and after[p.name] != before.get(p.name)}
+        picks = {name: pick for name, pick in kept.items() if name in after}
+        picks |= {name: self._pick(package) for name, package in new.items()}
+        repaired = replace(self.broken, packages=dict(sorted(after.items())))
+        return Repair(repaired, picks, tuple(self._commands(repaired, new, faults)))
+
+    def _pick(self, package: LockedPackage) -> Pick:
+        sha256, known = None if package.source else package.sha256, self.obtained.picks.get(package.name)
+        return known if known and known.sha256 == sha256 else Pick(package.name, package.version, sha256)
+
+    def _out_of_reach(self, blamed: set[str]) -> set[str]:
+        """What could not be had stays as it is, unless it is at fault and an index may have a better one."""
+        packages = self.broken.packages
+        replaceable = {name for name in blamed & packages.keys() if self.spec.component_of(name)}
+        return (self.obtained.left_out | self.broken.absent - blamed) - replaceable
+
+    def _solve(self, blamed: set[str]) -> Lock:
+        spec, packages = self.spec, self.broken.packages
+        prefer = {name: str(version) for name, each in packages.items() if (version := parsed(each.version))}
+        for name, group in spec.groups.items():
+            chosen = [prefer[each] for each in map(name_of, spec.variants[group]) if each in prefer]
+            prefer |= {name: chosen[0]} if chosen and name not in prefer else {}
+        own = [p for p in self.obtained.picks.values() if p.path and p.sha256 and p.name not in blamed]
+        request = Request(
+            prefer=prefer,
+            prefer_hashes=frozenset(each.sha256 for each in packages.values() if each.sha256),
+            wheels={pick.path: pick.sha256 for pick in own if pick.path and pick.sha256},
+            first=tuple(filter(None, [spec.stack.name, anchor(spec)])),
+        )
+        features = Setting(self.broken, spec, None).features
+        target = self.target.model_copy(update={"features": features, "base_toolkit": True})
+        indexes = self.published.indexes(target)
+        roots = sorted(set(self._roots(blamed)))
+        stack = packages.get(spec.stack.name)
+        if stack and stack.name in roots:
+            try:
+                return solve(self._lenient([*roots, pinned(stack)], blamed), target, indexes, request)
+            except NoSolution:
+                log.info("No repair keeps %s, so other versions of it are tried", pinned(stack))
+        return solve(self._lenient(roots, blamed), target, indexes, request)
+
+    def _roots(self, blamed: set[str]) -> Iterator[str]:
+        """Everything stays, at any version, except what exists only for another CUDA or is forbidden."""
+        spec, out_of_reach = self.spec, self._out_of_reach(blamed)
+        forbidden = {each for rule in spec.rules_for(self.target) for each in rule.forbid}
+        for name, package in self.broken.packages.items():
+            build = build_of(package, self.broken, spec)
+            misfit = build is not None and build.major != self.target.cuda_major
+            spare = misfit and (among(name, spec.support.libraries) or twins(name, self.broken))
+            if name not in out_of_reach and name not in forbidden and not spare:
+                yield spec.groups.get(name, name) if misfit else name
+
+    def _lenient(self, roots: list[str], blamed: set[str]) -> Spec:
+        """The spec without what only shapes gpubake's own images."""
+        spec = self.spec
+        rules = [rule for rule in spec.rules if rule.id not in spec.support.advisory]
+        patched = {runtime.rule for runtime in self.found.private_runtimes}
+        rules += [rule for rule in spec.rules if rule.id in patched and rule not in rules]
+        drops = tuple(Drop(dependency=name) for name in sorted(self._out_of_reach(blamed)))
+        added = [Rule(id="left-out", reason="it cannot be had", drop=drops)] if drops else []
+        added += [
+            Rule(id=f"keep-{name}", reason="it is there", winner=Winner(package=name, paths=("*",)))
+            for name in self.broken.packages
+        ]
+        needed = {name for part in spec.components.values() if part.needs_cuda for name in part.packages}
+        releases = {
+            number: each.model_copy(
+                update={"versions": tuple(v for v in each.versions if name_of(v) in needed)}
+            )
+            for number, each in spec.releases.items()
+        }
+        return replace(
+            spec,
+            stack=spec.stack.model_copy(update={"requires": tuple(roots)}),
+            cuda={self.target.cuda: spec.cuda[spec.stack.cuda], **spec.cuda},
+            releases=releases,
+            rules=(*rules, *added),
+            places={**spec.places, **{("rules", rule.id): spec.places["stack",] for rule in added}},
+        )
+
+    def _minimal(self, after: dict[str, Installed]) -> dict[str, Installed]:
+        before = self.broken.packages
+
+        def faults(packages: Mapping[str, Installed], severity: str = "") -> set[tuple[str, ...]]:
+            found = judge(replace(self.broken, packages=packages, complete=True), self.spec)
+            # Libraries that are left over from another CUDA do no harm, and are safest left alone.
+            found = [each for each in found if (each.check, each.severity) != ("cudart", "warning")]
+            return {(f.severity, f.check, *f.packages) for f in found if severity in ("", f.severity)}
+
+        allowed = faults(after) | faults(before, "warning")
+        undone = True
+        while undone:
+            undone = False
+            for name in sorted(n for n in {*before, *after} if before.get(n) != after.get(n)):
+                trial = {n: p for n, p in after.items() if n != name}
+                trial |= {name: before[name]} if name in before else {}
+                # A twin that took another's place is no change of its own.
+                replaces = name not in before and any(
+                    stem(n) == stem(name) for n in before.keys() - after.keys()
+                )
+                if not replaces and faults(trial) <= allowed:
+                    after, undone = trial, True
+        return after
+
+    def _commands(
+        self, after: Inventory, new: Mapping[str, LockedPackage], faults: list[Finding]
+    ) -> Iterator[str]:
+        removed = sorted(self.broken.packages.keys() - after.packages.keys())
+        # An uninstall deletes every path that the package lists, whoever else owns it.
+        sharing = [{clash.winner, *clash.losers} for clash in self.found.clashes]
+        sharing += [{name, *(twin.name for twin in twins(name, after))} for name in removed
+                    if stem(name) in self.spec.support.shared_files]  # fmt: skip
+        harmed = {name for owners in sharing if owners & {*removed} for name in owners}
+        harmed |= {name for finding in faults if finding.check == "files" for name in finding.packages[1:]}
+        locked = {package.name: package for package in self.found.packages} | dict(new)
+        by_index: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(new.keys() | (harmed & after.packages.keys())):
+            by_index[locked[name].index if name in locked else MAIN_INDEX].append(
+                pinned(after.packages[name])
+            )
+        steps = [["uninstall", "-y", *removed]] if removed else []
+        for index, pins in by_index.items():
+            declared = self.spec.indexes.get(index)
+            url = declared.url.replace("{cuda}", self.target.cuda_tag) if declared else ""
+            source = ["--index-url", public_url(url)] if "://" in url else []
+            steps.append(["install", "--force-reinstall", "--no-deps", *source, *pins])
+        lines = [shlex.join(["python", "-m", "pip", *step]) for step in steps]
+        # As one command, so that nobody stops between the uninstall and what puts the shared files back.
+        yield from [" && ".join(lines)] if harmed & after.packages.keys() else lines

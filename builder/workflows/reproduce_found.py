@@ -1,0 +1,112 @@
+"""What is known of an environment that is to be reproduced, and on what it will be rebuilt."""
+
+from dataclasses import dataclass, replace
+
+from packaging.version import Version
+
+from builder.errors import BadInput
+from builder.inventory.collect_script import fingerprint, record_rows, shareable
+from builder.inventory.lock import from_lock
+from builder.inventory.paste.model import Paste
+from builder.inventory.subject import Subject
+from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
+from builder.spec.model import Spec
+from builder.spec.platform import Base
+from builder.spec.select import NO_GPU, Choice, _python, parse_cuda, select_base
+from builder.spec.target import Target, parse_arch
+from builder.support.infer import infer_target, nearest_base, with_cuda
+from builder.support.published import Published
+
+
+@dataclass(frozen=True)
+class Footing:
+    target: Target
+    base: Base
+    guesses: tuple[str, ...]
+
+
+def read_subject(subject: Subject) -> Paste:
+    """What the embedded lock installed is known by the lock's hash; anything else, by its files'."""
+    lock = subject.untouched_lock()
+    inventory = from_lock(lock, subject.name) if lock else subject.inventory
+    packages, fingerprints = dict(inventory.packages), {}
+    locked = from_lock(inventory.lock).packages if inventory.lock else {}
+    for name, distribution in {} if lock else subject.distributions.items():
+        # gpubake's own install leaves no INSTALLER file.
+        if name in locked and locked[name].version == distribution.version and not distribution.installer:
+            packages[name] = replace(
+                packages[name], sha256=locked[name].sha256, filename=locked[name].filename
+            )
+        elif rows := record_rows(subject.tree.text(f"{distribution.location}/RECORD") or ""):
+            fingerprints[name] = fingerprint(rows)
+    base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
+    env = {name: shareable(name, value) for name, value in subject.env.items()}
+    return Paste(
+        inventory=replace(inventory, packages=packages, base=base or None, env=env), fingerprints=fingerprints
+    )
+
+
+def find_footing(paste: Paste, choice: Choice, published: Published) -> Footing:
+    """What the user states comes first, then what the environment shows, then a guess that is listed."""
+    spec, inventory = published.spec, paste.inventory
+    stated = {
+        "arch": parse_arch(choice.arch) if choice.arch else inventory.arch,
+        "python": _python(choice.python) if choice.python else inventory.python,
+    }
+    inventory = replace(inventory, **stated)  # type: ignore[arg-type]
+    typed = _typed_base(spec, choice, infer_target(inventory, published).target) if choice.base else None
+    if typed and choice.python and typed.python != inventory.python:
+        raise BadInput(f"{typed.reference} has Python {typed.python}, and --python says {inventory.python}")
+    inferred = infer_target(replace(inventory, python=typed.python) if typed else inventory, published)
+    if choice.cuda:
+        inferred = replace(
+            inferred, target=inferred.target.model_copy(update={"cuda": parse_cuda(spec, choice.cuda)})
+        )
+    else:
+        described = inventory if inventory.cuda else published.with_facts(inventory, inferred.target)
+        inferred = with_cuda(inferred, described, spec)
+    base = typed or nearest_base(inventory, inferred.target, spec)
+    if base.cuda not in (None, inferred.target.cuda):
+        raise BadInput(
+            f"{base.reference} brings CUDA {base.cuda}, and the environment has {inferred.target.cuda}"
+        )
+    guesses = [*paste.guesses, *inferred.guesses]
+    name, _, digest = (inventory.base or "").partition("@")
+    if not typed and inventory.lock and digest and select_base(spec, Choice(base=name)) == base:
+        base = base.model_copy(update={"reference": f"{base.reference}@{digest}"})
+    elif not typed:
+        theirs = f"theirs is {inventory.base}" if inventory.base else "theirs is not shown"
+        guesses.append(f"the base is {base.reference}: {theirs}; --base takes another")
+    if inventory.python not in (None, base.python):
+        guesses.append(f"Python is {base.python}, which the base has; theirs is {inventory.python}")
+    target = inferred.target.model_copy(
+        update={
+            "python": base.python,
+            "glibc": base.glibc,
+            "base_toolkit": base.cuda is not None,
+            "gpu": _gpu(paste, inferred.target, spec),
+            "without_rules": inventory.lock.target.without_rules if inventory.lock else (),
+        }
+    )
+    return Footing(target, base, tuple(guesses))
+
+
+def _typed_base(spec: Spec, choice: Choice, target: Target) -> Base:
+    if declared := select_base(spec, Choice(base=choice.base)):
+        return declared
+    from builder.engine.base import probe_base  # Only an undeclared base needs an engine this early.
+    from builder.engine.connect import connect
+
+    engine = connect()
+    engine.require_emulation(target.arch)
+    return probe_base(engine, choice.base or "", target.arch)
+
+
+def _gpu(paste: Paste, target: Target, spec: Spec) -> str | None:
+    """Their GPU, if a target can have it. A private runtime shows which GPU the image was built for."""
+    runtimes = [r for r in spec.rules if r.private_runtime and r.private_runtime.package in paste.patched]
+    name = next((gpu for rule in runtimes for gpu in rule.when.gpu), paste.inventory.gpu)
+    gpu = spec.gpus.get(name or NO_GPU)
+    return (
+        name if gpu and target.arch in gpu.arch and Version(target.cuda) >= Version(gpu.first_cuda) else None
+    )
