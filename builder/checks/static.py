@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from builder.binary.cuda import cuda_major
+from builder.binary.cuda import cuda_major, is_renamed
 from builder.checks.caches import check_caches
 from builder.checks.case import Case
 from builder.checks.cudart import check_cudart
@@ -20,6 +20,7 @@ from builder.checks.symbols import check_symbols
 from builder.findings import Finding
 from builder.inventory.builds import NO_CUDA
 from builder.inventory.model import Inventory
+from builder.inventory.subject import cuda_of
 
 STATIC = (
     "cudart",
@@ -52,7 +53,7 @@ def run_static(case: Case, only: Collection[str]) -> list[Finding]:
     }
     findings = [finding for name, run in checks.items() if name in only for finding in run()]
     if {"rules", "cudart", "linkage"}.intersection(only):
-        listed = judge(_with_cpu_builds(case), case.spec, case.aim.target)
+        listed = judge(_for_rules(linking), case.spec, case.aim.target)
         findings = merge(findings, [finding for finding in listed if finding.check in only], take_fix=True)
     return findings
 
@@ -75,16 +76,23 @@ def merge(findings: list[Finding], further: Iterable[Finding], *, take_fix: bool
     return merged
 
 
-def _with_cpu_builds(case: Case) -> Inventory:
-    """The inventory, in which a package that must have CUDA and has no trace of it says so."""
+def _for_rules(linking: Linking) -> Inventory:
+    """The inventory with each package's CUDA as its files show it, once the harmless ones are set aside."""
+    case = linking.case
     inventory = case.subject.inventory
     packages = dict(inventory.packages)
-    for name in (name for part in case.spec.components.values() if part.needs_cuda for name in part.packages):
-        files = case.subject.native.get(name, {}).values()
-        needed = [library for elf in files for library in elf.needed]
-        uses_gpu = any(elf.gpu_code for elf in files) or any(
-            cuda_major(n) or case.is_driver(n) for n in needed
+    must_have_cuda = {
+        name for part in case.spec.components.values() if part.needs_cuda for name in part.packages
+    }
+    for name, files in case.subject.native.items():
+        needed = [library for elf in files.values() for library in elf.needed]
+        uses_gpu = any(elf.gpu_code for elf in files.values()) or any(
+            cuda_major(library) or case.is_driver(library) for library in needed
         )
-        if files and not uses_gpu:
-            packages[name] = replace(packages[name], cuda=NO_CUDA)
+        cuda = cuda_of({path: elf for path, elf in files.items() if not linking.roots.get(path)})
+        if name in must_have_cuda and not uses_gpu:
+            cuda = NO_CUDA
+        elif any(each.startswith("libcudart") and is_renamed(each) for each in needed):
+            cuda = case.major  # It brings its own runtime, which is for `cudart` to judge.
+        packages[name] = replace(packages[name], cuda=cuda)
     return replace(inventory, packages=packages)

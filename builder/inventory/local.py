@@ -7,12 +7,12 @@ from typing import Any
 from docker.errors import NotFound
 
 from builder.engine.engine import LABEL, Engine
-from builder.inventory.image import Image, settings
+from builder.inventory.image import SMALL_LAYER_BYTES, Image, settings
 from builder.inventory.layer import Layer, scan_layer
 from builder.inventory.layout import StreamedStore, find_image
 from builder.inventory.stream import CHUNK, Stream, members
 from builder.inventory.tree import MAX_KEPT_BYTES
-from builder.spec.embedded import FOLDER, LOCK_PATH
+from builder.spec.embedded import LABEL_LOCK, LOCK_PATH
 
 
 class LocalImage(Image):
@@ -44,7 +44,7 @@ class LocalImage(Image):
             top = next(
                 (step for step in self._engine.client.images.get(self._id).history() if step["Size"]), None
             )
-            if not top or FOLDER not in top["CreatedBy"]:
+            if LABEL_LOCK not in self.labels or not top or not _is_ours(top):
                 return None
             with self._container() as container, contextlib.suppress(NotFound):
                 chunks, _ = api.get_archive(container, LOCK_PATH)
@@ -66,6 +66,13 @@ class LocalImage(Image):
             yield container
         finally:
             api.remove_container(container, v=True, force=True)
+
+
+def _is_ours(step: dict[str, Any]) -> bool:
+    """An engine does not list a layer's files. Only gpubake's own builds copy /out at time zero."""
+    return bool(
+        "COPY /out/ /" in step["CreatedBy"] and step["Created"] == 0 and step["Size"] <= SMALL_LAYER_BYTES
+    )
 
 
 def _first_text(stream: Stream) -> str | None:

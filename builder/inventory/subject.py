@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from builder.binary.cuda import cuda_major, is_renamed
+from builder.binary.cuda import cuda_major
 from builder.binary.elf import Elf
 from builder.binary.fatbin import in_order
 from builder.engine.reference import ENROOT_SCHEME, Reference
@@ -202,17 +202,12 @@ class Subject:
         return found[1] if found else None
 
     def _installed(self, distribution: Distribution) -> Installed:
-        files = self.native.get(distribution.name, {})
-        own = {posixpath.basename(path) for path in files}
-        names = [name for elf in files.values() for name in elf.needed if name not in own or is_renamed(name)]
-        majors = {cuda_major(name) for name in (*names, *(n for n in own if n.startswith("libcudart")))}
-        majors.discard(None)
         url, editable = distribution.origin
         return Installed(
             name=distribution.name,
             version=distribution.version,
             requires=distribution.requires,
-            cuda=majors.pop() if len(majors) == 1 else None,
+            cuda=cuda_of(self.native.get(distribution.name, {})),
             url=url,
             editable=editable,
             location=distribution.location,
@@ -235,6 +230,14 @@ class Subject:
     def _glibc(self) -> str | None:
         found = re.match(r"\d+\.\d+", self.debian.get("libc6", ""))
         return found[0] if found else None
+
+
+def cuda_of(files: Mapping[str, Elf]) -> int | None:
+    """The one CUDA major that a package's files need from others, or whose runtime they hold."""
+    own = {posixpath.basename(path) for path in files}
+    needed = {name for elf in files.values() for name in elf.needed} - own
+    majors = set(map(cuda_major, needed | {name for name in own if name.startswith("libcudart")})) - {None}
+    return majors.pop() if len(majors) == 1 else None
 
 
 def is_subject_path(path: Path) -> bool:

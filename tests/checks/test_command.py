@@ -1,0 +1,148 @@
+"""`gpubake check` itself: its options, its output, waivers and kept results."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from builder.spec.checks import CHECKS
+from builder.spec.project import packaged_constraints
+from tests.support.cli import gpubake
+from tests.support.subjects import (
+    ARCH,
+    image,
+    own_results,  # noqa: F401
+    package,
+    problems,
+    report,
+    runtime,
+    write_folder,
+)
+from tests.support.wheels import shared_library
+
+
+@pytest.fixture
+def files():
+    return runtime(13) | package(
+        "engine", "1.0", {"engine/<b>\x1b[31m.so": shared_library(None, ("libcudart.so.12",))}
+    )
+
+
+@pytest.fixture
+def broken(tmp_path, files):
+    return image(tmp_path, files)
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copytree(
+        packaged_constraints(), tmp_path / "project/constraints", ignore=shutil.ignore_patterns("locks")
+    )
+    return tmp_path / "project"
+
+
+def add_waiver(project, keys, expires="2999-01-01"):
+    with (project / "constraints/checks.toml").open("a") as file:
+        file.write(
+            f'\n[[checks.waivers]]\ncheck = "linkage"\nreason = "unused"\nexpires = {expires}\n{keys}\n'
+        )
+
+
+def test_the_terminal_shows_findings_a_table_and_the_inferred_target(broken):
+    result = gpubake("check", broken, "--static")
+    assert result.exit_code == 1
+    assert result.stdout.startswith("error [linkage] engine 1.0 needs libcudart.so.12")
+    assert "engine/<b>\\x1b[31m.so" in result.stdout
+    assert "  linkage   error    1 error\n" in result.stdout
+    assert f"target: {ARCH} / CUDA 13.0 / Python 3.11, inferred from its contents" in result.stdout
+
+
+def test_what_needs_a_container_is_skipped_in_a_folder(tmp_path):
+    result = gpubake("check", write_folder(tmp_path / "x", runtime(13)), "--json", "--gpus")
+    checks = json.loads(result.stdout)["checks"]
+    assert (result.exit_code, tuple(checks)) == (0, CHECKS)
+    skipped = [name for name, outcome in checks.items() if outcome == "skipped"]
+    assert skipped == ["lock", "imports", "jit", "caches", "user", "driver"]
+
+
+def test_junit_and_markdown(tmp_path, broken):
+    result = gpubake("check", broken, "--static", "--junit", tmp_path / "out/a.xml", "--markdown", "-")
+    suite = ElementTree.parse(tmp_path / "out/a.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["13", "1", "5"]
+    assert "libcudart.so.12" in suite.find("testcase[@name='linkage']/failure").get("message")
+    assert "| linkage | error |" in result.stdout
+    assert r"engine/\<b\>" in result.stdout
+
+
+def test_only_narrows_the_checks(broken):
+    assert report(broken, "--only", "Files, cudart")["checks"] == {"cudart": "passed", "files": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--only", "linkge"], "did you mean linkage?"),
+        (["--gpu", "gb30"], "did you mean gb300?"),
+        (["--driver", "new"], "not a driver version"),
+        (["--cuda", "9"], "unknown CUDA version"),
+        (["--json", "--junit", "-"], "only one of"),
+    ],
+)
+def test_bad_options_exit_2(broken, options, message):
+    result = gpubake("check", broken, "--static", *options)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "waived"),
+    [
+        ('package = "Engine"', True),
+        ('files = "engine/*"', True),
+        ('message = "libcudart.so.12"', True),
+        ('package = "other"', False),
+        ('package = "engine"\nfiles = "other/*"', False),
+        ('package = "engine"\nwhen = { cuda = "12.9" }', False),
+    ],
+)
+def test_a_waiver_turns_its_finding_into_a_note(broken, project, keys, waived):
+    add_waiver(project, keys)
+    [finding] = report(broken, "--only", "linkage", project=project)["findings"]
+    assert finding["severity"] == ("note" if waived else "error")
+    assert finding["message"].endswith("(error waived until 2999-01-01: unused)") == waived
+
+
+def test_a_waiver_expires(broken, project):
+    add_waiver(project, 'package = "engine"', expires="2001-01-01")
+    assert "its waiver expired on 2001-01-01" in problems(broken, "linkage", project=project)[0]["message"]
+
+
+def test_a_waiver_for_a_whole_check_is_refused(broken, project):
+    add_waiver(project, "")
+    result = gpubake("-C", project, "check", broken)
+    assert (result.exit_code, "constraints/checks.toml:" in result.stderr) == (2, True)
+
+
+def test_a_result_is_kept_until_the_question_or_the_constraints_change(tmp_path, broken, project):
+    def run(*options):
+        result = gpubake("-C", project, "check", broken, "--static", *options)
+        assert result.exit_code == 1
+        return "Reading the files" not in result.stderr, result
+
+    first, second = run(), run()
+    assert (first[0], second[0]) == (False, True)
+    assert second[1].stdout == first[1].stdout[:-1] + " (kept from an earlier run)\n"
+    assert not run("--fresh")[0]
+    assert not run("--driver", "580")[0]
+    add_waiver(project, 'package = "other"')
+    assert not run()[0]
+    for path in (tmp_path / "kept/checks").glob("*/*"):
+        path.write_text(path.read_text().replace('"error"', '"note"'))
+    assert "is damaged; checking again" in run()[1].stderr
+    assert run()[0]
+
+
+def test_nothing_is_kept_for_a_folder(tmp_path):
+    folder = write_folder(tmp_path / "x", runtime(13))
+    assert report(folder)["ok"]
+    assert not report(write_folder(folder, runtime(12)))["ok"]
