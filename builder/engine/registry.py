@@ -3,15 +3,19 @@
 import hashlib
 import io
 import json
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import urlencode, urljoin
 
 import requests
 
 from builder.engine.reference import Reference
-from builder.engine.registry_manifest import MANIFEST_TYPES, Descriptor, Manifest, digest_of
+from builder.engine.registry_manifest import MANIFEST_TYPES, Descriptor, Manifest, blob_path, digest_of
 from builder.engine.registry_transport import ATTEMPTS, Body, Denied, Transport, Unreachable
 from builder.errors import BadInput, NetworkError
 
@@ -19,6 +23,7 @@ __all__ = ["Denied", "NotFound", "Registry", "RemoteImage", "Unreachable"]
 
 MAX_DOCUMENT_BYTES = 64 * 2**20
 _CHUNK = 2**20
+_UPLOADS = 4
 
 
 class NotFound(BadInput):
@@ -158,6 +163,31 @@ class Registry:
         path, kind = f"manifests/{reference.tag or manifest.digest}", {"Content-Type": manifest.media_type}
         return "OCI-Subject" in self._write("PUT", reference, path, kind, manifest.raw).headers
 
+    def put_layout(self, repository: Reference, layout: Path, digest: str) -> None:
+        """Pushes one image of an OCI layout, by digest, a few layers at a time."""
+        manifest = Manifest.parse(blob_path(layout, digest).read_bytes(), str(layout))
+        stop = threading.Event()
+
+        def upload(blob: Descriptor) -> None:
+            def chunks() -> Iterator[bytes]:
+                with blob_path(layout, blob.digest).open("rb") as file:
+                    while chunk := file.read(_CHUNK):
+                        if stop.is_set():
+                            raise CancelledError
+                        yield chunk
+
+            self._upload(repository, blob, lambda: _Sized(chunks, blob.size))
+
+        blobs = {blob.digest: blob for blob in (manifest.content.config, *manifest.layers) if blob}
+        pool = ThreadPoolExecutor(_UPLOADS)
+        try:
+            for done in as_completed(pool.submit(upload, blob) for blob in blobs.values()):
+                done.result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+        self.put_manifest(repository.at(digest), manifest)
+
     def copy(self, source: Reference, repository: Reference) -> Manifest:
         """Copies an image or a whole index, by digest and byte for byte. No tag is set."""
         manifest = self.manifest(source)
@@ -176,8 +206,9 @@ class Registry:
         self._upload(repository, blob, lambda: _Sized(lambda: self._chunks(source, blob), blob.size), query)
 
     def _upload(self, repository: Reference, blob: Descriptor, body: Body, query: str = "") -> None:
-        if self._request("HEAD", repository, f"blobs/{blob.digest}").ok:
-            return
+        with suppress(Denied):  # Said of a repository that the push is about to create, too.
+            if self._request("HEAD", repository, f"blobs/{blob.digest}").ok:
+                return
         opened = self._write("POST", repository, f"blobs/uploads/{query}", {}, b"")
         if opened.status_code == 201:  # Mounted from the other repository.
             return

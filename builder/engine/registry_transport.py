@@ -59,7 +59,7 @@ def _stored_login(registry: str) -> _Login:
 class Transport:
     def __init__(self, attempts: int, timeout: float) -> None:
         self._attempts = attempts
-        self._timeout = (min(timeout, 10), timeout)
+        self._timeout = timeout
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"gpubake/{__version__}"
         # Harbor takes a client that returns its cookie for a browser, and asks it for a CSRF token.
@@ -182,7 +182,8 @@ class Transport:
             url,
             auth=authorize,
             proxies=direct,
-            timeout=self._timeout,
+            # The first also limits each write, and an upload may stall for longer than a connection.
+            timeout=(self._timeout if options.get("data") else min(self._timeout, 10), self._timeout),
             **options,  # type: ignore[arg-type]
         )
 
