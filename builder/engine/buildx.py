@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,7 +77,10 @@ def run_build(engine: Engine, build: Build, *, doing: str, log_file: Path | None
                     log_file.write_text("".join(f"{line}\n" for line in progress.lines), encoding="utf-8")
         if status:
             raise progress.failure(engine, doing, log_file)
-        return str(json.loads(metadata.read_bytes()).get("containerimage.digest", ""))
+        digest = str(json.loads(metadata.read_bytes()).get("containerimage.digest", ""))
+    if build.output["type"] in ("image", "docker") and "push" not in build.output:
+        engine.remember(digest)
+    return digest
 
 
 def native_arches(engine: Engine, builder: str | None) -> list[str]:
@@ -88,16 +91,21 @@ def native_arches(engine: Engine, builder: str | None) -> list[str]:
     return re.findall(r"^Platforms:\s*linux/(\w+)", said, re.M) or [engine.arch]
 
 
-def drop_steps(engine: Engine, containing: str) -> None:
-    """Frees the file systems of finished RUN steps. What later steps copied out of them stays cached."""
-    with suppress(EngineError):  # It only saves room.
-        listed = engine.docker("buildx", "du", "--verbose", doing="list the build cache")
-        records = re.split(r"^ID:\s*", listed, flags=re.M)[1:]
-        ids = [
-            record.split()[0] for record in records if "mount / from exec" in record and containing in record
-        ]
-        if ids:
+def cache_records(engine: Engine) -> dict[str, str]:
+    """Each record of the default builder's cache, by its ID, as `buildx du` describes it."""
+    listed = engine.docker("buildx", "du", "--verbose", doing="list the build cache")
+    return {record.split()[0]: record for record in re.split(r"^ID:\s*", listed, flags=re.M)[1:]}
+
+
+def drop_records(engine: Engine, ids: Collection[str]) -> None:
+    """Those that a running build uses stay."""
+    from python_on_whales import DockerException  # Slow to import.
+
+    if ids:
+        try:
             engine.whales.buildx.prune(all=True, filters={"id": "|".join(ids)})
+        except DockerException as error:
+            raise engine.failure("prune the build cache", error.stderr or "") from None
 
 
 def _arguments(build: Build) -> list[str]:

@@ -1,8 +1,9 @@
 """From a lock to an image. It runs no check and moves no tag."""
 
 import logging
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 from builder.dockerfile.context import Context
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
-from builder.engine.buildx import Build, drop_steps, exporter, native_arches, run_build
+from builder.engine.buildx import Build, cache_records, drop_records, exporter, native_arches, run_build
 from builder.engine.engine import LABEL, Engine
+from builder.engine.registry_push import push_by_digest
 from builder.errors import BadInput, EngineError, NetworkError
 from builder.files import cache_dir, write_atomic
 from builder.index.indexes import Indexes
@@ -119,11 +121,9 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
                 cache_to=options.cache_to,
                 no_cache=options.no_cache,
             )
-            log_file = project.build / "logs" / f"{lock.target.name}.log"
-            digest = run_build(engine, build, doing=f"build {lock.target}", log_file=log_file)
+            digest = _run(project, lock, engine, build, options)
         if fresh_bytes > _WORTH_DROPPING and not options.builder:
-            # Each layer is now cached twice: where it was installed, and as copied into the image.
-            drop_steps(engine, "install-wheels")
+            _drop_staged_copies(engine)
         if loads:
             _unpack(engine, digest, lock)
             _BUILDS.put(
@@ -174,10 +174,19 @@ def _bytes_to_install(engine: Engine, lock: Lock, options: BuildOptions) -> int:
     return sum(package.size for package in lock.packages if package.sha256 not in present)
 
 
-def _output(engine: Engine, options: BuildOptions) -> dict[str, str]:
+def _run(project: Project, lock: Lock, engine: Engine, build: Build, options: BuildOptions) -> str:
+    def run(output: Mapping[str, str]) -> str:
+        log_file = project.build / "logs" / f"{lock.target.name}.log"
+        return run_build(
+            engine, replace(build, output=output), doing=f"build {lock.target}", log_file=log_file
+        )
+
     if options.push_to:
-        pushed = {"push": "true", "push_by_digest": "true", "store": "false", "unpack": "false"}
-        return exporter("image", options.compression, name=options.push_to, **pushed)
+        return push_by_digest(engine, options.builder, options.push_to, options.compression, run)
+    return run(build.output)
+
+
+def _output(engine: Engine, options: BuildOptions) -> dict[str, str]:
     if options.export:
         return exporter("oci", options.compression, dest=str(options.export.resolve()), tar="false")
     return exporter("docker", options.compression) if options.builder else stored(engine, options.compression)
@@ -197,6 +206,15 @@ def _on_disk(context: Context, indexes: Indexes, key: str) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _drop_staged_copies(engine: Engine) -> None:
+    """Each layer is cached twice: where it was installed, and as copied into the image. One is enough."""
+    staged = re.compile(r"mount / from exec .*^install-wheels .*^layer seal$", re.S | re.M)
+    with suppress(EngineError):  # It only saves room.
+        drop_records(
+            engine, [name for name, record in cache_records(engine).items() if staged.search(record)]
+        )
 
 
 def _unpack(engine: Engine, digest: str, lock: Lock) -> None:

@@ -14,6 +14,7 @@ from builder.engine.base import PinnedBase, pin_base, probe_base
 from builder.engine.buildx import Build, Compression, exporter, run_build
 from builder.engine.engine import LABEL, Engine
 from builder.engine.mirror import apt_secrets
+from builder.engine.registry_push import push_by_digest
 from builder.errors import BadInput
 from builder.spec import embedded
 from builder.spec.bases import declared_base, misfit
@@ -112,17 +113,12 @@ def ensure_system(
 def push_system(engine: Engine, system: SystemImage, arch: Arch, options: BuildOptions) -> SystemImage:
     """By digest, with no tag."""
     assert options.push_to
-    output = exporter(
-        "image",
-        "zstd",
-        name=options.push_to,
-        push="true",
-        push_by_digest="true",
-        store="false",
-        unpack="false",
-    )
     doing = f"push the system image to {options.push_to}"
-    digest = _build(engine, "FROM system\n", arch, options, doing=doing, output=output, system=system)
+
+    def copy(output: Mapping[str, str]) -> str:
+        return _build(engine, "FROM system\n", arch, options, doing=doing, output=output, system=system)
+
+    digest = push_by_digest(engine, options.builder, options.push_to, "zstd", copy)
     return system.model_copy(update={"reference": f"{options.push_to}@{digest}", "source": ""})
 
 
