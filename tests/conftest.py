@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.index import LocalIndex
+from tests.support.project import Stack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,3 +15,9 @@ def index(tmp_path, monkeypatch):
         monkeypatch.setenv("GPUBAKE_INDEX_PYPI", served.url)
         monkeypatch.setenv("GPUBAKE_INDEX_CACHE_DIR", str(tmp_path / "index-cache"))
         yield served
+
+
+@pytest.fixture
+def stack(tmp_path, index):
+    """A project that requires `app` from that index."""
+    return Stack(tmp_path / "project")

@@ -1,6 +1,7 @@
 """The indexes as one target sees them. A package is only ever looked for where constraints/ ties it."""
 
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -64,13 +65,21 @@ class Indexes:
 
     def names_for(self, package: str) -> list[str]:
         """The indexes that may serve a package, in the order to ask them."""
-        tied = {name: index for name, index in self._tied.items() if package in index.packages}
+        tied = {
+            name: index
+            for name, index in self._tied.items()
+            if any(fnmatchcase(package, glob) for glob in index.packages)
+        }
         only = [name for name, index in tied.items() if not index.fallback]
         return [*(only or [MAIN_INDEX]), *(name for name in tied if name not in only)]
 
     def listing(self, index: str, package: str) -> list[IndexFile]:
         """Every wheel and sdist of a package on one index, for any platform."""
-        return self.client.listing(index, self._where(index), package)
+        try:
+            return self.client.listing(index, self._where(index), package)
+        except NetworkError as error:
+            mirror = f"point {index_variable(index)} at a mirror of it"
+            raise NetworkError(error.message, ways_out=error.ways_out or ["try again", mirror]) from None
 
     def rank(self, file: IndexFile) -> int | None:
         """How well a wheel fits the target; lower is better. None for one that does not, or an sdist."""

@@ -42,6 +42,10 @@ class _Refusal:
         for rule in self._rules.values():
             self._lines += quote_rule(self._spec, rule)
         self._ways_out += [f"pass --without-rule {rule}" for rule in self._rules]
+        release = self._spec.releases.get(target.release)
+        locked = [entry.cuda for entry in release.matrix if target.arch in entry.arch] if release else []
+        if locked and target.cuda not in locked:
+            self._ways_out.insert(0, f"pass --cuda {locked[0]}, which this release has a lock for")
         return NoSolution(
             f"no {end.node.name} fits {target}",
             details=dict.fromkeys(self._lines),
@@ -51,14 +55,14 @@ class _Refusal:
         )
 
     def _chain(self, last: Need) -> Iterator[str]:
-        queue, seen = deque([[last]]), {last.node}
+        queue, seen = deque([[last]]), set()
         chain = [last]
         while queue:
             chain = queue.popleft()
             asker = chain[0].asker
             if isinstance(asker, str):
                 break
-            if asker.node not in seen or len(chain) == 1:
+            if asker.node not in seen:
                 seen.add(asker.node)
                 queue.extend([need, *chain] for need in self._end.context.get(asker.node, ()))
         for need in chain:
@@ -111,15 +115,14 @@ class _Refusal:
         where = "--wheel" if source == SUPPLIED else f"the index {source}"
         if allowed:
             newest = max(file.version for file in allowed)
-            kinds = sorted({file.tags or "sdist" for file in allowed if file.version == newest})
-            kinds.sort(key=lambda kind: target.machine not in kind)
+            kinds = {file.tags or "sdist" for file in allowed if file.version == newest}
             self._lines.append(
                 f"{where} has {name} {newest}, but no wheel of it for {target.machine}, "
                 f"Python {target.python} and glibc {target.glibc}; "
-                f"only {', '.join(kinds[:4])}{' and others' * (len(kinds) > 4)}"
+                f"the nearest is {max(sorted(kinds), key=self._nearness)}"
             )
-            if any(target.machine in kind for kind in kinds):
-                self._ways_out.append("pass a --base or --python that one of those wheels fits")
+            if any(f"_{target.machine}" in kind and "manylinux" in kind for kind in kinds):
+                self._ways_out.append("pass a --base or --python that it has a wheel for")
             if "sdist" in kinds:
                 self._ways_out.append("declare a source build in a rule")
             self._ways_out.append("pass a wheel that fits with --wheel")
@@ -130,6 +133,11 @@ class _Refusal:
                 self._lines.append(f"{where} has {name} {has}" if has else f"{where} has no {name}")
             if len(self._end.needs) == 1 and isinstance(self._end.needs[0].asker, str):
                 self._ways_out.append("correct the name or the version")
+
+    def _nearness(self, tags: str) -> tuple[bool, bool, str]:
+        target = self._graph.policy.target
+        ours = "manylinux" in tags and target.machine in tags
+        return ours, f"cp{target.python.replace('.', '')}-" in tags, tags
 
     def _asked_for(self, file: IndexFile) -> bool:
         edges = [need.edge for need in self._end.needs if need.edge]

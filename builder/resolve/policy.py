@@ -10,11 +10,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from builder.index.facts import WheelFacts
+from builder.binary.cuda import cuda_major, is_renamed
+from builder.index.facts import CudaEvidence, WheelFacts
 from builder.spec.environment import marker_values, parse_requirement
 from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
-from builder.spec.rules import Rule
+from builder.spec.rules import PrivateRuntime, Rule
 from builder.spec.target import Target
 
 
@@ -192,16 +193,15 @@ class Policy:
         if self.as_found or major in facts.majors or self.private_runtime(name, facts):
             return None
         if facts.cuda:
-            pinning = next((rule for rule in self.limits(name) if rule.pin), None)
-            return Objection(
-                f"{facts.cuda[0]}, and this target provides libcudart.so.{major}",
-                way_out=f"give it a private runtime in rule {pinning.id}"
-                if pinning
-                else f"pass a CUDA {major} build with --wheel",
-            )
+            way_out = f"pass a CUDA {major} build with --wheel"
+            if is_renamed(facts.cuda[0].library):
+                way_out = "accept its renamed copy with a private-runtime rule"
+            elif pinning := next((rule for rule in self.limits(name) if rule.pin), None):
+                way_out = f"give it a private runtime in rule {pinning.id}"
+            return Objection(f"{facts.cuda[0]}, and this target provides libcudart.so.{major}", None, way_out)
         if name in self._needs_cuda:
             return Objection(
-                "it is a CPU-only build: neither its requirements nor its binaries name a CUDA library",
+                "a CPU-only build; neither its requirements nor its binaries name libcudart",
                 way_out=f"pass a CUDA {major} build with --wheel",
             )
         return None
@@ -212,7 +212,7 @@ class Policy:
             return None
         for rule in self.about(name):
             declared = rule.private_runtime
-            if declared and declared.package == name and declared.library in [e.library for e in facts.cuda]:
+            if declared and declared.package == name and any(_serves(declared, each) for each in facts.cuda):
                 return rule
         return None
 
@@ -228,6 +228,12 @@ class Policy:
         for rule in self.about(name):
             if name in rule.together:
                 yield f"version of {', '.join(rule.together)}", version.public, rule
+
+
+def _serves(declared: PrivateRuntime, evidence: CudaEvidence) -> bool:
+    if declared.donor:
+        return evidence.library == declared.library
+    return is_renamed(evidence.library) and evidence.major == cuda_major(declared.library)
 
 
 def _subjects(rule: Rule) -> Iterator[str]:

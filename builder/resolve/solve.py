@@ -68,10 +68,10 @@ def _lock(builds: Builds, uses: dict[str, Use]) -> Lock:
     clashes = settle_clashes(policy, facts)
     for clash in clashes:
         uses[clash.winner].rules.update([clash.rule] if clash.rule else [])
-    runtime_rules = [rule for name in sorted(facts) if (rule := policy.private_runtime(name, facts[name]))]
-    runtimes = tuple(lock_runtime(builds, rule) for rule in runtime_rules)
-    for runtime in runtimes:
-        uses[runtime.package].rules.add(runtime.rule)
+    private = {name: rule for name in sorted(facts) if (rule := policy.private_runtime(name, facts[name]))}
+    for name, rule in private.items():
+        uses[name].rules.add(rule.id)
+    runtimes = tuple(filter(None, (lock_runtime(builds, rule) for rule in private.values())))
     packages = {name: _package(builds, uses[name]) for name in sorted(uses)}
     installers = lock_installers(builds)
     files = [*packages.values(), *installers, *(runtime.donor for runtime in runtimes)]

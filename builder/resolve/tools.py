@@ -38,9 +38,11 @@ def lock_installers(builds: Builds) -> tuple[LockedInstaller, ...]:
     )
 
 
-def lock_runtime(builds: Builds, rule: Rule) -> LockedRuntime:
+def lock_runtime(builds: Builds, rule: Rule) -> LockedRuntime | None:
+    """None when the package brings its own copy, so that the build has nothing to do."""
     declared, indexes = rule.private_runtime, builds.indexes
-    assert declared
+    if not (declared and declared.donor):
+        return None
     name = name_of(declared.donor)
     donors = [
         Build(name, f.version, f) for f in indexes.files(name) if covers(declared.donor, name, f.version)

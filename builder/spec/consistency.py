@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from builder.errors import BadInput
 from builder.spec.document import suggest
-from builder.spec.fields import specifier
+from builder.spec.fields import ARCHES, specifier
 from builder.spec.model import Spec
 from builder.spec.positions import Place
 from builder.spec.rules import Rule, Scope
@@ -48,13 +48,14 @@ def _declared(kind: str, name: str | None, known: Collection[str], place: Place)
 def _check_contradictions(spec: Spec) -> None:
     demands: dict[str, list[tuple[Rule, str, Requirement]]] = defaultdict(list)
     for rule in spec.rules:
-        for verb, texts in (("pins", rule.pin), ("forbids", rule.forbid)):
+        for_everybody = [override.with_ for override in rule.override if not override.of]
+        for verb, texts in (("pins", (*rule.pin, *for_everybody)), ("forbids", rule.forbid)):
             for requirement in map(Requirement, texts):
                 demands[canonicalize_name(requirement.name)].append((rule, verb, requirement))
     for about_one_package in demands.values():
         for pair in combinations(about_one_package, 2):
             (first, verb, pinned), (second, other_verb, other) = sorted(pair, key=lambda d: d[1] != "pins")
-            if verb != "pins" or not _overlap(first.when, second.when):
+            if verb != "pins" or not _overlap(spec, first.when, second.when):
                 continue
             wanted = other_verb == "pins"
             samples = _samples(pinned.specifier, other.specifier)
@@ -72,10 +73,13 @@ def _check_contradictions(spec: Spec) -> None:
                 )
 
 
-def _overlap(first: Scope, second: Scope) -> bool:
-    for a, b in ((first.arch, second.arch), (first.gpu, second.gpu)):
-        if a and b and not set(a) & set(b):
-            return False
+def _overlap(spec: Spec, first: Scope, second: Scope) -> bool:
+    hardware = [(arch, name) for name, gpu in spec.gpus.items() for arch in gpu.arch]
+    if not any(
+        first.holds(arch=arch, gpu=gpu) is not False and second.holds(arch=arch, gpu=gpu) is not False
+        for arch, gpu in (*hardware, *product(ARCHES, [""]))
+    ):
+        return False
     for key in ("release", "cuda", "python"):
         ranges = [specifier(text) for scope in (first, second) if (text := getattr(scope, key))]
         if not any(all(v in each for each in ranges) for v in _samples(*ranges)):

@@ -44,7 +44,9 @@ def parse_document(model: type[Model], text: str, file: str, newest_format: int)
         return model.model_validate(data)
     except ValidationError as error:
         # A mistyped key also shows up as a missing one; the first is the cause.
-        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        problem = min(
+            error.errors(), key=lambda each: ("[key]" not in each["loc"], each["type"] != "extra_forbidden")
+        )
         raise _invalid(problem, model, Place(file, text)) from None
 
 
@@ -66,13 +68,19 @@ def _invalid(problem: ErrorDetails, model: type[BaseModel], root: Place) -> BadI
     place = root.at(*keys)
     path = ".".join(key for key in keys if isinstance(key, str))
     value = problem["input"]
+    if problem["loc"][-1:] == ("[key]",) and str(value).isdigit():
+        header = root.text.split("\n")[place.line - 1].strip()
+        quoted = re.sub(r"\d[\d.]*", r'"\g<0>"', header, count=1)
+        return BadInput(
+            f"{place}: a dot in a key starts a new table", ways_out=[f"quote the version: {quoted}"]
+        )
     if problem["type"] == "extra_forbidden":
         hint = suggest(str(keys[-1]), _known_keys(model, keys[:-1]))
         return BadInput(f"{place}: unknown key {path}; {hint}")
     if problem["type"] == "missing":
         return BadInput(f"{place}: {path} is missing")
     if problem["type"] == "string_type" and isinstance(value, int | float):
-        written = _as_written(value, root.text.split("\n")[int(str(place).rpartition(":")[2]) - 1])
+        written = _as_written(value, root.text.split("\n")[place.line - 1])
         return BadInput(
             f"{place}: {path} is a number, and TOML cannot tell 13.10 from 13.1",
             ways_out=[f'quote it: "{written}"'],

@@ -60,6 +60,9 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[
     str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$"), AfterValidator(canonicalize_name)
 ]
+NameGlob = Annotated[
+    str, StringConstraints(pattern=r"^[A-Za-z0-9*][A-Za-z0-9*._-]*$"), AfterValidator(canonicalize_name)
+]
 VersionText = Annotated[str, _parses(Version, InvalidVersion, "a version such as '1.2.3'")]
 Range = Annotated[str, _parses(specifier, InvalidSpecifier, "a version range such as '>=1.2,<2'")]
 RequirementText = Annotated[

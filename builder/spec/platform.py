@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from packaging.version import Version
+
 from builder.spec.fields import Arch, Id, Minor, OneOrMore, Requirements, Table
 
 
@@ -14,6 +16,9 @@ class Gpu(Table):
     """The oldest CUDA that supports it."""
     default_for: Arch | None = None
     """The architecture whose targets take this GPU when none is named."""
+
+    def runs(self, cuda: str) -> bool:
+        return Version(cuda) >= Version(self.first_cuda)
 
 
 class Cuda(Table):

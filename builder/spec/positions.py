@@ -22,8 +22,12 @@ class Place:
     def at(self, *keys: Key) -> "Place":
         return Place(self.file, self.text, (*self.keys, *keys))
 
+    @property
+    def line(self) -> int:
+        return _line(self.text, self.keys)
+
     def __str__(self) -> str:
-        return f"{self.file}:{_line(self.text, self.keys)}"
+        return f"{self.file}:{self.line}"
 
 
 def _line(text: str, keys: tuple[Key, ...]) -> int:

@@ -83,8 +83,8 @@ class PrivateRuntime(Table):
     package: Name
     library: Annotated[str, StringConstraints(pattern=r"^lib[A-Za-z0-9_-]+\.so\.[0-9]+$")]
     """The soname that the package links, such as libcudart.so.12."""
-    donor: RequirementText
-    """The wheel to take that library from. It is locked, and not installed."""
+    donor: RequirementText | None = None
+    """The wheel to take that library from. Leave it out if the package carries a renamed copy already."""
 
 
 class Winner(Table):

@@ -39,8 +39,8 @@ def select_target(spec: Spec, choice: Choice, base: Base | None = None) -> Targe
         )
     release = _release(choice.release or spec.stack.release)
     declared = spec.releases.get(release)
-    default_cuda = base.cuda or (declared.cuda[0] if declared and declared.cuda else spec.stack.cuda)
-    cuda = parse_cuda(spec, choice.cuda, default_cuda) if choice.cuda else default_cuda
+    liked = [base.cuda or spec.stack.cuda, *(declared.cuda if declared else ())]
+    cuda = parse_cuda(spec, choice.cuda, *liked) if choice.cuda else liked[0]
     if base.cuda not in (None, cuda):
         raise BadInput(f"{base.reference} brings CUDA {base.cuda}, and the target is CUDA {cuda}")
     if choice.python and _python(choice.python) != base.python:
@@ -89,8 +89,8 @@ def matrix(spec: Spec) -> list[Target]:
     ] or [select_target(spec, Choice())]
 
 
-def parse_cuda(spec: Spec, text: str, default: str | None = None) -> str:
-    """13.0 for each of 13, 13.0, 13.0.3 and cu130."""
+def parse_cuda(spec: Spec, text: str, *liked: str | None) -> str:
+    """13.0 for each of 13, 13.0, 13.0.3 and cu130. A bare major is the first `liked`, else the newest."""
     spelling = re.sub(r"^cu(da)?[- ]?", "", text.strip().lower())
     if match := re.fullmatch(r"(\d\d)\.?(\d)|(\d+)\.(\d+)(?:\.\d+)?", spelling):
         spelling = ".".join(filter(None, match.groups()))
@@ -98,7 +98,7 @@ def parse_cuda(spec: Spec, text: str, default: str | None = None) -> str:
         return spelling
     of_major = [cuda for cuda in spec.cuda if cuda.startswith(f"{spelling}.")]
     if of_major:
-        return default if default in of_major else max(of_major, key=Version)
+        return next((cuda for cuda in liked if cuda and cuda in of_major), max(of_major, key=Version))
     raise BadInput(f"unknown CUDA version {text!r}; {suggest('', spec.cuda)}")
 
 
@@ -130,7 +130,7 @@ def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
         return arch, None
     if arch not in gpu.arch:
         raise BadInput(f"{name} comes with {' or '.join(gpu.arch)} hosts, and the target is {arch}")
-    if Version(cuda) < Version(gpu.first_cuda):
+    if not gpu.runs(cuda):
         raise BadInput(f"{name} needs CUDA {gpu.first_cuda} or later, and the target is CUDA {cuda}")
     return arch, name
 

@@ -3,7 +3,18 @@
 from datetime import datetime
 from typing import Annotated
 
-from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Sha256, Table, VersionText
+from builder.spec.fields import (
+    Arch,
+    Id,
+    Minor,
+    Name,
+    NameGlob,
+    OneOrMore,
+    Requirements,
+    Sha256,
+    Table,
+    VersionText,
+)
 from builder.spec.rules import Scope
 
 MAIN_INDEX = "pypi"
@@ -55,8 +66,8 @@ class Feature(Table):
 class Index(Table):
     url: str
     """A simple index or a folder of wheels. {cuda} stands for a tag such as cu130."""
-    packages: Annotated[tuple[Name, ...], OneOrMore]
-    """The only packages ever taken from it."""
+    packages: Annotated[tuple[NameGlob, ...], OneOrMore]
+    """The only packages ever taken from it. * stands for any text."""
     fallback: bool = False
     """Ask it after the main index has nothing that fits. Otherwise it is these packages' only index."""
     when: Scope = Scope()
@@ -71,7 +82,7 @@ class MatrixEntry(Table):
 
 class Release(Table):
     cuda: Annotated[tuple[Minor, ...], OneOrMore] = ()
-    """The CUDA versions that it was published for, the default first."""
+    """The CUDA versions that it was published for. A bare `--cuda 12` takes the first of that major."""
     versions: Requirements = ()
     """Versions that its metadata leaves open. A rule's pin on the same package takes precedence."""
     matrix: tuple[MatrixEntry, ...] = ()

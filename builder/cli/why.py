@@ -1,0 +1,42 @@
+import click
+
+from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
+from builder.resolve.advice import quote_rule
+from builder.resolve.why import why
+from builder.spec.lock import LockedPackage
+from builder.spec.select import Choice, select_target
+from builder.workflows.lock import LockOptions, ensure_lock
+
+
+@click.command("why")
+@click.argument("package", metavar="PKG")
+@target_options
+@lock_options
+@json_option
+def command(package: str, choice: Choice, options: LockOptions, as_json: bool) -> None:
+    """Show the chain of requirements and the rules behind a package's version."""
+    project = current_project()
+    spec = project.spec
+    found = why(spec, ensure_lock(project, select_target(spec, choice), options).lock, package)
+    if as_json:
+        described = [
+            reasons.file.model_dump(mode="json", exclude={"why"})
+            | {
+                "chain": reasons.chain,
+                "others": reasons.others,
+                "rules": [
+                    rule.model_dump(include={"id", "reason", "source", "until"}) | {"where": spec.where(rule)}
+                    for rule in reasons.rules
+                ],
+            }
+            for reasons in found
+        ]
+        print_json({"packages": described})
+        return
+    for reasons in found:
+        file = reasons.file
+        cuda = f", for CUDA {file.cuda}" if isinstance(file, LockedPackage) and file.cuda else ""
+        click.echo(f"{file.name} {file.version}, from {file.index}{cuda}")
+        quoted = [line for rule in reasons.rules for line in quote_rule(spec, rule)]
+        for line in (*reasons.chain, *(f"also: {other}" for other in reasons.others), *quoted):
+            click.echo(f"  {line}")

@@ -1,0 +1,81 @@
+"""Why a lock holds a package at its version. The lock has all that it takes, so no index is asked."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from packaging.utils import canonicalize_name
+
+from builder.errors import BadInput
+from builder.resolve.policy import Policy
+from builder.spec.document import suggest
+from builder.spec.fields import name_of
+from builder.spec.lock import Lock, LockedFile, LockedPackage
+from builder.spec.model import Spec
+from builder.spec.rules import Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reasons:
+    file: LockedFile
+    chain: tuple[str, ...]
+    """The shortest path from a root."""
+    others: tuple[str, ...] = ()
+    """What else asks for it, or fixes its version."""
+    rules: tuple[Rule, ...] = ()
+
+
+def why(spec: Spec, lock: Lock, typed: str) -> list[Reasons]:
+    """`typed` is a package, or the name of a variant or a component."""
+    name = canonicalize_name(typed)
+    component = spec.components.get(name)
+    names = {name, *map(name_of, spec.variants.get(name, ())), *(component.packages if component else ())}
+    packages = {package.name: package for package in (*lock.packages, *lock.build_packages)}
+    found = [_installed(spec, lock, packages, package) for each, package in packages.items() if each in names]
+    for runtime in lock.private_runtimes:
+        if runtime.donor.name in names:
+            chain = (f"it gives {runtime.package} a private {runtime.library}, and is not installed",)
+            found.append(Reasons(file=runtime.donor, chain=chain, rules=_rules(spec, (runtime.rule,))))
+    if not found:
+        chain = ("it is the installer inside the build, and is not installed",)
+        found = [Reasons(file=each, chain=chain) for each in lock.installers[:1] if each.name in names]
+    if not found:
+        known = [*packages, *spec.variants, *spec.components]
+        raise BadInput(
+            f"the lock for {lock.target} has no {name}; {suggest(name, known)}",
+            details=[
+                f"rule {rule.id} ({spec.where(rule)}): {rule.reason}"
+                for rule in Policy(spec, lock.target).about(name)
+            ],
+        )
+    return found
+
+
+def _installed(spec: Spec, lock: Lock, packages: dict[str, LockedPackage], package: LockedPackage) -> Reasons:
+    def asker(reason: str) -> LockedPackage | None:
+        return packages.get(reason.partition(":")[0].partition("[")[0].partition(" ")[0])
+
+    def sentence(reason: str) -> str:
+        who, _, what = reason.partition(": ")
+        parent = asker(reason)
+        return f"{who} {parent.version} requires {what}" if parent else f"{who} requires {what}"
+
+    chains, seen = deque([reason] for reason in package.why), {package.name}
+    chain: list[str] = []
+    while chains and (parent := asker((chain := chains.popleft())[0])):
+        if parent.name not in seen:
+            seen.add(parent.name)
+            chains.extend([reason, *chain] for reason in parent.why)
+    others = [sentence(reason) for reason in package.why if reason not in chain]
+    if wanted := Policy(spec, lock.target).release_version(package.name):
+        place = spec.places["releases", lock.target.release].at("versions")
+        others.insert(0, f"release {lock.target.release} was made with {wanted} ({place})")
+    return Reasons(
+        file=package,
+        chain=tuple(map(sentence, chain)),
+        others=tuple(others),
+        rules=_rules(spec, package.rules),
+    )
+
+
+def _rules(spec: Spec, ids: tuple[str, ...]) -> tuple[Rule, ...]:
+    return tuple(filter(None, map(spec.rule, ids)))
