@@ -70,6 +70,8 @@ class Part(_Stored):
     gpubake: str
     compression: str
     revision: str | None
+    one_off: bool
+    """Whether --wheel or --require shaped its lock."""
     checks: dict[str, str]
     """Each check's result: passed, warning, skipped or error. Empty until they have run."""
     findings: tuple[Finding, ...]

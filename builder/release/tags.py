@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from packaging.version import Version
+from pydantic import ValidationError
 
 from builder.engine.reference import TAG, Reference
 from builder.engine.registry import Registry
@@ -43,9 +44,16 @@ def _fields(target: Target) -> dict[str, object]:
     }
 
 
-def release_tags(publish: Publish, target: Target, revision: str | None, day: date) -> list[Tag]:
-    """A revision makes it a nightly."""
+def release_tags(
+    publish: Publish, target: Target, revision: str | None, day: date, instead: tuple[str, ...] = ()
+) -> list[Tag]:
+    """A revision makes it a nightly. `instead` holds templates that replace those of constraints/."""
     templates = publish.nightly if revision else publish.release
+    if instead:
+        try:
+            templates = type(templates)(fixed=instead)
+        except ValidationError as error:
+            raise BadInput(f"--tag: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
     fields = _fields(target) | {"date": f"{day:%Y%m%d}", "revision": (revision or "")[:REVISION_DIGITS]}
     names = dict.fromkeys(template.format_map(fields) for template in (*templates.fixed, *templates.moving))
     fixed = {template.format_map(fields) for template in templates.fixed}
@@ -85,7 +93,7 @@ def require_distinct(tags: Iterable[tuple[str, Tag]]) -> None:
         if (other := owners.setdefault(tag.name, family)) != family:
             raise BadInput(
                 f"{other} and {family} would both be tagged {tag.name}",
-                ways_out=["put {variant} in every template under [publish]", "release one at a time"],
+                ways_out=["put {variant} in each tag's template", "release one at a time"],
             )
 
 
@@ -93,7 +101,7 @@ def taken(tag: Reference, digest: str, why: str) -> Refused:
     return Refused(
         f"{tag} is released already, and a release tag is not moved",
         details=[f"it is {digest}", why],
-        ways_out=["pass --force to move it", "change its template under [publish] in constraints/"],
+        ways_out=["pass --force to move it", "give this one another name with --tag"],
     )
 
 

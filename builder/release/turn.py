@@ -74,6 +74,8 @@ def _acquire(holder: Callable[[], str], write: Callable[[str], None], me: str) -
         write(me)
         # A write that took too long may have landed on a rival that had already gone ahead. Outwait it.
         late = time.monotonic() - asked_at > SETTLE_SECONDS
+        if late:
+            log.info("The registry is slow; waiting %d s in case another release runs", LEASE_SECONDS / 2)
         time.sleep(LEASE_SECONDS / 2 if late else SETTLE_SECONDS)
         if holder() == me:
             return

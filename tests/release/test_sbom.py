@@ -12,7 +12,8 @@ from builder.spec.select import Choice, select_target
 
 
 def file(name, version):
-    return dict(name=name, version=version, index="pypi", filename=f"{name}.whl", sha256="ab" * 32, size=1)
+    fixed = {"index": "pypi", "sha256": "ab" * 32, "size": 1}
+    return {"name": name, "version": version, "filename": f"{name}.whl", **fixed}
 
 
 LOCK = Lock(

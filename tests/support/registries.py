@@ -62,8 +62,9 @@ def log_in(folder, host, user, password):
     """Writes what `docker login` would, into the folder that DOCKER_CONFIG is to name."""
     folder.mkdir(exist_ok=True)
     auth = base64.b64encode(f"{user}:{password}".encode()).decode()
-    (folder / "config.json").write_text(json.dumps({"auths": {host: {"auth": auth}}}))
-    return auth
+    path = folder / "config.json"
+    settings = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(settings | {"auths": {host: {"auth": auth}}}))
 
 
 class Front:

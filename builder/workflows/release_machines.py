@@ -1,0 +1,68 @@
+"""Where each architecture is built: its engine, its builder, and room on its disk."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from builder.engine.connect import connect
+from builder.engine.engine import Engine
+from builder.spec.fields import Arch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Machine:
+    engine: Engine
+    builder: str | None
+    _cached: set[str] = field(default_factory=set)
+    """The build cache's records that appeared while this release was building."""
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        before = self._records()
+        yield
+        self._cached |= self._records() - before
+
+    def make_room(self, needed: int | None = None) -> bool:
+        """Drops this release's own build cache if less than `needed` is free. Returns whether it did."""
+        free = self.engine.free_disk()
+        if free is None or not self._cached or (needed is not None and free >= needed):
+            return False
+        log.info("%.1f GB of disk is free, so this release's build cache is dropped", free / 1e9)
+        self._buildx("prune", "--force", "--filter", f"id={'|'.join(sorted(self._cached))}")
+        self._cached.clear()
+        return True
+
+    def _records(self) -> set[str]:
+        if self.engine.free_disk() is None:
+            return set()
+        return set(re.findall(r"^ID:\s*(\w+)", self._buildx("du", "--verbose"), re.MULTILINE))
+
+    def _buildx(self, *arguments: str) -> str:
+        builder = [f"--builder={self.builder}"] if self.builder else []
+        whose = f"the builder {self.builder}" if self.builder else "the engine"
+        return self.engine.docker("buildx", *arguments, *builder, doing=f"reach the build cache of {whose}")
+
+
+@dataclass(frozen=True)
+class Machines:
+    """Names by architecture. The key None stands for every other one. It connects only when asked."""
+
+    contexts: Mapping[Arch | None, str] = field(default_factory=dict)
+    builders: Mapping[Arch | None, str] = field(default_factory=dict)
+    _open: dict[tuple[str | None, str | None], Machine] = field(default_factory=dict)
+
+    def names(self, arch: Arch) -> tuple[str | None, str | None]:
+        """The Docker context and the builder."""
+        return self.contexts.get(arch, self.contexts.get(None)), self.builders.get(
+            arch, self.builders.get(None)
+        )
+
+    def of(self, arch: Arch) -> Machine:
+        context, builder = names = self.names(arch)
+        if names not in self._open:
+            self._open[names] = Machine(connect(context=context), builder)
+        return self._open[names]

@@ -1,0 +1,336 @@
+"""Whole releases of the small stack, on a real engine and a real registry."""
+
+import base64
+import gzip
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from builder.engine.base import pull
+from builder.engine.containers import Job, run
+from builder.engine.reference import Reference
+from builder.engine.registry import Registry
+from builder.release import turn
+from builder.spec.target import host_arch
+from tests.support.cli import gpubake
+from tests.support.programs import program
+from tests.support.registries import Front, log_in
+from tests.support.registry import PASSWORD, USER
+from tests.support.stack import SmallStack
+
+pytestmark = pytest.mark.engine
+
+TAG = "v0.5.22-cu130"
+NATIVE = ("--arch", host_arch(), "--gpu", "none")
+OTHER_ARCH = "arm64" if host_arch() == "amd64" else "amd64"
+
+
+@pytest.fixture(autouse=True)
+def quick_turns(monkeypatch, engine):
+    monkeypatch.setattr(turn, "SETTLE_SECONDS", 0.5)
+    monkeypatch.setattr(turn, "LEASE_SECONDS", 4)
+
+
+@pytest.fixture
+def stack(tmp_path, index, base):
+    return SmallStack(tmp_path / "project", index, base)
+
+
+def release(stack, repository, *flags, status=0):
+    result = stack.run("release", "--repository", repository, *flags)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def started(stack, repository, *flags):
+    """The real command, in a process group of its own."""
+    command = [sys.executable, "-m", "builder", "-C", stack.folder, "release", "--repository", repository]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*command, *flags], text=True, process_group=0, **pipes)
+
+
+def tags(repository):
+    """Every tag, with its digest."""
+    name = Reference.parse(repository)
+    return {tag: Registry().manifest(name.tagged(tag)).digest for tag in Registry().tags(name)}
+
+
+def crane(*arguments):
+    return subprocess.run([program("crane"), *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def document(stack, name, tag=TAG):
+    text = (stack.folder / "build/release" / tag / name).read_text()
+    return json.loads(text) if name.endswith(".json") else text
+
+
+def relock(stack, body):
+    stack.add_sglang(body=body)
+    shutil.rmtree(stack.constraints / "locks", ignore_errors=True)
+
+
+def test_two_engines_are_joined_into_one_index(stack, registry, engine, second_engine, tmp_path):
+    repository = f"{registry.host}/team/sglang"
+    plan = release(stack, repository, "--dry-run").stdout
+    assert [line.split()[1] for line in plan.splitlines() if line.startswith("  tag")] == [
+        f"{repository}:{TAG}",
+        f"{repository}:{TAG}-gb200",
+    ]
+    assert not (stack.constraints / "locks").exists()
+
+    parts = tmp_path / "parts"
+    contexts = ("--context", "amd64=second", "--no-tag", "--output")
+    release(stack, repository, "--arch", "amd64", *contexts, parts / "one")
+    assert "no part for v0.5.22-cu130-arm64" in release(stack, repository, "--join", parts, status=1).stderr
+    release(stack, repository, "--arch", "arm64", *contexts, parts / "two")
+    assert tags(repository) == {}
+    systems = second_engine.client.images.list(filters={"label": "gpubake.made"})
+    assert {image.attrs["Architecture"] for image in systems} == {"amd64"}
+    assert "was pushed to" in release(stack, f"{repository}-other", "--join", parts, status=2).stderr
+
+    printed = release(stack, repository, "--join", parts, "--mirror-base").stdout.split()
+    assert printed == [
+        f"{repository}:{t}@{crane('digest', f'{repository}:{t}').strip()}" for t in (TAG, f"{TAG}-gb200")
+    ]
+    crane("validate", "--fast", "--remote", f"{repository}:{TAG}")
+    index = json.loads(crane("manifest", f"{repository}:{TAG}"))
+    record = document(stack, "record.json")
+    assert index["mediaType"] == "application/vnd.oci.image.index.v1+json"
+    assert {each["platform"]["architecture"]: each["digest"] for each in index["manifests"]} == {
+        image["target"]["arch"]: image["digest"] for image in record["images"]
+    }
+    assert len(index["manifests"]) == 2
+
+    for image in record["images"]:
+        arch, digest = image["target"]["arch"], image["digest"]
+        assert image["checks"]["imports"] == "passed"
+        assert image["buildkit"] == engine.buildkit_version()
+        assert image["system"]["digest"] in tags(repository).values()
+        layers = json.loads(crane("manifest", f"{repository}@{digest}"))["layers"]
+        assert {layer["mediaType"] for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+zstd"}
+        [listed] = json.loads(crane("manifest", f"{repository}:{digest.replace(':', '-')}"))["manifests"]
+        attached = json.loads(crane("manifest", f"{repository}@{listed['digest']}"))
+        assert attached["subject"]["digest"] == digest
+        bom = json.loads(crane("blob", f"{repository}@{attached['layers'][0]['digest']}"))
+        assert bom == document(stack, f"sbom-{arch}.cdx.json")
+        versions = {each["name"]: each["version"] for each in bom["components"]}
+        assert (versions["torch"], versions["libc6"]) == ("2.14.1", image["system"]["packages"]["libc6"])
+    base = crane("digest", stack.base).strip()
+    assert tags(repository)[f"base-{base[7:19]}"] == base
+
+    assert "0.3.13.post1" in document(stack, "notes.md")
+    assert "0.3.7.post2" in document(stack, "notes.md", f"{TAG}-gb200")
+    pinned = f"{repository}@{record['digest']}"
+    pull(engine, pinned, OTHER_ARCH)
+    try:
+        code = "import platform, sglang; print(platform.machine(), sglang.__version__)"
+        outcome = run(engine, Job(image=pinned, arch=OTHER_ARCH, command=["python", "-c", code], seconds=120))
+    finally:
+        engine.remove_image(pinned)
+    assert outcome.stdout.split() == ["aarch64" if OTHER_ARCH == "arm64" else "x86_64", "0.5.22"]
+
+    # One command finds all of it done.
+    before = tags(repository)
+    assert release(stack, repository, "--context", "amd64=second").stdout.split() == printed
+    assert tags(repository) == before
+
+
+def test_a_failing_check_or_another_image_moves_no_tag(stack, registry, tmp_path):
+    repository = f"{registry.host}/sglang"
+    release(stack, repository, *NATIVE)
+    before = tags(repository)
+    assert "it has" in release(stack, repository, status=1).stderr
+    assert "compression" in release(stack, repository, *NATIVE, "--compression", "gzip", status=1).stderr
+
+    stack.break_import()
+    refused = release(stack, repository, *NATIVE, status=1).stderr
+    assert "built from another lock" in refused
+    assert "Building" not in refused
+    assert "--force" in release(stack, repository, *NATIVE, "--dry-run", status=1).stderr
+    failed = json.loads(release(stack, repository, *NATIVE, "--force", "--json", status=1).stdout)
+    assert failed["releases"] == []
+    assert any(f["severity"] == "error" and "libabsent.so.1" in str(f) for f in failed["findings"])
+    parts = stack.folder / "build/release"
+    assert (
+        "has not passed" in release(stack, repository, *NATIVE, "--force", "--join", parts, status=1).stderr
+    )
+    assert tags(repository) == before
+
+    relock(stack, "fixed = True")
+    assert "Reusing the system image" in release(stack, repository, *NATIVE, "--force").stderr
+    assert tags(repository)[TAG] != before[TAG]
+
+
+def test_the_registry_dies_in_the_middle_of_a_push(stack, registry):
+    relock(stack, f"unique = {registry.host!r}")
+    with Front(registry.host) as front:
+        repository = f"{front.host}/sglang"
+
+        def die(request):
+            pushed_system = any(each.startswith("PUT") and "/manifests/" in each for each in front.requests)
+            if pushed_system and request.command == "PUT" and "/blobs/uploads/" in request.path:
+                registry.stop()
+
+        front.intercept = die
+        assert "cannot build" in release(stack, repository, *NATIVE, status=3).stderr
+        front.intercept = None
+        registry.start()
+        assert tags(repository) == {}
+        release(stack, repository, *NATIVE)
+        crane("validate", "--fast", "--remote", f"{repository}:{TAG}")
+
+
+def test_a_kill_before_or_between_tags_is_finished_by_a_rerun(stack, registry):
+    stack.set("publish.toml", "publish", "release", {"fixed": [TAG, "second"], "moving": "latest"})
+    with Front(registry.host) as front:
+        repository = f"{front.host}/sglang"
+
+        def kill_at(moment):
+            ready = threading.Event()
+
+            def intercept(request):
+                if moment(request) and ready.wait(10):
+                    os.killpg(process.pid, signal.SIGKILL)
+                    front.intercept = None
+                    return True
+                return False
+
+            front.intercept = intercept
+            process = started(stack, repository, *NATIVE)
+            ready.set()
+            stderr = process.communicate(timeout=300)[1]
+            assert process.returncode == -signal.SIGKILL, stderr
+
+        kill_at(lambda request: request.command == "PUT" and "/manifests/" in request.path)
+        assert tags(repository) == {}
+        kill_at(lambda request: request.command == "PUT" and request.path.endswith("/second"))
+        half = tags(repository)
+        assert {TAG, "second", "latest"} & half.keys() == {TAG}
+
+        shutil.rmtree(stack.folder / "build")  # The rerun may be on another machine.
+        again = release(stack, repository, *NATIVE).stderr
+        assert "Building" not in again
+        assert "Another release is setting tags" in again
+        assert [tags(repository)[tag] for tag in (TAG, "second", "latest")] == [half[TAG]] * 3
+
+
+def test_of_two_releases_that_race_one_wins_whole(stack, registry):
+    stack.lock(host_arch(), gpu="none")
+    both = threading.Barrier(2)
+    with Front(registry.host) as front:
+        repository = f"{front.host}/sglang"
+
+        def intercept(request):  # Both have found the tags free before either goes on.
+            if request.path.endswith(turn.TAG) and not any(
+                f"PUT {request.path}" in r for r in front.requests
+            ):
+                both.wait(300)
+
+        front.intercept = intercept
+        flags = (*NATIVE, "--tag", "one", "--tag", "two", "--compression")
+        rivals = [
+            started(stack, repository, *flags, kind, "--output", stack.folder / kind)
+            for kind in ("zstd", "gzip")
+        ]
+        outcomes = {each.returncode: said for each in rivals if (said := each.communicate(timeout=300))}
+        assert sorted(outcomes) == [0, 1], outcomes
+        assert "is released already" in outcomes[1][1]
+        won = outcomes[0][0].strip().partition("@")[2]
+        assert [tags(repository)[tag] for tag in ("one", "two")] == [won, won]
+        assert len(list(stack.folder.glob("*/one/record.json"))) == 1
+
+
+def test_the_same_digest_from_empty_caches_and_another_folder(stack, registry, tmp_path, request):
+    repository = f"{registry.host}/sglang"
+    first = release(stack, repository, *NATIVE, "--compression", "gzip").stdout.strip()
+    elsewhere = shutil.copytree(stack.constraints, tmp_path / "another folder/constraints").parent
+    request.getfixturevalue("own_cache")  # Its engine has never built anything.
+    flags = ("--repository", repository, *NATIVE, "--compression", "gzip", "--tag", "again")
+    again = gpubake("-C", elsewhere, "release", *flags)
+    assert "Building sglang" in again.stderr
+    assert again.stdout.strip() == first.replace(TAG, "again")
+    layers = Registry().image(Reference.parse(first)).manifest.layers
+    assert {layer.media_type for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+gzip"}
+
+
+def test_a_nightly_is_compared_with_the_release_and_verified(stack, registry, tmp_path, monkeypatch):
+    repository, nightly = f"{registry.host}/sglang", "nightly-dev-cu13-20260304-0123abcd"
+    cache = f"{registry.host}/cache"
+    release(stack, repository, *NATIVE, "--cache-to", cache)
+    assert list(tags(cache)) == [f"cache-{TAG}-{host_arch()}"]
+    wheel = shutil.move(stack.add_sglang("0.5.23.dev1"), tmp_path)
+    assert "--revision" in release(stack, repository, *NATIVE, "--wheel", wheel, status=2).stderr
+    flags = ("--wheel", wheel, "--revision", "0123ABCDEF", "--date", "2026-03-04", "--cache-from", cache)
+    assert f":{nightly}@" in release(stack, repository, *NATIVE, *flags).stdout
+    notes = document(stack, "notes.md", nightly)
+    assert (
+        notes.index("## GPU stack")
+        < notes.index("`0.5.22` → **`0.5.23.dev1`**")
+        < notes.index(f"since {TAG}")
+    )
+
+    before = tags(repository)
+    monkeypatch.setenv("GPUBAKE_INDEX_CACHE_DIR", str(tmp_path / "empty"))
+    assert "--wheel" in stack.run("release", "--verify", f"{repository}:{nightly}").stderr
+    verified = stack.run("release", "--verify", f"{repository}:{nightly}", "--wheel", wheel)
+    assert (verified.exit_code, verified.stdout.split()[-1]) == (0, "reproduced"), verified.output
+    assert tags(repository) == before
+
+
+def test_verify_names_the_layer_and_the_file_that_were_tampered_with(stack, registry):
+    repository = f"{registry.host}/sglang"
+    client = Registry()
+    image = client.image(Reference.parse(release(stack, repository, *NATIVE).stdout))
+    layers = list(image.manifest.layers)
+    for number in reversed(range(len(layers))):
+        data = zstandard.ZstdDecompressor().stream_reader(client.blob(image.reference, layers[number])).read()
+        if b"def main(): pass\n" in data:
+            break
+    changed = zstandard.compress(data.replace(b"def main(): pass\n", b"def main(): 1234\n"))
+    layers[number] = client.put_blob(image.reference, changed, layers[number].media_type)
+    content = image.manifest.content.model_copy(update={"layers": tuple(layers)})
+    client.put_manifest(image.reference.tagged("tampered"), image.manifest.of(content))
+
+    result = stack.run("release", "--verify", f"{repository}:tampered", "--json")
+    assert result.exit_code == 1, result.stderr
+    report = json.loads(result.stdout)
+    assert report["images"][0]["rebuilt"] == image.manifest.digest
+    [finding] = report["findings"]
+    assert f"layer {number + 1} of {len(layers)}" in finding["message"]
+    assert finding["files"] == ["/opt/sglang/lib/python3.11/site-packages/sglang/__init__.py"]
+
+
+def test_passwords_are_used_and_kept_nowhere(stack, locked_registry, docker_config, monkeypatch):
+    repository, index_password = f"{locked_registry.host}/sglang", "index-secret-5Rk"
+    stack.index.credentials = f"reader:{index_password}"
+    monkeypatch.setenv("GPUBAKE_INDEX_PYPI", stack.index.url.replace("//", f"//{stack.index.credentials}@"))
+    relock(stack, f"unique = {repository!r}")  # So that this layer is really downloaded.
+    said = [release(stack, repository, *NATIVE, status=3).output]
+    assert f"docker login {locked_registry.host}" in said[0]
+    log_in(docker_config, locked_registry.host, USER, f"wrong-{PASSWORD}")
+    said.append(release(stack, repository, *NATIVE, status=3).output)
+    log_in(docker_config, locked_registry.host, USER, PASSWORD)
+    said.append(release(stack, repository, *NATIVE, "--json").output)
+    assert TAG in crane("ls", repository).split()
+
+    def unpacked(path):
+        data = path.read_bytes()
+        if data.startswith(b"\x28\xb5\x2f\xfd"):
+            return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+
+    files = [path for top in (locked_registry.storage, stack.folder) for path in Path(top).rglob("*")]
+    everything = [*map(str.encode, said), *(unpacked(path) for path in files if path.is_file())]
+    pairs = (stack.index.credentials, f"{USER}:{PASSWORD}")
+    secrets = [index_password.encode(), PASSWORD.encode(), *(base64.b64encode(p.encode()) for p in pairs)]
+    assert any(b"def main(): pass" in data for data in everything)
+    assert any(b'"created_by"' in data for data in everything)
+    assert [secret for secret in secrets if any(secret in data for data in everything)] == []
