@@ -2,7 +2,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.index import LocalIndex
-from tests.support.project import Stack
+from tests.support.project import PaperProject
+
+pytest_plugins = ["tests.support.engine", "tests.support.stack"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +20,6 @@ def index(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def stack(tmp_path, index):
+def project(tmp_path, index):
     """A project that requires `app` from that index."""
-    return Stack(tmp_path / "project")
+    return PaperProject(tmp_path / "project")

@@ -43,7 +43,7 @@ def select_target(spec: Spec, choice: Choice, base: Base | None = None) -> Targe
     cuda = parse_cuda(spec, choice.cuda, *liked) if choice.cuda else liked[0]
     if base.cuda not in (None, cuda):
         raise BadInput(f"{base.reference} brings CUDA {base.cuda}, and the target is CUDA {cuda}")
-    if choice.python and _python(choice.python) != base.python:
+    if choice.python and parse_python(choice.python) != base.python:
         raise BadInput(f"{base.reference} has Python {base.python}, and the target is Python {choice.python}")
     arch, gpu = _hardware(spec, choice, cuda)
     target = Target(
@@ -55,9 +55,9 @@ def select_target(spec: Spec, choice: Choice, base: Base | None = None) -> Targe
         glibc=base.glibc,
         base_toolkit=base.cuda is not None,
         gpu=gpu,
-        features=_known("feature", choice.features, list(spec.features)),
+        features=known_names("feature", choice.features, list(spec.features)),
     )
-    lifted = _known("rule", choice.without_rules, [rule.id for rule in spec.rules])
+    lifted = known_names("rule", choice.without_rules, [rule.id for rule in spec.rules])
     return _named(spec, target, lifted)
 
 
@@ -70,7 +70,7 @@ def select_base(spec: Spec, choice: Choice) -> Base | None:
                 return base.model_copy(update={"reference": choice.base}) if "@" in choice.base else base
         return None
     default = spec.bases[spec.stack.base]
-    python = _python(choice.python or default.python)
+    python = parse_python(choice.python or default.python)
     plain = [default, *(base for base in spec.bases.values() if base.cuda is None)]
     for base in plain:
         if base.python == python:
@@ -109,7 +109,7 @@ def _release(text: str) -> str:
         raise BadInput(f"the release {text!r} is not a version such as 1.2.3") from None
 
 
-def _python(text: str) -> str:
+def parse_python(text: str) -> str:
     if match := re.fullmatch(r"(?:python|py|cp)?(3)\.?(\d+)(?:\.\d+)?", text.strip().lower()):
         return ".".join(match.groups())
     raise BadInput(f"{text!r} is not a Python version such as 3.11")
@@ -118,7 +118,7 @@ def _python(text: str) -> str:
 def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
     name = re.sub(r"\s", "", choice.gpu.lower()) if choice.gpu else None
     if name and name != NO_GPU:
-        _known("GPU", (name,), list(spec.gpus))
+        known_names("GPU", (name,), list(spec.gpus))
     gpu = spec.gpus.get(name or "")
     if choice.arch:
         arch = parse_arch(choice.arch)
@@ -135,7 +135,7 @@ def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
     return arch, name
 
 
-def _known(kind: str, typed: tuple[str, ...], known: list[str]) -> tuple[str, ...]:
+def known_names(kind: str, typed: tuple[str, ...], known: list[str]) -> tuple[str, ...]:
     names = sorted({name for each in typed for name in each.lower().replace(",", " ").split()})
     for name in names:
         if name not in known:

@@ -74,7 +74,7 @@ def ensure_lock(project: Project, target: Target, options: LockOptions | None = 
 
 def ensure_locks(project: Project, targets: Sequence[Target], options: LockOptions) -> list[Locked]:
     """Solves the targets that need it. Nothing is written unless all of them have a solution."""
-    request = _request(options)
+    request = request_for(options)
     found = {target: _find(project, target, request, options) for target in targets}
     _check_upgrades(options, [each.previous for each in found.values() if each.previous])
     again = options.upgrade is not None or options.as_of is not None
@@ -94,7 +94,7 @@ def ensure_locks(project: Project, targets: Sequence[Target], options: LockOptio
 
 def check_locks(project: Project, targets: Sequence[Target], options: LockOptions) -> list[Locked]:
     """The targets' locks as they are, or Stale."""
-    request = _request(options)
+    request = request_for(options)
     found = [_find(project, target, request, options) for target in targets]
     stale = [
         f"{each.found_at or each.path} is {'stale' if each.found_at else 'missing'}"
@@ -148,7 +148,7 @@ def _find(project: Project, target: Target, request: Request, options: LockOptio
     return _Found(paths[0])
 
 
-def _request(options: LockOptions) -> Request:
+def request_for(options: LockOptions) -> Request:
     for text in options.require:
         requirement = parse_requirement(text)
         if requirement is None or requirement.url:

@@ -15,15 +15,15 @@ LOCK = "constraints/locks/v1-cu130-amd64.toml"
 
 
 @pytest.fixture
-def app(stack, index):
+def app(project, index):
     index.add("app", "1", requires=["a", "b", "c"])
     for name in "abc":
         index.add(name, "1")
-    stack.lock()
+    project.lock()
     index.add("a", "2", requires=["b>=2"])
     for name in "bc":
         index.details[index.add(name, "2").name] = {"upload-time": "2024-06-01T18:00:00Z"}
-    return stack
+    return project
 
 
 def test_locking_again_changes_nothing_and_asks_nobody(app, index):
@@ -86,27 +86,27 @@ def test_a_lock_from_a_newer_format_is_refused_and_kept(app):
     assert path.read_text() == newer
 
 
-def test_architectures_agree_and_share_what_they_read(stack, index):
-    stack.write("releases/1.toml", 'matrix = [{ cuda = "13.0", arch = ["amd64", "arm64"] }]\n')
+def test_architectures_agree_and_share_what_they_read(project, index):
+    project.write("releases/1.toml", 'matrix = [{ cuda = "13.0", arch = ["amd64", "arm64"] }]\n')
     index.add("app", "1", requires=["lib"])
     for version, tag in (("1", AMD64), ("1", ARM64), ("2", AMD64)):
         index.add("lib", version, tag=tag)
-    result = stack.lock("--all")
+    result = project.lock("--all")
     assert [lock["packages"][1]["version"] for lock in result["locks"]] == ["1", "1"]
     assert index.requests.count("/simple/lib/") == 1
 
-    stack.lock("--upgrade")
-    assert stack.lock("--all", "--check")["warnings"] == ["v1-cu130 has lib 2 on amd64 and 1 on arm64"]
-    assert stack.lock("--all", "--upgrade", "lib")["warnings"] == []
+    project.lock("--upgrade")
+    assert project.lock("--all", "--check")["warnings"] == ["v1-cu130 has lib 2 on amd64 and 1 on arm64"]
+    assert project.lock("--all", "--upgrade", "lib")["warnings"] == []
 
 
-def test_shipped_facts_spare_every_wheel_read(stack, index, tmp_path):
+def test_shipped_facts_spare_every_wheel_read(project, index, tmp_path):
     index.add("app", "1", requires=["lib"], files={"ns/a.py": ""})
     index.add("lib", "1", files={"ns/b.py": ""})
-    stack.lock("--all")
+    project.lock("--all")
     shutil.rmtree(tmp_path / "index-cache")
     index.requests.clear()
-    stack.lock("--all", "--upgrade")
+    project.lock("--all", "--upgrade")
     assert [path for path in index.requests if path.startswith("/files/")] == []
 
 

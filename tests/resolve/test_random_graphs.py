@@ -12,7 +12,7 @@ from builder.index.indexes import Indexes
 from builder.resolve import solve as solver
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
-from tests.support.project import AMD64, Stack, linking
+from tests.support.project import AMD64, PaperProject, linking
 from tests.support.wheels import make_wheel
 
 GRAPHS = int(os.environ.get("RANDOM_GRAPHS", "120"))
@@ -73,9 +73,9 @@ def test_answers_equal_exhaustive_search(tmp_path, monkeypatch, resolvelib_first
             requires = [*wheel[""], *(f"{each}; extra == 'x'" for each in wheel["x"])]
             files = linking(wheel["cuda"], f"{name}/engine.so") if wheel["cuda"] else None
             make_wheel(folder / "wheels", name, version, requires=requires, files=files, tag=AMD64)
-        stack = Stack(folder, roots)
+        project = PaperProject(folder, roots)
         if together:
-            stack.rule("pair", f"together = {together}")
+            project.rule("pair", f"together = {together}")
         monkeypatch.setenv("GPUBAKE_INDEX_PYPI", str(folder / "wheels"))
         spec = Project(folder).spec
         target = select_target(spec, Choice(arch="amd64"))

@@ -7,11 +7,11 @@ from tests.support.project import AMD64, ARM64, linking
 
 
 @pytest.fixture
-def app(stack, index):
+def app(project, index):
     index.add("app", "1", requires=["lib>=1"])
     for version in "123":
         index.add("lib", version)
-    return stack
+    return project
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_feature_adds_packages_and_a_suffix(app, index):
     assert (app.root / "constraints/locks/v1-cu130-router-amd64.toml").is_file()
 
 
-def test_a_conflict_shows_the_shortest_chain_to_each_side(stack, index):
+def test_a_conflict_shows_the_shortest_chain_to_each_side(project, index):
     index.add("app", "1", requires=["far", "left", "right", "innocent"])
     index.add("far", "1", requires=["left"])
     index.add("innocent", "1", requires=["lib"])
@@ -86,7 +86,7 @@ def test_a_conflict_shows_the_shortest_chain_to_each_side(stack, index):
     index.add("right", "1", requires=["lib>=2"])
     index.add("lib", "1")
     index.add("lib", "2")
-    assert stack.refusal().splitlines()[1:-1] == [
+    assert project.refusal().splitlines()[1:-1] == [
         "error: no lib fits app 1 / amd64 / CUDA 13.0",
         "  the stack requires app",
         "  app 1 requires left",
@@ -94,7 +94,7 @@ def test_a_conflict_shows_the_shortest_chain_to_each_side(stack, index):
         "  app 1 requires right",
         "  right 1 requires lib>=2",
     ]
-    assert not (stack.root / "constraints/locks").exists()
+    assert not (project.root / "constraints/locks").exists()
 
 
 def test_packages_that_cannot_move_together_name_the_rule(app):
@@ -118,24 +118,24 @@ def test_why_gives_the_chain_and_the_rules(app, index):
     assert (missing.exit_code, "did you mean lib?" in missing.stderr) == (2, True)
 
 
-def test_a_path_clash_needs_a_winner(stack, index):
+def test_a_path_clash_needs_a_winner(project, index):
     index.add("app", "1", requires=["lib"], files={"ns/same.py": "1", "ns/fought.py": "app"})
     index.add("lib", "1", files={"ns/same.py": "1", "lib-1.data/purelib/ns/fought.py": "lib"})
-    assert "app and lib own ns/fought.py with different bytes" in stack.refusal()
-    stack.rule("fight", 'winner = { package = "lib", paths = "ns/*" }')
-    assert stack.lock()["clashes"] == [
+    assert "app and lib own ns/fought.py with different bytes" in project.refusal()
+    project.rule("fight", 'winner = { package = "lib", paths = "ns/*" }')
+    assert project.lock()["clashes"] == [
         {"winner": "lib", "losers": ["app"], "paths": ["ns/fought.py"], "rule": "fight"}
     ]
 
 
-def test_an_sdist_is_built_only_when_declared(stack, index):
+def test_an_sdist_is_built_only_when_declared(project, index):
     index.add("app", "1", requires=["ext"])
     (index.folder / "ext-1.tar.gz").write_bytes(b"source")
     index.add("lib", "1")
     index.add("backend", "1")
-    assert "declare a source build" in stack.refusal()
-    stack.rule("ext", 'build = { package = "ext", requires = "lib", build-requires = ["backend", "lib"] }')
-    lock = stack.lock()
+    assert "declare a source build" in project.refusal()
+    project.rule("ext", 'build = { package = "ext", requires = "lib", build-requires = ["backend", "lib"] }')
+    lock = project.lock()
     assert [p["filename"] for p in lock["packages"]][1:] == ["ext-1.tar.gz", "lib-1-py3-none-any.whl"]
     assert [p["name"] for p in lock["build_packages"]] == ["backend"]
 
@@ -149,20 +149,20 @@ def test_a_git_build_takes_the_public_wheels_place(app, index):
     assert (lib["version"], lib["index"], lib["source"]["commit"]) == ("2", "git", "a" * 40)
 
 
-def test_a_supplied_wheel_is_installed_or_the_lock_fails(stack, index, tmp_path):
+def test_a_supplied_wheel_is_installed_or_the_lock_fails(project, index, tmp_path):
     index.add("app", "1", requires=["kernel==1"])
     index.add("kernel", "1", files=linking(13), tag=AMD64)
     mine = LocalIndex(tmp_path / "mine")
     wrong_cuda = mine.add("kernel", "1+cu128", files=linking(12), tag=AMD64)
-    assert "needs libcudart.so.12" in stack.refusal("--wheel", wrong_cuda)
-    assert "no wheel of it for x86_64" in stack.refusal("--wheel", mine.add("kernel", "1", tag=ARM64))
-    assert "--wheel has kernel 2" in stack.refusal("--wheel", mine.add("kernel", "2", tag=AMD64))
+    assert "needs libcudart.so.12" in project.refusal("--wheel", wrong_cuda)
+    assert "no wheel of it for x86_64" in project.refusal("--wheel", mine.add("kernel", "1", tag=ARM64))
+    assert "--wheel has kernel 2" in project.refusal("--wheel", mine.add("kernel", "2", tag=AMD64))
 
     mine.add("kernel", "1+cu130", files=linking(13), tag=AMD64)
-    lock = stack.lock("--wheel", mine.folder)
+    lock = project.lock("--wheel", mine.folder)
     assert (lock["packages"][1]["version"], lock["packages"][1]["index"]) == ("1+cu130", "supplied")
     assert "/build/locks/" in lock["path"]
-    assert stack.lock()["packages"][1]["index"] == "pypi"
+    assert project.lock()["packages"][1]["index"] == "pypi"
 
 
 def test_a_supplied_wheel_of_the_stack_itself_may_have_any_version(app, tmp_path):
@@ -179,7 +179,7 @@ def test_a_broken_supplied_wheel_is_bad_input(app, tmp_path, name, cause):
     assert cause in app.refusal("--wheel", tmp_path / name, status=2)
 
 
-def test_an_environment_as_found_keeps_its_faults(stack, index):
+def test_an_environment_as_found_keeps_its_faults(project, index):
     index.add(
         "app", "1", requires=["lib>=2", "unlisted", "gone"], files=linking(12) | {"x.py": "a"}, tag=AMD64
     )
@@ -187,8 +187,8 @@ def test_an_environment_as_found_keeps_its_faults(stack, index):
     index.add("lib", "2")
     index.add("unlisted", "1")
     index.details[index.add("unlisted", "2").name] = {"upload-time": "2030-01-01T00:00:00Z"}
-    stack.rule("known-bad", 'forbid = "lib==1"')
-    stack.declare(["app==1", "lib==1"], "[stack.as-found]\nas-of = 2025-01-01T00:00:00Z\n")
-    assert stack.versions() == {"app": "1", "lib": "1", "unlisted": "1"}
-    stack.declare(["app==1", "lib==1"], "[stack.as-found]\ncomplete = true\n")
-    assert stack.versions() == {"app": "1", "lib": "1"}
+    project.rule("known-bad", 'forbid = "lib==1"')
+    project.declare(["app==1", "lib==1"], "[stack.as-found]\nas-of = 2025-01-01T00:00:00Z\n")
+    assert project.versions() == {"app": "1", "lib": "1", "unlisted": "1"}
+    project.declare(["app==1", "lib==1"], "[stack.as-found]\ncomplete = true\n")
+    assert project.versions() == {"app": "1", "lib": "1"}

@@ -7,10 +7,10 @@ from builder.spec.select import Choice, select_target
 RULE = '# A comment.\n\n[[rules]]\nid = "one"\nreason = "r"\n'
 
 
-def message(stack, text, name="rules.toml"):
-    stack.write(name, text)
+def message(project, text, name="rules.toml"):
+    project.write(name, text)
     with pytest.raises(BadInput) as raised:
-        _ = Project(stack.root).spec
+        _ = Project(project.root).spec
     return str(raised.value)
 
 
@@ -42,8 +42,8 @@ def message(stack, text, name="rules.toml"):
         (RULE + "pin = \u201ca==1\u201d", "rules.toml:6"),
     ],
 )
-def test_a_mistake_gets_its_file_line_and_a_suggestion(stack, text, expected):
-    assert expected in message(stack, text)
+def test_a_mistake_gets_its_file_line_and_a_suggestion(project, text, expected):
+    assert expected in message(project, text)
 
 
 @pytest.mark.parametrize(
@@ -65,32 +65,32 @@ def test_a_mistake_gets_its_file_line_and_a_suggestion(stack, text, expected):
         ('override = { of = "x", with = "a==1" }', 'override = { of = "y", with = "a==2" }', False),
     ],
 )
-def test_contradictory_rules(stack, first, second, contradict):
-    stack.rule("first", first)
-    stack.rule("second", second)
+def test_contradictory_rules(project, first, second, contradict):
+    project.rule("first", first)
+    project.rule("second", second)
     if not contradict:
-        assert len(Project(stack.root).spec.rules) == 2
+        assert len(Project(project.root).spec.rules) == 2
         return
-    text = message(stack, "")
+    text = message(project, "")
     assert all(
         part in text for part in ("contradictory", "first.toml:1", "second.toml:1", "narrow the `when`")
     )
 
 
-def test_files_as_windows_and_editors_save_them(stack):
+def test_files_as_windows_and_editors_save_them(project):
     text = RULE + 'pin = "a==1"  \n'
-    path = stack.write("rules.toml", text)
-    expected = Project(stack.root).spec.rules
+    path = project.write("rules.toml", text)
+    expected = Project(project.root).spec.rules
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     path.with_name("._rules.toml").write_bytes(b"\0\5\26\7\xff")
-    spec = Project(stack.root).spec
+    spec = Project(project.root).spec
     assert (spec.rules, spec.where(spec.rules[0])) == (expected, "constraints/rules.toml:3")
     path.write_text(text, encoding="utf-16")
-    assert "save it as UTF-8" in message(stack, "", "empty.toml")
+    assert "save it as UTF-8" in message(project, "", "empty.toml")
 
 
-def test_a_huge_file_is_refused(stack):
-    assert "limit of 16 MiB" in message(stack, "#" * 17 * 2**20)
+def test_a_huge_file_is_refused(project):
+    assert "limit of 16 MiB" in message(project, "#" * 17 * 2**20)
 
 
 @pytest.mark.parametrize("arch", ["arm64", "aarch64", "linux/arm64", "linux/arm64/v8", " ARM64 "])

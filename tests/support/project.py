@@ -28,7 +28,7 @@ def linking(major, path="engine.so"):
     return {path: shared_library(needed=(f"libcudart.so.{major}",))}
 
 
-class Stack:
+class PaperProject:
     """Every command runs for amd64 unless told otherwise, whatever the host."""
 
     def __init__(self, root, requires=("app",), more=""):
