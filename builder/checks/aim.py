@@ -12,7 +12,7 @@ from builder.spec.document import suggest
 from builder.spec.embedded import LABEL_FEATURES
 from builder.spec.model import Spec
 from builder.spec.platform import Gpu
-from builder.spec.select import NO_GPU, Choice, _known, _python, parse_cuda, select_base
+from builder.spec.select import NO_GPU, Choice, known_names, parse_cuda, parse_python, select_base
 from builder.spec.target import Target, host_arch, parse_arch
 
 
@@ -55,15 +55,15 @@ def take_aim(subject: Subject, spec: Spec, choice: Choice, given: Target | None,
     arch = parse_arch(choice.arch) if choice.arch else known.arch if known else inventory.arch
     base = (select_base(spec, choice) if choice.base else None) or spec.bases[spec.stack.base]
     claimed = tuple(filter(None, subject.labels.get(LABEL_FEATURES, "").split(",")))
-    features = _known("feature", choice.features, list(spec.features))
-    lifted = _known("rule", choice.without_rules, [rule.id for rule in spec.rules])
+    features = known_names("feature", choice.features, list(spec.features))
+    lifted = known_names("rule", choice.without_rules, [rule.id for rule in spec.rules])
     gpu = named_gpu(spec, choice)[0] if choice.gpu else known.gpu if known else None
     target = Target(
         stack=spec.stack.name,
         release=str(release or spec.stack.release),
         arch=arch or host_arch(),
         cuda=_with_minor(cuda or spec.stack.cuda, spec),
-        python=_python(choice.python) if choice.python else inventory.python or base.python,
+        python=parse_python(choice.python) if choice.python else inventory.python or base.python,
         glibc=inventory.glibc or base.glibc,
         base_toolkit=known.base_toolkit if known else False,
         gpu=gpu if gpu in spec.gpus else None,

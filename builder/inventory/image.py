@@ -16,6 +16,7 @@ from builder.inventory.layer import Layer, stack
 from builder.inventory.layer_cache import read_layer
 from builder.inventory.stream import Stream
 from builder.spec.embedded import LOCK_PATH
+from builder.spec.target import parse_arch
 
 if TYPE_CHECKING:
     from builder.engine.engine import Engine
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SMALL_LAYER_BYTES = 16 * 2**20
+ROOM_PER_STORED_BYTE = 4
+"""An engine keeps a layer both packed and unpacked."""
 
 
 class _Settings(BaseModel):
@@ -114,28 +117,16 @@ class RegistryImage(Image):
 
     @contextlib.contextmanager
     def runnable(self, engine: "Engine") -> Iterator[str]:
+        from builder.engine.base import pull
+
         reference = str(self._remote.reference)
-        if engine.image(reference):
-            yield reference
+        if known := next((name for name in (reference, str(self.digest)) if engine.image(name)), None):
+            yield known
             return
+        engine.require_disk(ROOM_PER_STORED_BYTE * sum(size for _, size in self.layers))
         log.info("Pulling %s to run it", reference)
-        with engine.errors(f"pull {reference}"):
-            for event in engine.client.api.pull(
-                reference, platform=f"linux/{self.arch}", stream=True, decode=True
-            ):
-                if "error" in event:
-                    raise engine.failure(f"pull {reference}", event["error"])
-        with borrowed(engine, reference):
+        pull(engine, reference, parse_arch(str(self.arch)))
+        try:
             yield reference
-
-
-@contextlib.contextmanager
-def borrowed(engine: "Engine", reference: str) -> Iterator[None]:
-    """Removes an image afterwards, unless something else has come to use it."""
-    from docker.errors import DockerException
-
-    try:
-        yield
-    finally:
-        with contextlib.suppress(DockerException, OSError):
-            engine.client.api.remove_image(reference)
+        finally:
+            engine.remove_image(reference)

@@ -9,7 +9,8 @@ from docker.errors import NotFound
 from builder.engine.engine import LABEL, Engine
 from builder.inventory.image import SMALL_LAYER_BYTES, Image, settings
 from builder.inventory.layer import Layer, scan_layer
-from builder.inventory.layout import StreamedStore, find_image
+from builder.inventory.layout import find_image
+from builder.inventory.store import StreamedStore
 from builder.inventory.stream import CHUNK, Stream, members
 from builder.inventory.tree import MAX_KEPT_BYTES
 from builder.spec.embedded import LABEL_LOCK, LOCK_PATH

@@ -20,9 +20,10 @@ from builder.inventory.debian import debian_owners, debian_packages
 from builder.inventory.folder import is_root_file_system, read_folder
 from builder.inventory.image import Image, RegistryImage
 from builder.inventory.layer import stack
-from builder.inventory.layout import FolderStore, find_image, is_archive, is_layout, open_archive
+from builder.inventory.layout import find_image, is_archive, is_layout, open_archive
 from builder.inventory.model import Installed, Inventory
 from builder.inventory.python import Distribution, Environment, find_environment
+from builder.inventory.store import FolderStore
 from builder.inventory.tree import Tree
 from builder.spec.embedded import LOCK_PATH
 from builder.spec.fields import ARCHES, MACHINES, Arch
