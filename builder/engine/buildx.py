@@ -26,7 +26,7 @@ Compression = Literal["zstd", "gzip"]
 
 _QUIET_SECONDS = 10
 _LINE = re.compile(r"#(\d+) (?:\d+\.\d+ )?(.*)")
-_STEP = re.compile(r"\[(?:linux/\S+ )?(\S+) +\d+/\d+\] (RUN|ADD)|exporting to|exporting cache")
+_STEP = re.compile(r"\[(?:linux/\S+ )?(\S+) +\d+/\d+\] (RUN|ADD)|exporting to (?!client)")
 _WRONG_BYTES = re.compile(r"hash mismatch|do not match the hashes|computed checksum did NOT match", re.I)
 _NETWORK = re.compile(
     r"failed to (fetch|download|push|do request)|Could not fetch URL|push access denied", re.I
@@ -182,6 +182,8 @@ class _Progress:
             return
         number, text = match.groups()
         if step := _STEP.match(text):
+            if number not in self._names and not step[1]:
+                self._show("export: compressing layers")  # BuildKit says nothing more until it is done.
             self._names.setdefault(number, step[1] or "export")
             return
         name = self._names.get(number)
@@ -192,7 +194,7 @@ class _Progress:
         elif text not in ("", "...", "CANCELED"):
             self._said[number].append(text)
             if time.monotonic() - self._shown > _QUIET_SECONDS:
-                self._show(f"{name or 'build'}: {text.strip()[:90]}")
+                self._show(f"{name}: {text.strip()[:90]}" if name else text[:100])
 
     def failure(self, engine: Engine, doing: str, log_file: Path | None) -> Exception:
         name = self._names.get(self._failed or "")
