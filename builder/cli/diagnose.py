@@ -24,7 +24,7 @@ _VERDICTS = {
 def command(file: str, offline: bool, as_json: bool) -> None:
     """Judge a pasted environment: a package list, an install log, a report or `docker inspect`."""
     spec = current_project().spec
-    diagnosis = diagnose(spec, read_listed(file, spec, click.get_binary_stream("stdin")), offline=offline)
+    diagnosis = diagnose(spec, read_listed(file, spec), offline=offline)
     if as_json:
         print_json(diagnosis.to_json())
     else:

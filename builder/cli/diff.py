@@ -42,7 +42,6 @@ def command(
         recipe=recipe,
         arch=parse_arch(arch) if arch else None,
         offline=offline,
-        stdin=click.get_binary_stream("stdin"),
     )
     difference, bump = compared.difference, compared.bump
     findings = bump.findings if bump else []

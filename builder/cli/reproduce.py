@@ -42,7 +42,7 @@ def command(source: str, no_build: bool, as_of: str | None, as_json: bool, **opt
     asked = ReproduceOptions(
         choice=choice, build=not no_build, as_of=parse_date(as_of) if as_of else None, **options
     )
-    result = reproduce(current_project(), source, asked, click.get_binary_stream("stdin"))
+    result = reproduce(current_project(), source, asked)
     if as_json:
         print_json(_describe(result))
     else:
@@ -51,6 +51,7 @@ def command(source: str, no_build: bool, as_of: str | None, as_json: bool, **opt
 
 
 def _describe(result: Reproduced) -> dict[str, Any]:
+    repair = result.repair
     return {
         "folder": str(result.folder),
         "dockerfile": str(result.dockerfile),
@@ -62,7 +63,7 @@ def _describe(result: Reproduced) -> dict[str, Any]:
         "missing": [{"name": each.name, "reason": each.reason} for each in result.missing],
         "unread_lines": list(result.unread),
         "difference": result.difference.to_json(),
-        "fix": result.repair and {"difference": result.repair.to_json(), "commands": list(result.commands)},
+        "fix": repair and {"difference": repair.difference.to_json(), "commands": list(repair.commands)},
         "findings": [finding.to_json() for finding in result.findings],
     }
 
@@ -76,11 +77,11 @@ def _print(result: Reproduced) -> None:
         click.echo(f"guess: {printable(guess)}")
     for each in result.missing:
         click.echo(printable(f"could not get {each.name}: {each.reason}"))
-    if result.repair and result.commands:
+    if result.repair and result.repair.commands:
         _heading("The smallest repair")
-        print_difference(result.repair)
+        print_difference(result.repair.difference)
         _heading("For the customer to run")
-        click.echo("\n".join(f"  {line}" for line in result.commands))
+        click.echo("\n".join(f"  {line}" for line in result.repair.commands))
     elif result.repair:
         click.echo("no change of packages is called for")
     _heading(f"Asked for -> {'built' if result.reference else 'locked'}")

@@ -12,6 +12,8 @@ import tomlkit
 from builder.errors import BadInput
 from builder.files import read_text, write_atomic
 from builder.inventory.builds import driver_floor
+from builder.inventory.paste.model import UNLISTED
+from builder.spec.fields import name_of
 from builder.spec.model import FORMAT, Spec
 from builder.spec.platform import Base
 from builder.spec.project import Project
@@ -68,6 +70,7 @@ def write_project(folder: Path, spec: Spec, copy: Copy) -> Project:
         _point_indexes(document, spec, local)
         texts[path.name] = tomlkit.dumps(document)
     texts[f"releases/{copy.target.release}.toml"] = _release(spec, copy)
+    texts |= {path.name: read_text(path) for path in spec.folder.glob("schema.json")}
     for name, text in texts.items():
         write_atomic(constraints / name, text)
     # What an earlier run generated for another target or set would be taken for this one's.
@@ -85,7 +88,10 @@ def _found(spec: Spec, copy: Copy, local: list[str]) -> dict[str, Any]:
     as_found: dict[str, Any] = {"complete": copy.complete}
     as_found |= {"as-of": copy.as_of} if copy.as_of and not copy.complete else {}
     as_found["hashes"] = {name: pick.sha256 for name, pick in picks if pick.sha256}
-    requires = tomlkit.item([f"{name}=={pick.version}" for name, pick in picks]).multiline(True)
+    unlisted = set() if copy.complete else UNLISTED - copy.picks.keys() - {*copy.left_out}
+    roots = [f"{name}=={pick.version}" for name, pick in picks]
+    roots += [text for text in spec.stack.requires if name_of(text.replace("{release}", "0")) in unlisted]
+    requires = tomlkit.item(roots).multiline(True)
     stack = {"name": spec.stack.name, "release": target.release, "cuda": target.cuda, "base": FOUND}
     tables: dict[str, Any] = {
         "format": FORMAT,

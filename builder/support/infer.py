@@ -64,8 +64,14 @@ def infer_target(inventory: Inventory, published: Published) -> Inferred:
         listed = published.listing(published.indexes(likely).names_for(package.name)[0], package.name, likely)
         return [file for file in listed if file.version == version]
 
-    offered = in_parallel(wheels, inventory.packages.values())
-    scores = {each: sum(bool(published.indexes(each).best_first(f)) for f in offered) for each in options}
+    packages = list(inventory.packages.values())
+    offered = list(zip(packages, in_parallel(wheels, packages), strict=True))
+
+    def score(target: Target) -> int:
+        fitting = published.indexes(target).best_first
+        return sum(bool(fitting(files) or published.shipped(package, target)) for package, files in offered)
+
+    scores = {each: score(each) for each in options}
     best = max(options, key=scores.__getitem__)
     tied = [each for each in options if scores[each] == scores[best]]
 

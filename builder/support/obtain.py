@@ -116,7 +116,9 @@ class Obtainer:
         if wheel is None:
             return None
         file, untagged = wheel.file, package.name in self.published.spec.support.untagged
-        sure = package.sha256 or package.name in self.paste.fingerprints or file.version.local
+        facts = self.published.facts(file) if untagged else None
+        fits = facts is not None and self.target.cuda_major in facts.majors
+        sure = fits or package.sha256 or package.name in self.paste.fingerprints or file.version.local
         doubt = wheel.doubt or ("another build can show the same version" if untagged and not sure else "")
         guess = f"{shown(package)} is {file.filename} from the index {file.index}: {doubt}" if doubt else ""
         if wheel.cuda != self.target.cuda:

@@ -8,14 +8,12 @@ from builder.checks.rules_requirements import edges
 from builder.checks.rules_scope import Setting
 from builder.findings import Finding
 from builder.inventory.builds import anchor, driver_floor, major_of, parsed, shown, stem
-from builder.inventory.paste.model import Paste
+from builder.inventory.paste.model import UNLISTED, Paste
 
 ASK_FOR_LIST = "python -m pip list"
 ASK_TO_COLLECT = "python collect.py"
 
 _LISTS = {"pip freeze", "pip list", "conda list"}
-# pip freeze leaves these out.
-_UNLISTED = {"pip", "setuptools", "wheel", "distribute"}
 # Nobody filters a list and leaves this many rows, so asking for the list again would bring nothing new.
 _LONG_LIST = 50
 
@@ -137,5 +135,5 @@ def _is_whole(paste: Paste, setting: Setting) -> bool:
     lead = setting.inventory.packages.get(anchor(setting.spec) or setting.spec.stack.name)
     if lead is None or not lead.requires:
         return False
-    required = {edge.name for edge in edges(setting)} - _UNLISTED
+    required = {edge.name for edge in edges(setting)} - UNLISTED
     return bool(_LISTS & {*paste.formats}) and required <= setting.inventory.packages.keys()

@@ -12,6 +12,7 @@ from builder.errors import NoSolution
 from builder.findings import Finding
 from builder.inventory.builds import among, anchor, build_of, parsed, pinned, stem, twins
 from builder.inventory.collect_script import public_url
+from builder.inventory.diff import Difference, compare
 from builder.inventory.model import Installed, Inventory
 from builder.resolve.request import Request
 from builder.resolve.solve import solve
@@ -29,8 +30,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Repair:
-    inventory: Inventory
+    packages: Mapping[str, Installed]
     """The environment afterwards."""
+    difference: Difference
     picks: Mapping[str, Pick]
     commands: tuple[str, ...]
 
@@ -57,7 +59,7 @@ class Repairer:
         blamed = {name for finding in faults for name in finding.packages}
         kept = {package.name: self._pick(package) for package in self.found.packages}
         if not faults:
-            return Repair(self.broken, kept, ())
+            return self._result(self.broken, kept, ())
         log.info("Looking for the smallest repair")
         lock = self._solve(blamed)
         before = self.broken.packages
@@ -69,7 +71,11 @@ class Repairer:
         picks = {name: pick for name, pick in kept.items() if name in after}
         picks |= {name: self._pick(package) for name, package in new.items()}
         repaired = replace(self.broken, packages=dict(sorted(after.items())))
-        return Repair(repaired, picks, tuple(self._commands(repaired, new, faults)))
+        return self._result(repaired, picks, tuple(self._commands(repaired, new, faults)))
+
+    def _result(self, after: Inventory, picks: Mapping[str, Pick], commands: tuple[str, ...]) -> Repair:
+        a, b = (replace(each, complete=True, lock=None) for each in (self.broken, after))
+        return Repair(after.packages, compare(a, b, self.spec), picks, commands)
 
     def _pick(self, package: LockedPackage) -> Pick:
         sha256, known = None if package.source else package.sha256, self.obtained.picks.get(package.name)

@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
 
 from builder.errors import BadInput, GpubakeError, NetworkError
 from builder.index.downloads import keep
@@ -42,13 +41,12 @@ def diff(
     recipe: Path | None = None,
     arch: Arch | None = None,
     offline: bool = False,
-    stdin: BinaryIO | None = None,
 ) -> Compared:
     if a == b == STANDARD_INPUT:
         raise BadInput("only one side can be standard input")
     settings = read_recipe(recipe, spec.support.recipe) if recipe else None
     with contextlib.ExitStack() as opened:
-        sources = [opened.enter_context(open_source(name, spec, arch=arch, stdin=stdin)) for name in (a, b)]
+        sources = [opened.enter_context(open_source(name, spec, arch=arch)) for name in (a, b)]
         before, after = map(_inventory, sources)
         difference = compare(before, after, spec)
         if settings is None:

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO
 
 from builder.checks.rules import judge
 from builder.errors import BadInput
@@ -28,8 +27,8 @@ from builder.support.copy import Copy, claim, write_project
 from builder.support.obtain import ALLOW_URLS, Missing, Obtained, Obtainer, Pick
 from builder.support.published import Published, locked_packages
 from builder.support.questions import paste_findings
-from builder.support.repair import Repairer
-from builder.workflows.lock import LockOptions, _request, ensure_lock, lock_paths
+from builder.support.repair import Repair, Repairer
+from builder.workflows.lock import LockOptions, ensure_lock, lock_paths, request_for
 from builder.workflows.render import render_locks
 from builder.workflows.reproduce_found import find_footing, read_subject
 from builder.workflows.sources import open_source
@@ -62,35 +61,21 @@ class Reproduced:
     difference: Difference
     """From what was asked for to what was built or, without a build, locked."""
     findings: tuple[Finding, ...]
-    repair: Difference | None = None
-    commands: tuple[str, ...] = ()
+    repair: Repair | None = None
     reference: str | None = None
     digest: str | None = None
 
 
-def reproduce(
-    project: Project, name: str, options: ReproduceOptions, stdin: BinaryIO | None = None
-) -> Reproduced:
+def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reproduced:
     spec = project.spec
-    paste = _read(project, name, options, stdin)
+    paste = _read(project, name, options)
     asked = paste.inventory
     folder = options.output or project.build / "reproduce" / _label(paste, options.fix)
     claim(folder, spec)
     published = Published(spec, offline=options.offline)
     footing = find_footing(paste, options.choice, published)
     embedded = _untouched(paste, footing.target, options)
-    if embedded:
-        picks = (Pick(p.name, p.version, None if p.source else p.sha256) for p in embedded.packages)
-        obtained = Obtained({pick.name: pick for pick in picks})
-    else:
-        log.info("Finding the wheels of %d packages", len(asked.packages))
-        supplied = supplied_files(_request(LockOptions(wheels=options.wheels)))
-        obtained = Obtainer(paste, footing.target, published, supplied, options.allow_urls).obtain()
-    if not obtained.picks:
-        raise BadInput(
-            f"none of the packages in {asked.source} can be had",
-            details=[f"{each.name}: {each.reason}" for each in obtained.missing[:10]],
-        )
+    obtained = _locked_picks(embedded) if embedded else _obtain(paste, footing.target, published, options)
     copy = Copy(
         target=footing.target,
         base=footing.base,
@@ -103,42 +88,29 @@ def reproduce(
     made, lock = _lock(folder, project, copy, embedded, options)
     guesses = [*footing.guesses, *(pick.guess for pick in obtained.picks.values() if pick.guess)]
     guesses += _dated(lock, copy, options)
-    found = _as_found(paste, lock, obtained, Published(made.spec, offline=options.offline))
-    repair, commands = None, ()
-    if options.fix:
-        repaired = Repairer(found, lock, obtained, published).repair()
-        repair, commands = (
-            compare(replace(found, complete=True), replace(repaired.inventory, complete=True), spec),
-            repaired.commands,
-        )
-        if commands:
-            made, lock = _lock(
-                folder, project, replace(copy, picks=repaired.picks, complete=True), None, options
-            )
-            found = replace(repaired.inventory, lock=lock)
-            asked = replace(asked, packages=found.packages, lock=None)
+    found = _as_found(paste, lock, obtained, published)
+    repair = Repairer(found, lock, obtained, published).repair() if options.fix else None
+    if repair and repair.commands:
+        made, lock = _lock(folder, project, replace(copy, picks=repair.picks, complete=True), None, options)
+        found = replace(found, packages=repair.packages, lock=lock)
+        asked = replace(asked, packages=repair.packages)
     result = Reproduced(
         folder=folder,
         lock=lock,
         dockerfile=render_locks(made, [lock]) / "Dockerfile",
         guesses=tuple(guesses),
-        missing=tuple(
-            e
-            for e in obtained.missing
-            if not (commands and lock.package(e.name) and e.name not in obtained.picks)
-        ),
+        missing=tuple(obtained.missing),
         unread=paste.unread,
         difference=_shortfall(asked, from_lock(lock), made),
         findings=(*judge(found, made.spec), *paste_findings(paste)),
         repair=repair,
-        commands=commands,
     )
     return _build(result, made, asked, _label(paste, options.fix)) if options.build else result
 
 
-def _read(project: Project, name: str, options: ReproduceOptions, stdin: BinaryIO | None) -> Paste:
+def _read(project: Project, name: str, options: ReproduceOptions) -> Paste:
     arch = parse_arch(options.choice.arch) if options.choice.arch else None
-    with open_source(name, project.spec, arch=arch, stdin=stdin) as source:
+    with open_source(name, project.spec, arch=arch) as source:
         paste = read_subject(source.subject) if source.subject else source.paste
     assert paste
     if paste.inventory.packages:
@@ -156,6 +128,22 @@ def _read(project: Project, name: str, options: ReproduceOptions, stdin: BinaryI
         log.warning("%s", warning)
     with open_subject(paste.images[0], arch=arch or paste.inventory.arch) as subject:
         return read_subject(subject)
+
+
+def _locked_picks(lock: Lock) -> Obtained:
+    return Obtained({p.name: Pick(p.name, p.version, None if p.source else p.sha256) for p in lock.packages})
+
+
+def _obtain(paste: Paste, target: Target, published: Published, options: ReproduceOptions) -> Obtained:
+    log.info("Finding the wheels of %d packages", len(paste.inventory.packages))
+    supplied = supplied_files(request_for(LockOptions(wheels=options.wheels)))
+    obtained = Obtainer(paste, target, published, supplied, options.allow_urls).obtain()
+    if not obtained.picks:
+        raise BadInput(
+            f"none of the packages in {paste.inventory.source} can be had",
+            details=[f"{each.name}: {each.reason}" for each in obtained.missing[:10]],
+        )
+    return obtained
 
 
 def _label(paste: Paste, fixed: bool) -> str:

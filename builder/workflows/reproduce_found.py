@@ -12,7 +12,7 @@ from builder.inventory.subject import Subject
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.model import Spec
 from builder.spec.platform import Base
-from builder.spec.select import NO_GPU, Choice, _python, parse_cuda, select_base
+from builder.spec.select import NO_GPU, Choice, parse_cuda, parse_python, select_base
 from builder.spec.target import Target, parse_arch
 from builder.support.infer import infer_target, nearest_base, with_cuda
 from builder.support.published import Published
@@ -51,7 +51,7 @@ def find_footing(paste: Paste, choice: Choice, published: Published) -> Footing:
     spec, inventory = published.spec, paste.inventory
     stated = {
         "arch": parse_arch(choice.arch) if choice.arch else inventory.arch,
-        "python": _python(choice.python) if choice.python else inventory.python,
+        "python": parse_python(choice.python) if choice.python else inventory.python,
     }
     inventory = replace(inventory, **stated)  # type: ignore[arg-type]
     typed = _typed_base(spec, choice, infer_target(inventory, published).target) if choice.base else None

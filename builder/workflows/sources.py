@@ -3,10 +3,10 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from builder.errors import BadInput
 from builder.files import read_stream, read_text
@@ -38,11 +38,11 @@ class Source:
         return held.inventory
 
 
-def read_listed(name: str, spec: Spec, stdin: BinaryIO | None = None) -> Paste:
-    """A paste or a lock, from a file or from `stdin`."""
-    if name == STANDARD_INPUT and stdin:
+def read_listed(name: str, spec: Spec) -> Paste:
+    """A paste or a lock, from a file or from standard input."""
+    if name == STANDARD_INPUT:
         name = "standard input"
-        text = read_stream(stdin, name, MAX_PASTE_BYTES)
+        text = read_stream(sys.stdin.buffer, name, MAX_PASTE_BYTES)
     else:
         text = read_text(Path(name), MAX_PASTE_BYTES)
     if _LOCK.search(text):
@@ -51,12 +51,10 @@ def read_listed(name: str, spec: Spec, stdin: BinaryIO | None = None) -> Paste:
 
 
 @contextlib.contextmanager
-def open_source(
-    name: str, spec: Spec, *, arch: Arch | None = None, stdin: BinaryIO | None = None
-) -> Iterator[Source]:
+def open_source(name: str, spec: Spec, *, arch: Arch | None = None) -> Iterator[Source]:
     exists = os.path.exists(name)  # noqa: PTH110  Path raises on a name that is too long.
     if name == STANDARD_INPUT or (exists and not is_subject_path(Path(name))):
-        yield Source(paste=read_listed(name, spec, stdin))
+        yield Source(paste=read_listed(name, spec))
     elif not exists and name.lower().endswith(_FILE_SUFFIXES):
         # Taken for an image's name, a mistyped file's would be sent to a registry.
         raise BadInput(f"{name} does not exist")

@@ -10,6 +10,9 @@ from builder.inventory.builds import parsed
 from builder.inventory.model import Installed, Inventory
 from builder.spec.model import Spec
 
+UNLISTED = frozenset({"pip", "setuptools", "wheel", "distribute"})
+"""What `pip freeze` leaves out."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Paste:

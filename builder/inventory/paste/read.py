@@ -69,7 +69,9 @@ def _read(line: str, rows: RowReader, host: HostReader) -> bool:
     prompt = _PROMPT.match(line)
     if _COMMAND.match(line, prompt.end() if prompt else 0):
         # A command says what was asked for. Its output may follow on the same line, if that was flattened.
-        listing = re.search(r"\b(?:freeze|list)\b|(?= Successfully installed )", line, re.I)
+        listing = re.search(
+            r"\b(?:freeze|list)\b|(?= Successfully installed | Requirement already )", line, re.I
+        )
         if listing:
             rows.read(line[listing.end() :].strip())
         return True

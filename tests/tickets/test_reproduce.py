@@ -1,0 +1,210 @@
+import json
+import shutil
+
+import pytest
+
+from builder.files import sha256_of
+from builder.spec.lock import read_lock
+from tests.support import pastes
+from tests.support.cli import gpubake
+from tests.support.index import LocalIndex
+from tests.support.stack import platform_tag
+from tests.support.stack_elf import library
+from tests.support.wheels import make_wheel
+
+HEALTHY = """\
+cuda-toolkit==13.0.3
+mooncake-transfer-engine-cuda13==0.3.13.post1
+nvidia-cuda-runtime==13.0.96
+sglang==0.5.22
+sglang-kernel==0.4.9
+tinydep==1.0
+torch==2.14.1
+"""
+OLD_MOONCAKE = HEALTHY.replace("-cuda13==0.3.13.post1", "==0.3.7.post2")
+
+
+@pytest.fixture
+def reproduce(unbuilt_stack, tmp_path):
+    def run(text, *options, status=None):
+        (tmp_path / "ticket.txt").write_text(text)
+        arguments = ("reproduce", tmp_path / "ticket.txt", "--no-build", "--json", "-o", tmp_path / "copy")
+        result = unbuilt_stack.run(*arguments, *options)
+        if status:
+            assert result.exit_code == status
+            return result.stderr
+        answer = json.loads(result.stdout or pytest.fail(result.stderr))
+        assert result.exit_code == bool(errors(answer))
+        return answer
+
+    return run
+
+
+def errors(answer):
+    return [(f["check"], *f["packages"]) for f in answer["findings"] if f["severity"] == "error"]
+
+
+def versions(answer):
+    return {package["name"]: package["version"] for package in answer["packages"]}
+
+
+def listed(text):
+    return dict(line.split("==") for line in text.split())
+
+
+def changes(answer):
+    difference = answer["fix"]["difference"]
+    return {c["name"]: (c["before"], c["after"]) for c in difference["gpu_stack"] + difference["packages"]}
+
+
+def add_cuda(stack, name, version, major, path=None, folder=None, **wheel):
+    files = {path or f"{name.replace('-', '_')}/ops.so": library("amd64", needed=[f"libcudart.so.{major}"])}
+    return make_wheel(
+        folder or stack.index.folder, name, version, files=files, tag=platform_tag("amd64"), **wheel
+    )
+
+
+def test_a_freeze_locks_to_the_same_hashes_in_a_project_that_stands_alone(unbuilt_stack, reproduce, tmp_path):
+    original = unbuilt_stack.lock("amd64")
+    unbuilt_stack.index.add("tinydep", "2.0")
+    answer = reproduce(HEALTHY)
+    assert [p["sha256"] for p in answer["packages"]] == [p.sha256 for p in original.packages]
+    assert (answer["findings"], answer["missing"], answer["difference"]["unchanged"]) == ([], [], 7)
+    assert [guess.split(":")[0] for guess in answer["guesses"][:2]] == ["the CPU is amd64", "Python is 3.11"]
+    assert gpubake("-C", tmp_path / "copy", "render", "--all", "--check").exit_code == 0
+
+
+def test_rules_report_and_do_not_repair(unbuilt_stack, reproduce):
+    unbuilt_stack.index.add("flashinfer-python", "0.7.1", requires=["tinydep>=5"])
+    unbuilt_stack.index.add("flashinfer-cubin", "0.6.0")
+    text = HEALTHY + "nvidia-cuda-runtime-cu12==12.9.79\nflashinfer-python==0.7.1\nflashinfer-cubin==0.6.0\n"
+    answer = reproduce(text)
+    assert versions(answer) == listed(text)
+    assert errors(answer) == [
+        ("cudart", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12"),
+        ("rules", "flashinfer-python", "flashinfer-cubin"),
+        ("rules", "tinydep", "flashinfer-python"),
+    ]
+
+
+def test_no_private_runtime_is_given_to_a_paste(reproduce, tmp_path):
+    answer = reproduce("GPU 0: NVIDIA GB200\n" + OLD_MOONCAKE)
+    (path,) = (tmp_path / "copy" / "constraints" / "locks").iterdir()
+    assert (answer["target"]["arch"], read_lock(path).private_runtimes) == ("arm64", ())
+    assert errors(answer) == [("linkage", "mooncake-transfer-engine")]
+
+
+def test_the_cpu_and_python_are_told_from_the_wheels(unbuilt_stack, reproduce):
+    unbuilt_stack.index.add("native", "1.0", tag="cp312-cp312-manylinux_2_28_aarch64")
+    unbuilt_stack.write(
+        "more.toml", '[bases.py]\nreference = "py.invalid/py:3.13"\nglibc = "2.36"\npython = "3.13"'
+    )
+    answer = reproduce(HEALTHY + "native==1.0\n")
+    assert (answer["target"]["arch"], answer["target"]["python"], answer["missing"]) == ("arm64", "3.12", [])
+    assert any(guess.startswith("the base is py.invalid/py:3.12") for guess in answer["guesses"])
+
+
+def test_unlisted_packages_are_dated_to_the_listed_ones(unbuilt_stack, reproduce):
+    newer = unbuilt_stack.index.add("tinydep", "2.0")
+    unbuilt_stack.index.details[newer.name] = {"upload-time": "2024-06-01T00:00:00Z"}
+    answer = reproduce("sglang==0.5.22\n")
+    assert (versions(answer)["tinydep"], versions(answer)["torch"]) == ("1.0", "2.14.1")
+    assert "as of 2020-01-01, the date of the newest listed wheel: " in answer["guesses"][-1]
+    assert versions(reproduce("sglang==0.5.22\n", "--as-of", "2024-06-01"))["tinydep"] == "2.0"
+
+
+def test_what_cannot_be_had_is_listed_and_no_stranger_takes_its_place(unbuilt_stack, reproduce):
+    text = HEALTHY.replace("tinydep==1.0", "tinydep @ file:///srv/tinydep-1.0-py3-none-any.whl")
+    answer = reproduce(text + "-e git+https://example.com/t.git#egg=tool\ninternal==3.1\napt 1.1build1\n")
+    assert {each["name"] for each in answer["missing"]} == {"tinydep", "tool", "internal", "apt"}
+    assert "tinydep" not in versions(answer)
+    assert {c["name"] for c in answer["difference"]["packages"] if c["kind"] == "removed"} >= {"tinydep"}
+
+
+def test_a_private_wheel_can_be_handed_over(reproduce, tmp_path):
+    wheel = make_wheel(tmp_path / "sent", "internal", "3.1")
+    answer = reproduce(HEALTHY + "internal==3.1\n", "--wheel", wheel)
+    assert (versions(answer)["internal"], answer["missing"]) == ("3.1", [])
+    assert (tmp_path / "copy" / "wheels" / wheel.name).read_bytes() == wheel.read_bytes()
+
+
+def test_a_url_is_fetched_only_with_the_flag(reproduce, tmp_path):
+    with LocalIndex(tmp_path / "theirs") as theirs:
+        wheel = theirs.add("internal", "3.1")
+        text = f"{HEALTHY}internal @ {theirs.url.replace('simple', 'files')}{wheel.name}\n"
+        assert "--allow-urls" in reproduce(text)["missing"][0]["reason"]
+        assert theirs.requests == []
+        assert versions(reproduce(text, "--allow-urls"))["internal"] == "3.1"
+
+
+def test_an_image_named_by_a_paste_is_not_fetched_unasked(reproduce):
+    message = reproduce(pastes.INSPECT, status=2)
+    assert f"gpubake reproduce {pastes.DIGEST}" in message
+    assert "nightlies vanish" in message
+
+
+def test_a_folder_with_other_files_is_left_alone(reproduce, tmp_path):
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "copy" / "notes.txt").write_text("mine")
+    assert "holds other files" in reproduce(HEALTHY, status=2)
+    assert [path.name for path in (tmp_path / "copy").iterdir()] == ["notes.txt"]
+
+
+def test_a_build_for_another_cuda_comes_from_that_cudas_index(unbuilt_stack, reproduce, tmp_path):
+    for tag, major in (("cu129", 12), ("cu130", 13)):
+        add_cuda(unbuilt_stack, "jit", f"1.0+{tag}", major, folder=unbuilt_stack.folder / tag)
+    unbuilt_stack.write("more.toml", '[indexes.jit]\nurl = "{cuda}"\npackages = "jit"')
+    answer = reproduce(HEALTHY + "jit==1.0+cu129\n")
+    assert (versions(answer)["jit"], errors(answer)) == ("1.0+cu129", [("linkage", "jit")])
+    assert changes(reproduce(HEALTHY + "jit==1.0+cu129\n", "--fix")) == {"jit": ("1.0+cu129", "1.0+cu130")}
+
+
+def test_the_installed_files_tell_builds_of_one_version_apart(unbuilt_stack, tmp_path):
+    site = tmp_path / "site-packages"
+    add_cuda(unbuilt_stack, "kernel", "1.0", 12)
+    theirs = add_cuda(unbuilt_stack, "kernel", "1.0", 13, folder=unbuilt_stack.folder / "other")
+    unbuilt_stack.write("more.toml", '[indexes.other]\nurl = "other"\npackages = "kernel"\nfallback = true')
+    shutil.unpack_archive(theirs, site, "zip")
+    answer = json.loads(unbuilt_stack.run("reproduce", site, "--no-build", "--json").stdout)
+    assert [(p["index"], p["sha256"]) for p in answer["packages"]] == [("other", sha256_of(theirs))]
+
+
+def test_fix_removes_the_orphan_and_nothing_else(unbuilt_stack, reproduce):
+    add_cuda(unbuilt_stack, "nvidia-cublas-cu12", "12.9.1", 12)
+    unbuilt_stack.index.add("tinydep", "2.0")
+    answer = reproduce(HEALTHY + "nvidia-cuda-runtime-cu12==12.9.79\nnvidia-cublas-cu12==12.9.1\n", "--fix")
+    assert changes(answer) == {"nvidia-cuda-runtime-cu12": ("12.9.79", None)}
+    assert answer["fix"]["commands"] == ["python -m pip uninstall -y nvidia-cuda-runtime-cu12"]
+    assert errors(answer) == []
+
+
+def test_fix_takes_the_twin_for_the_right_cuda(reproduce):
+    answer = reproduce(OLD_MOONCAKE, "--fix")
+    assert (versions(answer), errors(answer)) == (listed(HEALTHY), [])
+
+
+def test_fix_puts_back_the_files_that_an_uninstall_deletes(unbuilt_stack, reproduce):
+    for major in (12, 13):
+        add_cuda(unbuilt_stack, f"nvidia-nccl-cu{major}", "2.28", major, path="nvidia/nccl/libnccl.so.2")
+    answer = reproduce(HEALTHY + "nvidia-nccl-cu12==2.28\nnvidia-nccl-cu13==2.28\n", "--fix")
+    assert answer["fix"]["commands"] == [
+        "python -m pip uninstall -y nvidia-nccl-cu12 && "
+        "python -m pip install --force-reinstall --no-deps nvidia-nccl-cu13==2.28"
+    ]
+
+
+def test_fix_moves_a_dependency_and_keeps_the_release(unbuilt_stack, reproduce):
+    add_cuda(unbuilt_stack, "torch", "2.13.0", 13)
+    unbuilt_stack.add_sglang("0.5.23")
+    answer = reproduce(HEALTHY.replace("2.14.1", "2.13.0"), "--fix")
+    assert changes(answer) == {"torch": ("2.13.0", "2.14.1")}
+
+
+def test_fix_leaves_a_coherent_environment_alone(reproduce):
+    answer = reproduce(HEALTHY, "--fix")
+    assert (changes(answer), answer["fix"]["commands"], versions(answer)) == ({}, [], listed(HEALTHY))
+
+
+def test_fix_says_when_there_is_no_repair(unbuilt_stack, reproduce):
+    add_cuda(unbuilt_stack, "plugin", "1.0", 12)
+    assert "libcudart.so.12" in reproduce(HEALTHY + "plugin==1.0\n", "--fix", status=1)
