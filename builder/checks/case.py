@@ -55,9 +55,14 @@ class Case:
 
     @cached_property
     def binaries(self) -> dict[str, Elf]:
-        """Every ELF file but those of the subject's other Python environments."""
+        """Every ELF file but those of the subject's other Python environments, and of installers' caches."""
+        cached = globs(glob for each in self.spec.checks.build_caches.values() for glob in each)
         others = tuple(f"{site}/" for site in self.subject.environment.other_sites)
-        return {path: elf for path, elf in self.subject.tree.binaries.items() if not path.startswith(others)}
+        return {
+            path: elf
+            for path, elf in self.subject.tree.binaries.items()
+            if not path.startswith(others) and (self.in_site(path) or not cached.match(path))
+        }
 
     @cached_property
     def loader(self) -> Loader:

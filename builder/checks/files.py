@@ -26,7 +26,7 @@ def check_files(case: Case) -> Iterator[Finding]:
             continue
         distribution, spelling = claims[0]
         digest, size = distribution.record[spelling]
-        found = tree.find(path, follow=False)
+        found = tree.find(path, follow=case.subject.whole_system)
         if found is None:
             gone[distribution].append(path)
         elif claims[1:] and len({each.record[name][0] for each, name in claims} - {None}) > 1:

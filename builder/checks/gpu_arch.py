@@ -36,8 +36,10 @@ def check_gpu_arch(linking: Linking) -> Iterator[Finding]:
         }
         lacking = {name: paths for name, paths in lacking.items() if paths}
         if lacking:
-            decisive = essential and len(lacking) == len(gpus)
-            severity: Severity = "error" if decisive else "warning" if target.gpu or essential else "note"
+            severity: Severity = "warning" if essential else "note"
+            if len(lacking) == len(gpus):
+                useless = target.gpu and len(lacking[target.gpu]) == sum(map(len, libraries))
+                severity = "error" if essential or useless else "warning"
             yield _no_code(case, package, lacking, severity)
             unusable.update(lacking if essential else ())
     if usable := [name for name in gpus if name not in unusable and not target.gpu]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from builder.binary.cuda import cuda_major
+from builder.checks.case import Case
 from builder.checks.linking import Linking
 from builder.checks.report import some
 from builder.findings import Finding, Severity
@@ -18,31 +19,46 @@ Needs = dict[str, set[str]]
 """For each library, the files that cannot find it."""
 
 
+def check_cuda_major(linking: Linking) -> Iterator[Finding]:
+    """The commonest fault: one runtime, and a package that wants the other."""
+    case = linking.case
+    by_owner: dict[str | None, Needs] = defaultdict(lambda: defaultdict(set))
+    for load in linking.loads:
+        for needer, name in load.process.missing:
+            if not load.excuse and cuda_major(name) not in (None, case.major):
+                by_owner[case.subject.owner(needer.path)][name].add(needer.path)
+    return (_other_major(linking, needs) for needs in by_owner.values())
+
+
 def check_linkage(linking: Linking) -> Iterator[Finding]:
     case = linking.case
+    subject = case.subject
     yield from _unloadable(linking)
-    other_major: dict[str, Needs] = defaultdict(lambda: defaultdict(set))
-    missing: dict[bool, Needs] = defaultdict(lambda: defaultdict(set))
+    yield from _for_another_python(case)
+    missing: dict[Severity, Needs] = defaultdict(lambda: defaultdict(set))
     excused: dict[str, set[str]] = defaultdict(set)
     unknown: set[str] = set()
     for load in linking.loads:
-        for needer, name in load.process.missing:
+        for needer, name in (each for each in load.process.missing if not case.is_driver(each[1])):
             wrong_major = cuda_major(name) not in (None, case.major)
-            if case.is_driver(name):
-                continue
-            if not wrong_major and not case.subject.whole_system:
-                unknown.update([] if load.excuse or name in linking.copies else [name])
-            elif load.excuse:
-                excused[load.excuse].add(load.root)
+            if load.excuse:
+                if wrong_major or subject.whole_system:
+                    excused[load.excuse].add(load.root)
             elif wrong_major:
-                other_major[case.subject.owner(needer.path) or ""][name].add(needer.path)
-            else:
-                missing[linking.is_packaged(load.root)][name].add(needer.path)
-    yield from (_other_major(linking, needs) for needs in other_major.values())
-    for packaged, needs in missing.items():
-        yield from _missing(linking, needs, "error" if packaged else "warning")
+                continue
+            elif subject.whole_system:
+                # Only an image says which LD_LIBRARY_PATH it is run with.
+                sure = linking.is_packaged(load.root) and (
+                    subject.kind == "image" or name not in linking.copies
+                )
+                missing["error" if sure else "warning"][name].add(needer.path)
+            elif name not in linking.copies and not _GLIBC.match(name):
+                unknown.add(name)
+    for severity, needs in missing.items():
+        yield from _missing(linking, needs, severity)
+    yield from _out_of_sight(case)
     yield from _import_order(linking)
-    if unknown := {name for name in unknown if not _GLIBC.match(name)}:
+    if unknown:
         yield Finding(
             check="linkage",
             severity="note",
@@ -94,6 +110,46 @@ def _unloadable(linking: Linking) -> Iterator[Finding]:
             files=tuple(files),
             why="the loader refuses such a file, so whatever imports or runs it fails",
             fix=f"install {some(packages) or 'it'} again, from a build for {arch}",
+        )
+
+
+def _for_another_python(case: Case) -> Iterator[Finding]:
+    python = case.subject.environment.python
+    built_for = {
+        name: {tag.partition("-")[0] for tag in case.subject.distributions[name].tags if "-cp3" in tag}
+        for name in case.subject.native
+    }
+    wrong = sorted(
+        name
+        for name, tags in built_for.items()
+        if python and tags and f"cp{python.replace('.', '')}" not in tags
+    )
+    if wrong:
+        yield Finding(
+            check="linkage",
+            severity="error",
+            message=f"{some(wrong)} came from wheels for {some(built_for[wrong[0]])}, and Python is {python}",
+            packages=tuple(wrong),
+            files=tuple(path for name in wrong for path in case.subject.native[name]),
+            why="Python does not import an extension that was built for another version",
+            fix=f"install them again with Python {python}",
+        )
+
+
+def _out_of_sight(case: Case) -> Iterator[Finding]:
+    """uv can fill a venv with links into its cache."""
+    tree = case.subject.tree
+    links = (
+        [] if case.subject.whole_system else [p for p, n in tree.walk() if n.kind == "link" and ".so" in p]
+    )
+    if unread := sorted(path for path in links if path in case.subject.claims and not tree.exists(path)):
+        yield Finding(
+            check="linkage",
+            severity="skipped",
+            message=f"{count(unread)} could not be read, as their links lead out of the folder",
+            packages=case.owners(unread),
+            files=tuple(unread),
+            fix="check a copy that holds the files themselves",
         )
 
 

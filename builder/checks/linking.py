@@ -12,6 +12,7 @@ from builder.binary.cuda import cuda_major
 from builder.binary.elf import Elf
 from builder.binary.loader import Loaded, Process
 from builder.checks.case import Case
+from builder.inventory.builds import among
 from builder.inventory.python import Distribution
 
 
@@ -33,10 +34,18 @@ class Linking:
         """The Python environment's files, and any other file that uses the GPU, each with its excuse."""
         case = self.case
         return {
-            path: case.reason_in(case.spec.checks.optional, path) or _for(case.meant_for(path))
+            path: self._excuse(path)
             for path, elf in case.binaries.items()
             if self.is_packaged(path) or any(cuda_major(n) or case.is_driver(n) for n in elf.needed)
         }
+
+    def _excuse(self, path: str) -> str | None:
+        case = self.case
+        if other := case.meant_for(path):
+            return f"it is for {other}, and its package has another to use"
+        if among(case.short(path), case.spec.checks.inert) and case.in_site(path):
+            return "it is a test or an example"
+        return case.reason_in(case.spec.checks.optional, path)
 
     def is_packaged(self, path: str) -> bool:
         return bool(self.case.in_site(path) or self.case.subject.distribution_of(path))
@@ -120,10 +129,6 @@ class Linking:
 
 def is_program(path: str, elf: Elf) -> bool:
     return elf.interpreter is not None and ".so" not in posixpath.basename(path)
-
-
-def _for(other: str | None) -> str | None:
-    return other and f"it is for {other}, and its package has another to use"
 
 
 def _name_in(requirement: str) -> str:

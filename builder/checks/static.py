@@ -11,7 +11,7 @@ from builder.checks.driver import check_driver
 from builder.checks.files import check_files
 from builder.checks.gpu_arch import check_gpu_arch
 from builder.checks.jit import check_jit
-from builder.checks.linkage import check_linkage
+from builder.checks.linkage import check_cuda_major, check_linkage
 from builder.checks.linking import Linking
 from builder.checks.lock import check_lock
 from builder.checks.offline import check_offline
@@ -22,53 +22,41 @@ from builder.inventory.builds import NO_CUDA
 from builder.inventory.model import Inventory
 from builder.inventory.subject import cuda_of
 
-STATIC = (
-    "cudart",
-    "linkage",
-    "symbols",
-    "files",
-    "rules",
-    "lock",
-    "jit",
-    "gpu-arch",
-    "caches",
-    "driver",
-    "offline",
-)
-
 
 def run_static(case: Case, only: Collection[str]) -> list[Finding]:
     linking = Linking(case)
-    checks: dict[str, Callable[[], Iterable[Finding]]] = {
-        "cudart": lambda: check_cudart(case),
-        "linkage": lambda: check_linkage(linking),
-        "symbols": lambda: check_symbols(linking),
-        "files": lambda: check_files(case),
-        "lock": lambda: check_lock(case),
-        "jit": lambda: check_jit(case),
-        "gpu-arch": lambda: check_gpu_arch(linking),
-        "caches": lambda: check_caches(case),
-        "driver": lambda: check_driver(case),
-        "offline": lambda: check_offline(case),
-    }
-    findings = [finding for name, run in checks.items() if name in only for finding in run()]
+
+    def run(checks: dict[str, Callable[[], Iterable[Finding]]]) -> list[Finding]:
+        return [finding for name, check in checks.items() if name in only for finding in check()]
+
+    # A package list shows these causes too, less exactly. It knows better what to install.
+    findings = run({"cudart": lambda: check_cudart(case), "linkage": lambda: check_cuda_major(linking)})
     if {"rules", "cudart", "linkage"}.intersection(only):
         listed = judge(_for_rules(linking), case.spec, case.aim.target)
         findings = merge(findings, [finding for finding in listed if finding.check in only], take_fix=True)
-    return findings
+    return findings + run(
+        {
+            "linkage": lambda: check_linkage(linking),
+            "symbols": lambda: check_symbols(linking),
+            "files": lambda: check_files(case),
+            "lock": lambda: check_lock(case),
+            "jit": lambda: check_jit(case),
+            "gpu-arch": lambda: check_gpu_arch(linking),
+            "caches": lambda: check_caches(case),
+            "driver": lambda: check_driver(case),
+            "offline": lambda: check_offline(case),
+        }
+    )
 
 
 def merge(findings: list[Finding], further: Iterable[Finding], *, take_fix: bool = False) -> list[Finding]:
-    """Adds each further finding, unless one of the same check and weight already blames its packages.
-
-    The files show best what is wrong. With `take_fix`, the other side knows better what to install.
-    """
+    """Adds each further finding, unless one of the same check and severity already blames its packages."""
     merged = list(findings)
     for other in further:
         for number, known in enumerate(findings):
             alike = (known.check, known.severity) == (other.check, other.severity)
             if alike and other.packages and {*other.packages} <= {*known.packages}:
-                if take_fix and {*other.packages} == {*known.packages} and "libcudart" in known.message:
+                if take_fix and {*other.packages} == {*known.packages}:
                     merged[number] = replace(known, fix=other.fix)
                 break
         else:

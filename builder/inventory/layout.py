@@ -89,7 +89,8 @@ class StoredImage(Image):
         engine.require_disk(ROOM_PER_STORED_BYTE * sum(size for _, size in self.layers))
         log.info("Loading %s to run it", self._store.name)
         with engine.errors(f"load {self._store.name}"):
-            said = json.dumps(list(engine.client.api.load_image(self._nameless_archive()) or ()))
+            events = engine.client.api.load_image(self._nameless_archive())  # type: ignore[no-untyped-call]
+            said = json.dumps(list(events))
         if not (loaded := re.search(f"Loaded image ID: ({DIGEST})", said)) or '"error"' in said:
             raise engine.failure(f"load {self._store.name}", said)
         try:
@@ -224,4 +225,8 @@ def _holds_image(path: Path) -> bool:
         names = (name for name, _ in members(unpacked(Stream.of(file, str(path)))) if name != "/")
         first = next(names, "/").split("/")[1]
         names.close()
-    return bool(re.fullmatch(r"blobs|oci-layout|repositories|(index|manifest)\.json|[0-9a-f]{64}.*", first))
+    return bool(
+        re.fullmatch(
+            r"blobs|ingest|oci-layout|repositories|(index|manifest)\.json|(sha256:)?[0-9a-f]{64}.*", first
+        )
+    )

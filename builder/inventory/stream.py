@@ -130,7 +130,7 @@ def reading(name: str) -> Iterator[None]:
     """Gives one clear error for the many ways in which an archive can be broken."""
     try:
         yield
-    except (*_DAMAGE, RecursionError) as error:
+    except (*_DAMAGE, RecursionError, ValueError) as error:
         raise BadInput(f"{name} is damaged or cut short: {error}") from None
 
 

@@ -6,8 +6,8 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -105,8 +105,12 @@ class Subject:
         node = self.tree.node(path)
         claims = [(each, *each.record[spelling]) for each, spelling in self.claims.get(path, ())]
         fitting = [(each, digest) for each, digest, size in claims if node and size in (None, node.size)]
-        on_disk = self.tree.sha256(path) if fitting else None
+        on_disk = self._sha256(path) if fitting else None
         return [each for each, digest in fitting if on_disk in (None, digest)]
+
+    @cached_property
+    def _sha256(self) -> Callable[[str], str | None]:
+        return cache(self.tree.sha256)
 
     def owner(self, path: str) -> str | None:
         """The distribution or Debian package that a file belongs to."""

@@ -10,7 +10,7 @@ from builder.checks.aim import Aim, named_gpu, parse_driver, take_aim
 from builder.checks.case import Case
 from builder.checks.report import Report, worst_first
 from builder.checks.results import Result, Results
-from builder.checks.static import STATIC, merge, run_static
+from builder.checks.static import merge, run_static
 from builder.checks.waivers import waive
 from builder.errors import BadInput, EngineError
 from builder.findings import Finding, has_errors
@@ -67,7 +67,7 @@ def check(
                     ways_out=["name a root file system, a venv or a site-packages folder"],
                 )
             aim = take_aim(subject, project.spec, choice, target, branch)
-            found = run_static(Case(subject, project.spec, aim, names), set(asked).intersection(STATIC))
+            found = run_static(Case(subject, project.spec, aim, names), asked)
             results.keep(static := Result(aim=aim, findings=tuple(found)), *question)
         run = _Run(project, subject, static, results, asked, gpus)
         ran = run.live(engine, deep) if live else run.skip("only the files were read")

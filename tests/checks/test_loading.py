@@ -180,6 +180,23 @@ def test_a_file_for_another_cpu_is_an_error_unless_its_package_has_both(tmp_path
     )
 
 
+@pytest.mark.parametrize(("tag", "errors"), [("cp310-abi3", 0), ("cp311-cp311", 0), ("cp310-cp310", 1)])
+def test_a_wheel_for_another_python_is_an_error(tmp_path, tag, errors):
+    assert len(problems(image(tmp_path, needs(tag=f"{tag}-linux_x86_64")), "linkage")) == errors
+
+
+def test_copies_in_an_installers_cache_are_not_judged(tmp_path):
+    library = shared_library(None, ("libcudart.so.12",))
+    assert problems(image(tmp_path, runtime(13), {"/root/.cache/uv/a/e.so": library}), "linkage") == []
+    assert len(problems(image(tmp_path, runtime(13), {"/opt/tool/e.so": library}), "linkage")) == 1
+
+
+def test_libraries_that_are_links_out_of_the_folder_are_skipped_and_not_passed(tmp_path):
+    files = needs("libcudart.so.12") | {f"{SITE}/engine/ext.so": Link(str(tmp_path / "cache/ext.so"))}
+    venv = write_folder(tmp_path, files | {"cache/ext.so": shared_library()}) / "opt/venv"
+    assert report(venv, "--only", "linkage,files")["checks"] == {"linkage": "skipped", "files": "passed"}
+
+
 def test_a_truncated_library_is_an_error(tmp_path):
     [error] = problems(image(tmp_path, package("k", "1.0", {"k/a.so": shared_library()[:2000]})), "linkage")
     assert error["message"] == "k/a.so cannot be loaded: it is cut short"
@@ -250,9 +267,10 @@ def test_alternatives_and_backends_for_one_gpu_are_no_faults(tmp_path):
     assert problems(kernels(tmp_path, files), "gpu-arch", "--gpu", GPUS[103]) == []
 
 
-def test_a_package_outside_the_stack_only_warns(tmp_path):
-    [warning] = problems(kernels(tmp_path, {"a.so": ("sm_90",)}, "extra"), "gpu-arch", "--gpu", GPUS[100])
-    assert warning["severity"] == "warning"
+@pytest.mark.parametrize(("second", "severity"), [("sm_100", "warning"), ("sm_90", "error")])
+def test_outside_the_stack_only_a_package_with_no_code_at_all_is_an_error(tmp_path, second, severity):
+    subject = kernels(tmp_path, {"a.so": ("sm_90",), "b.so": (second,)}, "extra")
+    assert [each["severity"] for each in problems(subject, "gpu-arch", "--gpu", GPUS[100])] == [severity]
 
 
 def test_a_gpu_needs_its_cpu_and_its_cuda(tmp_path):
