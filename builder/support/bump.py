@@ -68,7 +68,17 @@ def judge_bump(recipe: Recipe, before: Interface | None, after: Interface, to: I
 
 
 def _flags(bump: Bump, before: Interface | None, after: Interface, spec: Spec) -> None:
-    for flag, line in bump.recipe.flags.items():
+    recipe = bump.recipe
+    flags = recipe.flags
+    if not flags:
+        # With no server command or section to go by, a flag is the server's if either side knows it.
+        known = {*after.flags, *(before.flags if before else ())}
+        flags = {flag: line for flag, line in (recipe.keys | recipe.loose_flags).items() if flag in known}
+        if others := {flag: line for flag, line in recipe.loose_flags.items() if flag not in known}:
+            message = f"{after.name} does not know {', '.join(others)}"
+            why = "the recipe has no server command, so these may be meant for another program"
+            bump.add("warning", min(others.values()), message, spec.stack.name, why)
+    for flag, line in flags.items():
         meanings = after.meanings(flag)
         if len(meanings) == 1:
             short = f"short for {meanings[0]}" if meanings[0] != flag else ""

@@ -27,6 +27,10 @@ class Recipe:
 
     source: str
     flags: dict[str, int] = field(default_factory=dict)
+    loose_flags: dict[str, int] = field(default_factory=dict)
+    """Every flag in the text, whichever program it is for."""
+    keys: dict[str, int] = field(default_factory=dict)
+    """Every YAML key, spelled as a flag."""
     variables: dict[str, int] = field(default_factory=dict)
     expanded: set[str] = field(default_factory=set)
     """Variables that the recipe itself reads, which may be no concern of the server's."""
@@ -43,6 +47,8 @@ def read_recipe(path: Path, sources: RecipeSources) -> Recipe:
         for name in re.findall(r"(?<![\w${])[A-Z][A-Z0-9_]+\b", line):
             if name.startswith(sources.prefixes):
                 recipe.variables.setdefault(name, number)
+        for flag in _FLAG.findall(line):
+            recipe.loose_flags.setdefault(flag, number)
         for name, version in _PIN.findall(line):
             if canonicalize_name(name) in sources.versions.values():
                 recipe.versions[canonicalize_name(name)] = (version, number)
@@ -55,8 +61,7 @@ def read_recipe(path: Path, sources: RecipeSources) -> Recipe:
         except (yaml.YAMLError, RecursionError) as error:
             raise BadInput(f"{path} is not YAML: {' '.join(str(error).split())}") from None
     for flag in (flag for each in commands for flag in _command_flags(each, sources)):
-        at = re.search(rf"{re.escape(flag)}(?![\w-])", code)
-        recipe.flags.setdefault(flag, code.count("\n", 0, at.start()) + 1 if at else 1)
+        recipe.flags.setdefault(flag, recipe.loose_flags.get(flag, 1))
     return recipe
 
 
@@ -87,8 +92,10 @@ def _walk(
         yield " ".join(_words(children[key]) for key in ("entrypoint", "command", "args") if key in children)
         for key, value in node.value:
             name = str(key.value)
+            flag = "--" + name.lstrip("-").replace("_", "-")
+            if not isinstance(value, yaml.MappingNode):
+                recipe.keys.setdefault(flag, key.start_mark.line + 1)
             if in_section and name != "<<" and not _holds_flags(value, keys, sources):
-                flag = "--" + name.lstrip("-").replace("_", "-")
                 recipe.flags.setdefault(flag, key.start_mark.line + 1)
             else:
                 yield from _walk(value, keys if name == "<<" else (*keys, name), recipe, sources, seen)

@@ -1,0 +1,79 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from builder.errors import BadInput
+from builder.inventory.paste.read import read_paste
+from tests.support import pastes
+from tests.support.cli import gpubake
+from tests.support.wheels import make_wheel, shared_library
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    """What the script prints on a Python that has nothing but the standard library and three packages."""
+    home = tmp_path_factory.mktemp("someone")
+    site = home / "site"
+    wheels = [
+        make_wheel(home, "nvidia-cuda-runtime", "13.0.96"),
+        make_wheel(
+            home, "sgl-kernel", "0.3.20", files={"k/ops.so": shared_library(needed=("libcudart.so.12",))}
+        ),
+        make_wheel(home, "app", "1.0", requires=["sgl-kernel", "absent>=1", "docs; extra == 'docs'"]),
+    ]
+    for wheel in wheels:
+        shutil.unpack_archive(wheel, site, "zip")
+    origin = {"url": "https://bot:hunter2@example.com/app.whl?signature=hunter2"}
+    (site / "app-1.0.dist-info" / "direct_url.json").write_text(json.dumps(origin))
+    env = {
+        "HOME": str(home),
+        "PYTHONPATH": f"{site}:/home/colleague/lib",
+        "HF_TOKEN": "hunter2",
+        "SGLANG_API_KEY": "hunter2",
+        "SGLANG_STORE": '{"password": "hunter2"}',
+        "NCCL_PROXY": "http://me:hunter2@proxy",
+        "SGLANG_MAX_TOKENS": "128",
+    }
+    script = gpubake("-C", home, "collect").stdout
+    command = [sys.executable, "-S", "-"]
+    return subprocess.run(
+        command, input=script, env=env, cwd=home, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_secrets_and_home_folders_are_left_out(output):
+    assert not any(word in output for word in ("hunter2", "someone", "colleague"))
+    env = json.loads(output)["env"]
+    assert (env["PYTHONPATH"], env["SGLANG_MAX_TOKENS"]) == ("~/site:~/lib", "128")
+
+
+def test_it_turns_what_was_likely_into_certain(output, index, tmp_path):
+    answer = json.loads(gpubake("-C", tmp_path, "diagnose", "-", "--json", input=output).stdout)
+    found = [(f["severity"], f["check"], *f["packages"]) for f in answer["findings"] if f["packages"]]
+    assert found == [("error", "linkage", "sgl-kernel"), ("error", "rules", "absent", "app")]
+    assert (answer["ask"], index.requests) == (None, [])
+
+
+@pytest.mark.parametrize("journey", ["crlf", "fence", "quoted", "actions log", "title", "one line"])
+def test_it_survives_being_pasted(output, spec, journey):
+    clean = read_paste(output, "ticket", spec)
+    travelled = read_paste(pastes.JOURNEYS[journey](output), "ticket", spec)
+    assert (travelled.inventory, travelled.fingerprints) == (clean.inventory, clean.fingerprints)
+    assert clean.inventory.complete
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) * 2 // 3], "cut short"),
+        (lambda text: text.replace('collect": 1', 'collect": 2'), "upgrade gpubake"),
+        (lambda text: text.replace('"version": "1.0"', '"version": []'), "damaged at packages.0.version"),
+        (lambda text: text + text, "two outputs"),
+    ],
+)
+def test_damaged_output_is_refused(output, spec, damage, message):
+    with pytest.raises(BadInput, match=message):
+        read_paste(damage(output), "ticket", spec)

@@ -1,0 +1,113 @@
+import json
+import shutil
+
+import pytest
+
+from builder.engine.registry import Registry
+from builder.spec.project import packaged_constraints
+from builder.workflows.build import BuildOptions
+from tests.support import pastes
+from tests.support.cli import gpubake
+from tests.support.wheels import make_wheel
+
+OLD, NEW, ARM = (
+    packaged_constraints() / "locks" / f"{name}.toml"
+    for name in ("v0.5.21-cu130-amd64", "v0.5.22-cu130-amd64", "v0.5.22-cu130-arm64")
+)
+
+
+@pytest.fixture
+def diff(tmp_path):
+    """A side that holds a line break is a paste."""
+
+    def run(*arguments):
+        named = []
+        for number, each in enumerate(arguments):
+            if "\n" in str(each):
+                (tmp_path / f"{number}.txt").write_text(each)
+            named.append(tmp_path / f"{number}.txt" if "\n" in str(each) else each)
+        return gpubake("-C", tmp_path, "diff", *named)
+
+    return run
+
+
+def rows(result, section):
+    return [tuple(change.values()) for change in json.loads(result.stdout)[section]]
+
+
+def test_a_release_bump_leads_with_the_gpu_stack(diff):
+    lines = diff(OLD, NEW).stdout.splitlines()
+    assert [line.split() for line in lines[:6]] == [
+        ["GPU", "stack"],
+        ["torch", "2.13.0", "->", "2.14.1"],
+        ["flashinfer-python", "0.6.18", "->", "0.7.1"],
+        ["sglang-kernel", "0.4.7", "->", "0.4.9"],
+        ["sgl-deep-gemm", "0.2.0", "->", "0.2.2"],
+        ["mooncake-transfer-engine-cuda13", "0.3.13", "->", "0.3.13.post1"],
+    ]
+    assert "MiB of wheels" in lines[-1]
+
+
+def test_a_lock_is_the_same_as_itself(diff):
+    answer = json.loads(diff(NEW, NEW, "--json").stdout)
+    assert (answer["gpu_stack"], answer["packages"], answer["platform"], answer["pull_bytes"]) == (
+        [],
+        [],
+        [],
+        0,
+    )
+
+
+def test_another_cpu_is_said_once(diff):
+    result = diff(NEW, ARM, "--json")
+    assert rows(result, "gpu_stack") == []
+    assert rows(result, "platform")[0] == ("CPU", "amd64", "arm64", "changed")
+
+
+def test_another_cuda_moves_the_driver_floor(diff):
+    platform = rows(diff("torch==2.9.1+cu128\n", "torch==2.9.1+cu130\n", "--json"), "platform")
+    assert platform == [("CUDA", "12.8", "13.0", "changed"), ("driver floor", "525", "580", "changed")]
+
+
+def test_a_row_that_a_paste_lacks_is_not_shown_rather_than_removed(diff, tmp_path):
+    for name, version in (("kept", "1.0"), ("older", "1.0"), ("extra", "1.0")):
+        shutil.unpack_archive(make_wheel(tmp_path, name, version), tmp_path / "site-packages", "zip")
+    result = diff(tmp_path / "site-packages", "Kept==1.0.0\nolder==0.9\nnew==2.0\n", "--json")
+    assert rows(result, "packages") == [
+        ("extra", "1.0", None, "not-shown"),
+        ("new", None, "2.0", "added"),
+        ("older", "1.0", "0.9", "downgraded"),
+    ]
+
+
+def test_markdown_keeps_text_as_text_and_secrets_out(diff):
+    other = pastes.INSPECT.replace("HF_TOKEN=hunter2", "API_KEY=hunter3").replace("12.9.1", "<i>|`x")
+    markdown = diff(pastes.INSPECT, other, "--markdown").stdout
+    assert "| `CUDA_VERSION` | `12.9.1` | `<i>\\|'x` | changed |" in markdown
+    assert "hunter" not in markdown
+
+
+def test_a_mistyped_file_is_not_looked_for_in_a_registry(diff):
+    result = diff(NEW, "frezee.txt")
+    assert (result.exit_code, result.stderr) == (2, "error: frezee.txt does not exist\n")
+
+
+@pytest.mark.engine
+def test_two_gpubake_images_are_compared_by_their_last_layers(engine, stack, registry, monkeypatch):
+    options = BuildOptions(push_to=f"{registry.host}/stack")
+    before = stack.build(engine, engine.arch, options, gpu="none").reference
+    stack.index.add("tinydep", "2.0")
+    stack.require("tinydep>=2")
+    after = stack.build(engine, engine.arch, options, gpu="none").reference
+    opened, open_blob = [], Registry.open_blob
+
+    def counting(self, reference, descriptor):
+        opened.append(descriptor.size)
+        return open_blob(self, reference, descriptor)
+
+    monkeypatch.setattr(Registry, "open_blob", counting)
+    result = stack.run("diff", f"docker://{before}", f"docker://{after}", "--json")
+    assert rows(result, "packages") == [("tinydep", "1.0", "2.0", "upgraded")]
+    answer = json.loads(result.stdout)
+    assert (answer["pull_of"], 0 < answer["pull_bytes"] < 2**20) == ("layers", True)
+    assert 0 < sum(opened) < 2**16

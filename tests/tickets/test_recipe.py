@@ -1,0 +1,178 @@
+import json
+import shutil
+
+import pytest
+
+from tests.support.cli import gpubake
+
+OLD = {
+    "sglang/srt/server_args.py": """
+def add_cli_args(parser):
+    parser.add_argument("--tensor-parallel-size", "--tp-size", type=int)
+    parser.add_argument("--enable-dp-attention", action="store_true")
+    parser.add_argument("--graph-size", type=int)
+    parser.add_argument("--old-flag")
+""",
+    "sglang/srt/environ.py": "SGLANG_KEPT = SGLANG_SPLIT = SGLANG_OLD_TREE = 1",
+}
+NEW = {
+    "sglang/srt/server_args.py": """
+def add_cli_args(parser):
+    parser.add_argument("--enable-dp-attention", action=DeprecatedAction, help="Use " "--attn-dp-size.")
+    parser.add_argument("--overlap", action=argparse.BooleanOptionalAction)
+""",
+    "sglang/srt/arg_groups/fields/parallel.py": """
+class Parallel:
+    tp_size: A[int, Arg(help="Not --old-flag.", aliases=["--tensor-parallel-size"])] = 1
+    graph_size_decode: A[int, "For decoding."] = 1
+    graph_size_prefill: A[int, "For prefill."] = 1
+    old_flag: A[bool, Arg(no_cli=True)] = False
+    model_overrides: A[str, "JSON."] = "{}"
+""",
+    "sglang/srt/environ.py": """
+# SGLANG_SPLIT was taken out.
+class Envs:
+    "SGLANG_SPLIT is no more."
+    SGLANG_KEPT = 1
+    SGLANG_SPLIT_MORE = 1
+GONE = {"SGLANG_OLD_TREE": _DeprecatedEnv(note="Unset it.")}
+""",
+    "sglang/jit/kernel.cuh": 'getenv("SGLANG_NATIVE")',
+}
+YAML = """\
+dynamo:
+  version: 1.10
+backend:
+  prefill_environment: &shared
+    SGLANG_SPLIT: "1"
+    SGLANG_KEPT: "1"
+    # SGLANG_COMMENTED: "1"
+    NCCL_DEBUG: INFO
+  decode_environment:
+    <<: *shared
+    SGL_KEPT: "1"
+    SGLANG_OLD_TREE: "1"
+    SGLANG_NATIVE: "1"
+  sglang_config:
+    prefill:
+      tp: 4
+      enable-dp-attention: true
+      graph_size: 8
+      model-overrides: {not-a-flag: 1}
+    decode:
+      old-flag: true
+"""
+
+
+@pytest.fixture
+def bump(index, tmp_path):
+    index.add("sglang", "0.5.21", files=OLD)
+    index.add("sglang", "0.5.22", files=NEW)
+    for version in ("0.5.21", "0.5.22"):
+        (tmp_path / version).write_text(f"sglang=={version}\n")
+
+    def run(name, text, after=tmp_path / "0.5.22"):
+        (tmp_path / name).write_text(text, newline="")
+        result = gpubake(
+            "-C", tmp_path, "diff", tmp_path / "0.5.21", after, "--recipe", tmp_path / name, "--json"
+        )
+        if result.exit_code > 1:
+            return result.stderr
+        answer = json.loads(result.stdout)
+        found = [
+            (f["severity"], f["message"].removeprefix(f"{tmp_path / name}:")) for f in answer["findings"]
+        ]
+        assert result.exit_code == any(severity == "error" for severity, _ in found)
+        return found, {each["name"]: each["remark"] for each in answer["recipe"]["passed"]}
+
+    return run
+
+
+@pytest.mark.parametrize("saved", [YAML, "\ufeff" + YAML.replace("\n", "\r\n")], ids=["plain", "windows"])
+def test_a_yaml_recipe(bump, saved):
+    findings, passed = bump("recipe.yaml", saved)
+    assert findings == [
+        ("error", "18: --graph-size is ambiguous in sglang 0.5.22"),
+        ("error", "21: --old-flag is gone from sglang 0.5.22"),
+        ("error", "5: SGLANG_SPLIT is gone from sglang 0.5.22"),
+        ("warning", "12: SGLANG_OLD_TREE is deprecated in sglang 0.5.22"),
+    ]
+    assert passed == {
+        "--tp": "short for --tp-size",
+        "--enable-dp-attention": "Use --attn-dp-size.",
+        "--model-overrides": "",
+        "SGLANG_KEPT": "",
+        "SGL_KEPT": "",
+        "SGLANG_NATIVE": "",
+        "ai-dynamo 1.10": "no rule is against it",
+    }
+
+
+def test_a_shell_recipe(bump):
+    script = """\
+pip install --quiet 'ai-dynamo[sglang]==1.5.0'
+SGLANG_PORT=3000
+ARGS=(
+  --old-flag
+)
+ARGS+=(--no-overlap)
+docker run --gpus all -e SGLANG_SPLIT=1 image python3 -m sglang.launch_server \\
+  --tp-size=$(nproc --all) "${ARGS[@]}" --dyn-parser x > log-$SGLANG_PORT 2>&1 &  # --commented
+python3 -m sglang.bench_serving --num-prompts 5
+"""
+    findings, passed = bump("run.sh", script)
+    assert [message for _, message in findings] == [
+        "4: --old-flag is gone from sglang 0.5.22",
+        "7: SGLANG_SPLIT is gone from sglang 0.5.22",
+        "1: ai-dynamo 1.5.0 is outside >=1.6.0.dev0",
+    ]
+    assert list(passed) == ["--tp-size", "--no-overlap"]
+
+
+def test_a_kubernetes_recipe(bump):
+    manifest = """\
+containers:
+  - command: [python3, -m, sglang.launch_server]
+    args:
+      - --tp-size
+      - "8"
+      - --old-flag
+    env:
+      - {name: SGLANG_SPLIT, value: "1"}
+  - {command: [sidecar], args: [--verbose]}
+"""
+    findings, passed = bump("pod.yml", manifest)
+    assert ([message.split()[:2] for _, message in findings], list(passed)) == (
+        [["6:", "--old-flag"], ["8:", "SGLANG_SPLIT"]],
+        ["--tp-size"],
+    )
+
+
+def test_settings_with_no_section_or_command_around_them(bump):
+    findings, passed = bump("flags.txt", "--enable-dp-attention\n--old-flag 1\n")
+    assert (findings, list(passed)) == (
+        [("error", "2: --old-flag is gone from sglang 0.5.22")],
+        ["--enable-dp-attention"],
+    )
+    findings, passed = bump("config.yaml", "name: mine\nserver:\n  tp-size: 2\n  old-flag: true\n")
+    assert (findings, list(passed)) == (
+        [("error", "4: --old-flag is gone from sglang 0.5.22")],
+        ["--tp-size"],
+    )
+
+
+def test_a_folder_is_read_in_place(bump, index, tmp_path):
+    shutil.unpack_archive(next(index.folder.glob("sglang-0.5.22*")), tmp_path / "site", "zip")
+    (tmp_path / "site" / "sglang" / "srt" / "environ.py").write_text("SGLANG_SPLIT = 1")
+    assert bump("env.sh", "export SGLANG_SPLIT=1", tmp_path / "site") == ([], {"SGLANG_SPLIT": ""})
+
+
+def test_a_recipe_that_sets_nothing_is_not_passed(bump):
+    assert bump("empty.yaml", "name: x\n") == (
+        [("skipped", "1: it sets no flag, variable or version of sglang")],
+        {},
+    )
+
+
+def test_broken_yaml_is_refused(bump):
+    assert "broken.yaml is not YAML" in bump("broken.yaml", "a: [1\n")
