@@ -3,11 +3,12 @@
 The packages are laid out here and set up in a container, so it takes no root and works on a remote engine.
 """
 
+import hashlib
 import io
 import logging
 import tarfile
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,7 @@ def stand_in(engine: Engine, suite: str, arch: Arch) -> tuple[str, dict[str, Any
             with draft_of(folder) as draft:
                 _bootstrap(engine, suite, arch, name, draft)
         with engine.errors(f"inspect {name}"):
-            return name, engine.client.api.inspect_image(name)
+            return name, engine.client.images.get(name).attrs
 
 
 def kept_stand_ins(suite: str) -> list[Arch]:
@@ -79,14 +80,18 @@ def _folder(suite: str, arch: Arch) -> Path:
 
 def _load(engine: Engine, archive: Path, name: str) -> bool:
     """False if the archive is missing or damaged."""
-    if not archive.exists():
+    try:
+        intact = archive.with_suffix(".sha256").read_bytes() == _checksum(archive)
+    except OSError:
         return False
-    with archive.open("rb") as stream:
-        try:
-            said = [line for line in engine.client.api.load_image(stream) if "error" in line]
-        except OSError:  # The SDK's errors are OSErrors too.
-            return False
-    return not said and engine.image(name) is not None
+    if intact:
+        engine.docker("load", f"--input={archive}", doing=f"load {name}")
+    return intact
+
+
+def _checksum(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest().encode()
 
 
 def _bootstrap(engine: Engine, suite: str, arch: Arch, name: str, folder: Path) -> None:
@@ -107,17 +112,12 @@ def _bootstrap(engine: Engine, suite: str, arch: Arch, name: str, folder: Path) 
             with containers.finished(engine, job) as (container, outcome):
                 if outcome.status != 0:
                     raise engine.failure(f"set up Debian {suite} for {arch}", outcome.stdout + outcome.stderr)
-                _save(container.export(), tree)
+                engine.docker("export", f"--output={tree}", str(container.id), doing=f"export {name}")
         finally:
             engine.remove_image(unpacked)
         import_tree(engine, tree, name, arch)
-    with engine.errors(f"save {name}"):
-        _save(engine.client.api.get_image(name), folder / "image.tar")
-
-
-def _save(chunks: Iterable[bytes], path: Path) -> None:
-    with path.open("wb") as stream:
-        stream.writelines(chunks)
+    engine.docker("save", f"--output={folder / 'image.tar'}", name, doing=f"save {name}")
+    (folder / "image.sha256").write_bytes(_checksum(folder / "image.tar"))
 
 
 def import_tree(engine: Engine, tree: Path, name: str, arch: Arch) -> None:

@@ -27,10 +27,11 @@ def clean(*, images_only: bool) -> Iterator[str]:
     if images_only and own.client.exists() and not obstacle():
         own.start()
         yield from _empty(open_private(own))
+    users = None
     with suppress(EngineError):  # With no engine of the user's, there is nothing in it to remove.
         users = connect(set_up=False, restart=False)
-        if not users.private and users.host != f"unix://{own.socket}":
-            yield from _empty(users)
+    if users and users.host != f"unix://{own.socket}":
+        yield from _empty(users)
     if not images_only and not obstacle():
         had_engine, emulators = own.home.exists(), own.emulators()
         own.remove()
@@ -76,7 +77,7 @@ def _empty(engine: Engine) -> Iterator[str]:
     if engine.private:
         yield f"emptied the build cache of {engine.host}"
     else:
-        yield f"left the layers in the build cache of {engine.host}; `docker builder prune` removes everyone's"
+        yield f"left the shared build cache of {engine.host}; `docker builder prune` removes everyone's"
 
 
 def _remove(name: str) -> bool:

@@ -38,7 +38,7 @@ class Job:
     scratch: Sequence[str] = ()
     """Folders to cover with an empty file system in memory."""
     volumes: Mapping[str, str] = field(default_factory=dict)
-    """For each mount point, the name of a volume. It hides what the image has there, as a host's would."""
+    """For each mount point, the name of a volume. An empty one takes the folder's owner and mode."""
     gpus: str | None = None
     """As for `docker run --gpus`: all, a count, or device=ID[,ID]."""
 
@@ -142,8 +142,8 @@ def _start(engine: Engine, job: Job, image_id: str, name: str) -> Container:
         use_config_proxy=False,
         user=job.user,
         read_only=job.read_only,
-        mounts=[Mount(target, source, no_copy=True) for target, source in job.volumes.items()],
-        device_requests=[_gpu_request(job.gpus)] if job.gpus else None,
+        mounts=[Mount(target, source) for target, source in job.volumes.items()],
+        device_requests=_gpu_requests(job.gpus) if job.gpus else None,
         healthcheck={"test": ["NONE"]},
         security_opt=["no-new-privileges"],
         log_config=LogConfig(type="json-file", config={"max-size": "32m"}),
@@ -157,12 +157,12 @@ def _labels(seconds: float) -> dict[str, str]:
     return {LABEL: "1", _EXPIRES: str(int(time.time() + seconds + _GRACE_SECONDS))}
 
 
-def _gpu_request(text: str) -> DeviceRequest:
-    wanted = text.strip().strip("\"'").lower()
+def _gpu_requests(text: str) -> list[DeviceRequest]:
+    wanted = text.strip().strip("\"'")
     if wanted == "all" or wanted.isdecimal():
-        return DeviceRequest(count=-1 if wanted == "all" else int(wanted), capabilities=[["gpu"]])
-    if wanted.startswith("device=") and (devices := text.strip().strip("\"'")[len("device=") :]):
-        return DeviceRequest(device_ids=devices.split(","), capabilities=[["gpu"]])
+        return [DeviceRequest(count=-1 if wanted == "all" else int(wanted), capabilities=[["gpu"]])]
+    if wanted.startswith("device=") and (devices := wanted.removeprefix("device=")):
+        return [DeviceRequest(device_ids=devices.split(","), capabilities=[["gpu"]])]
     raise BadInput(f"--gpus {text!r} is not understood", ways_out=["use all, a count, or device=0,1"])
 
 

@@ -140,7 +140,7 @@ class Engine:
         """What `docker inspect` says of an image in the engine's store. Never pulls."""
         with self.errors(f"inspect {reference}"):
             try:
-                return dict(self.client.api.inspect_image(reference))
+                return dict(self.client.images.get(reference).attrs)
             except ImageNotFound:
                 return None
 

@@ -132,13 +132,9 @@ class PrivateEngine:
             emulation.unregister(self.name)
             for group in (f"*/{self.name}", self.name):
                 for top in Path("/sys/fs/cgroup").glob(group):
-                    for folder, _, _ in os.walk(top, topdown=False):
-                        with contextlib.suppress(OSError):
-                            Path(folder).rmdir()
+                    _remove_if_empty(top)
             if (self.home / _MADE_OPT).exists():
-                for folder in (_OPT / "bin", _OPT / "lib", _OPT):
-                    with contextlib.suppress(OSError):
-                        folder.rmdir()
+                _remove_if_empty(_OPT)
             if self.home.exists():
                 shutil.rmtree(self.home)
 
@@ -205,6 +201,12 @@ class PrivateEngine:
                     os.killpg(pid, number)
                 _wait(lambda: not self.pid(), _STOP_SECONDS)
         shutil.rmtree(self.runtime, ignore_errors=True)
+
+
+def _remove_if_empty(top: Path) -> None:
+    for folder, _, _ in os.walk(top, topdown=False):
+        with contextlib.suppress(OSError):
+            Path(folder).rmdir()
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:

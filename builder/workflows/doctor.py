@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from builder.engine.apt import debian_mirror
@@ -47,7 +48,7 @@ def examine(project: Project, base: str | None = None, *, offline: bool = False)
     yield Item(
         "apt", "ok", f"builds use {redact(mirror)}" if mirror else "builds use their base's own sources"
     )
-    for name, ask in (("index", lambda: _index(project)), ("base", lambda: _base(project, base))):
+    for name, ask in (("index", partial(_index, project)), ("base", partial(_base, project, base))):
         try:
             yield Item(name, "skipped", "not asked, because of --offline") if offline else ask()
         except GpubakeError as error:

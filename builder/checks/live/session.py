@@ -106,8 +106,8 @@ class Session:
     @property
     def sm(self) -> int:
         """The target GPU's or, with none named, that of the oldest GPU sold with this CPU."""
-        if self.target.gpu in self.spec.gpus:
-            return self.spec.gpus[self.target.gpu].sm
+        if named := self.spec.gpus.get(self.target.gpu or ""):
+            return named.sm
         return min((gpu.sm for gpu in self.spec.gpus.values() if self.target.arch in gpu.arch), default=90)
 
     @property
