@@ -14,7 +14,7 @@ from builder.files import sha256_of
 from builder.index.downloads import keep
 from builder.index.facts import FactStore, NotAWheel, WheelFacts
 from builder.index.http import Http
-from builder.index.listing import IndexFile, list_folder, list_page
+from builder.index.listing import IndexFile, list_folder, read_page
 from builder.index.memo import Memo
 
 log = logging.getLogger(__name__)
@@ -30,13 +30,15 @@ class Client:
         self.store = FactStore(shipped_facts)
         self._memo = Memo()
 
-    def listing(self, index: str, where: str | Path, package: str) -> list[IndexFile]:
+    def listing(
+        self, index: str, where: str | Path, package: str, may_fit: Callable[[str], bool] | None = None
+    ) -> list[IndexFile]:
         if isinstance(where, Path):
-            files = self._memo.get((index, where), lambda: list_folder(index, where))
-            return [file for file in files if file.name == package]
-        return self._memo.get(
-            (index, where, package), lambda: list_page(self.http, index, self.http.register(where), package)
+            return self._memo.get((index, where), lambda: list_folder(index, where)).get(package, [])
+        page = self._memo.get(
+            (index, where, package), lambda: read_page(self.http, index, self.http.register(where), package)
         )
+        return list(page.files(may_fit))
 
     def identify(self, file: IndexFile) -> tuple[str, int]:
         """A file's sha256 and size."""

@@ -2,6 +2,7 @@
 
 import os
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -35,6 +36,7 @@ class Indexes:
         self.client = client or new_client(spec, offline=offline)
         self._tied = {name: index for name, index in spec.indexes.items() if index.when.matches(target)}
         self._urls: dict[str, str] = {}
+        self._may_fit = cache(self._may_fit_uncached)
 
     def url(self, index: str) -> str:
         """An index's address, credentials included: never print or store it."""
@@ -73,23 +75,31 @@ class Indexes:
         only = [name for name, index in tied.items() if not index.fallback]
         return [*(only or [MAIN_INDEX]), *(name for name in tied if name not in only)]
 
-    def listing(self, index: str, package: str) -> list[IndexFile]:
-        """Every wheel and sdist of a package on one index, for any platform."""
+    def listing(self, index: str, package: str, *, any_platform: bool = True) -> list[IndexFile]:
+        """The wheels and sdists of a package on one index. Asking only for wheels that may fit is quicker."""
         try:
-            return self.client.listing(index, self._where(index), package)
+            return self.client.listing(
+                index, self._where(index), package, None if any_platform else self._may_fit
+            )
         except NetworkError as error:
             mirror = f"point {index_variable(index)} at a mirror of it"
             raise NetworkError(error.message, ways_out=error.ways_out or ["try again", mirror]) from None
 
+    def _may_fit_uncached(self, after_version: str) -> bool:
+        tags = "-".join(after_version.removesuffix(".whl").split("-")[-3:])
+        return after_version.endswith(".whl") and self._rank_of(tags) is not None
+
+    def _rank_of(self, tags: str) -> int | None:
+        return tag_rank(tags, self.target.machine, self.target.python, self.target.glibc)
+
     def rank(self, file: IndexFile) -> int | None:
         """How well a wheel fits the target; lower is better. None for one that does not, or an sdist."""
-        target = self.target
-        rank = tag_rank(file.tags, target.machine, target.python, target.glibc) if file.tags else None
-        return rank if rank is not None and allows_python(file.requires_python, target.python) else None
+        rank = self._rank_of(file.tags) if file.tags else None
+        return rank if rank is not None and allows_python(file.requires_python, self.target.python) else None
 
     def files(self, package: str, index: str | None = None) -> list[IndexFile]:
         """The wheels that fit the target, best first, from the package's first index or the one named."""
-        return self.best_first(self.listing(index or self.names_for(package)[0], package))
+        return self.best_first(self.listing(index or self.names_for(package)[0], package, any_platform=False))
 
     def best_first(self, listed: list[IndexFile]) -> list[IndexFile]:
         """Newest first. Of two entries with one file name, the later is the newer upload."""
@@ -108,7 +118,9 @@ class Indexes:
 
     def locate(self, locked: LockedFile) -> IndexFile:
         """A locked file's entry on its index."""
-        for file in self.listing(locked.index, locked.name):
+        for file in self.client.listing(
+            locked.index, self._where(locked.index), locked.name, locked.filename.endswith
+        ):
             if file.filename == locked.filename:
                 sha256 = self.client.identify(file)[0] if isinstance(file.location, Path) else file.sha256
                 if sha256 in (None, locked.sha256):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from packaging.requirements import Requirement
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from builder.errors import BadInput, NetworkError
 from builder.index.facts import WheelFacts
@@ -50,6 +50,14 @@ def supplied_files(request: Request) -> dict[str, list[IndexFile]]:
     return dict(found)
 
 
+def _version(text: str) -> Version | None:
+    """What is preferred may come from a paste, where a version need not follow PEP 440."""
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
+
+
 class Builds:
     def __init__(self, policy: Policy, indexes: Indexes, request: Request) -> None:
         self.policy = policy
@@ -64,6 +72,8 @@ class Builds:
         found = policy.as_found
         self._hashes = request.prefer_hashes | set(found.hashes.values() if found else ())
         self._as_of = request.as_of or (found.as_of if found else None)
+        self._prefer = {name: _version(text) for name, text in request.prefer.items()}
+        self._cuda_tag = policy.target.cuda_tag
         self._memo = Memo()
 
     def sources(self, name: str) -> list[str]:
@@ -85,11 +95,11 @@ class Builds:
             (source, name), lambda: sorted(self._list(source, name), key=self.merit, reverse=True)
         )
 
-    def listing(self, source: str, name: str) -> list[IndexFile]:
+    def listing(self, source: str, name: str, *, any_platform: bool = True) -> list[IndexFile]:
         if source in (SUPPLIED, GIT):
             return self.supplied.get(name, [])
         try:
-            return self.indexes.listing(source, name)
+            return self.indexes.listing(source, name, any_platform=any_platform)
         except NetworkError as error:
             if source == self.sources(name)[0]:
                 raise
@@ -100,12 +110,12 @@ class Builds:
         """Higher is better. A pre-release is taken only when no final release will do."""
         version = build.version
         return (
-            str(version) == self.request.prefer.get(build.name),
+            version == self._prefer.get(build.name),
             not (build.file and build.file.yanked),
             not version.is_prerelease or bool(build.file and build.file.index == SUPPLIED),
             Version(version.public) if version.local else version,
-            bool(self._hashes and build.file and build.file.sha256 in self._hashes),
-            self.policy.target.cuda_tag in (version.local or ""),
+            bool(self._hashes and build.file and build.file.entry.hashes.sha256 in self._hashes),
+            self._cuda_tag in (version.local or ""),
             version,
         )
 
@@ -117,9 +127,7 @@ class Builds:
                     exact = next(iter(Requirement(rule.build.package).specifier)).version
                     yield Build(name, Version(exact), None, rule)
             return
-        listed = self.listing(source, name)
-        if not listed:
-            return
+        listed = self.listing(source, name, any_platform=bool(recipes))
         fitting = self.indexes.best_first(listed)
         for version, files in groupby(fitting, lambda file: file.version):
             if not (recipes and self.policy.source_build(name, version)):
@@ -138,6 +146,9 @@ class Builds:
         return self.indexes.facts(build.file) if build.file and not build.source else None
 
     def edges(self, build: Build, extra: str) -> list[Edge]:
+        return self._memo.get((build, extra), lambda: self._edges(build, extra))
+
+    def _edges(self, build: Build, extra: str) -> list[Edge]:
         facts = self.facts(build)
         requires = facts.requires if facts else build.source.requires if build.source else ()
         edges = self.policy.edges(build.name, build.version, requires, extra)
@@ -182,7 +193,7 @@ class Builds:
         if wanted and wanted != facts.sha256:
             return Objection(f"its sha256 is not the one under [stack.as-found], {wanted}")
         try:
-            self.policy.edges(build.name, build.version, facts.requires)
+            self.edges(build, "")
         except ValueError as error:
             return Objection(str(error))
         return self.policy.object_to_binaries(build.name, facts)

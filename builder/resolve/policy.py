@@ -18,6 +18,8 @@ from builder.spec.model import Spec
 from builder.spec.rules import PrivateRuntime, Rule
 from builder.spec.target import Target
 
+_FOR_ONE_EXTRA = re.compile(r"""[^;]*;\s*extra\s*==\s*["']([\w.-]+)["']\s*""")
+
 
 @dataclass(frozen=True)
 class Edge:
@@ -95,7 +97,7 @@ class Policy:
         edges = []
         for text in requires:
             # Most lines belong to other extras, and parsing them would take most of a solve's time.
-            only_for = re.fullmatch(r"""[^;]*;\s*extra\s*==\s*["']([\w.-]+)["']\s*""", text)
+            only_for = _FOR_ONE_EXTRA.fullmatch(text)
             if only_for and canonicalize_name(only_for[1]) != extra:
                 continue
             requirement = parse_requirement(text)

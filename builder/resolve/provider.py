@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import resolvelib
-from resolvelib.resolvers import ResolverException
+from resolvelib.resolvers import Resolution, ResolverException
 from resolvelib.structs import RequirementInformation
 
 from builder.resolve.graph import Candidate, Graph, Need, Node
@@ -16,10 +16,26 @@ _MAX_ROUNDS = 1_000_000
 
 def quick_search(graph: Graph) -> dict[Node, Candidate] | None:
     try:
-        result = resolvelib.Resolver(_Provider(graph), _Patience()).resolve(graph.roots, _MAX_ROUNDS)
+        return dict(_Resolution(_Provider(graph), _Patience()).resolve(graph.roots, _MAX_ROUNDS).mapping)
     except (ResolverException, RecursionError):
         return None
-    return dict(result.mapping)
+
+
+class _Resolution(Resolution[Need, Candidate, Node]):
+    """Each round, resolvelib tests every pin against every requirement. This tests only what has changed."""
+
+    def __init__(self, provider: "_Provider", reporter: "_Patience") -> None:
+        super().__init__(provider, reporter)
+        self._tested: dict[Node, tuple[object, Candidate, bool]] = {}
+
+    def _is_current_pin_satisfying(self, name: Node, criterion: Any) -> bool:
+        pin = self._states[-1].mapping.get(name)
+        if pin is None:
+            return False
+        tested = self._tested.get(name)
+        if tested is None or tested[0] is not criterion or tested[1] is not pin:
+            tested = self._tested[name] = criterion, pin, super()._is_current_pin_satisfying(name, criterion)
+        return tested[2]
 
 
 class _Patience(resolvelib.BaseReporter[Need, Candidate, Node]):
@@ -45,8 +61,7 @@ class _Patience(resolvelib.BaseReporter[Need, Candidate, Node]):
 class _Provider(resolvelib.AbstractProvider[Need, Candidate, Node]):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._priority: dict[Node, tuple[bool, ...]] = {}
-        self._seen: dict[Node, int] = {}
+        self._order: dict[Node, tuple[tuple[bool, ...], int]] = {}
 
     def identify(self, requirement_or_candidate: Need | Candidate) -> Node:
         return requirement_or_candidate.node
@@ -59,7 +74,7 @@ class _Provider(resolvelib.AbstractProvider[Need, Candidate, Node]):
         information: Mapping[Node, Iterator[RequirementInformation[Need, Candidate]]],
         backtrack_causes: Sequence[RequirementInformation[Need, Candidate]],
     ) -> tuple[Any, ...]:
-        return self._priority[identifier], self._seen[identifier]
+        return self._order[identifier]
 
     def narrow_requirement_selection(
         self,
@@ -71,7 +86,8 @@ class _Provider(resolvelib.AbstractProvider[Need, Candidate, Node]):
     ) -> list[Node]:
         """Picks the next node outright, which spares resolvelib a call of get_preference for each."""
         troubled = {cause.requirement.node for cause in backtrack_causes}
-        return [min(identifiers, key=lambda n: (n not in troubled, self._priority[n], self._seen[n]))]
+        open_nodes = list(identifiers)
+        return [min(troubled.intersection(open_nodes) or open_nodes, key=self._order.__getitem__)]
 
     def find_matches(
         self,
@@ -82,8 +98,8 @@ class _Provider(resolvelib.AbstractProvider[Need, Candidate, Node]):
         graph = self._graph
         needs = list(requirements[identifier])
         excluded = set(incompatibilities[identifier])
-        self._priority[identifier] = graph.priority(identifier, needs)
-        self._seen.setdefault(identifier, len(self._seen))
+        _, met_as = self._order.get(identifier, ((), len(self._order)))
+        self._order[identifier] = graph.priority(identifier, needs), met_as
 
         def fits(candidate: Candidate) -> bool:
             implied = [each for each in graph.implied(candidate) if each.node in requirements]

@@ -1,6 +1,7 @@
 """The value types that constraints files and locks are made of."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, Literal, get_args
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -71,11 +72,14 @@ RequirementText = Annotated[
 Requirements = Annotated[tuple[RequirementText, ...], OneOrMore]
 
 
+_parsed = cache(Requirement)
+
+
+@cache
 def name_of(requirement: str) -> str:
-    return canonicalize_name(Requirement(requirement).name)
+    return canonicalize_name(_parsed(requirement).name)
 
 
 def covers(requirement: str, name: str, version: str | Version) -> bool:
     """Whether this version of this package is one that `requirement` describes."""
-    parsed = Requirement(requirement)
-    return canonicalize_name(parsed.name) == name and parsed.specifier.contains(version, prereleases=True)
+    return name_of(requirement) == name and _parsed(requirement).specifier.contains(version, prereleases=True)

@@ -1,11 +1,11 @@
 """The lock: every file that a target installs, by hash. Its bytes are the same on every machine."""
 
 import hashlib
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import tomlkit
 from pydantic import StringConstraints
 
 from builder.files import read_text
@@ -108,12 +108,17 @@ def _table(path: str, data: dict[str, Any]) -> str:
         elif isinstance(value, list) and value and isinstance(value[0], dict):
             tables += "".join(f"\n[[{path}{key}]]\n" + _table(f"{path}{key}.", each) for each in value)
         elif isinstance(value, list):
-            items = [tomlkit.item(each).as_string() for each in value]
+            items = [_value(each) for each in value]
             body = "\n" + "".join(f"    {item},\n" for item in items) if len(items) > 1 else "".join(items)
             values += f"{key} = [{body}]\n"
         else:
-            values += f"{key} = {tomlkit.item(value).as_string()}\n"
+            values += f"{key} = {_value(value)}\n"
     return values + tables
+
+
+def _value(value: str | int) -> str:
+    """TOML writes these as JSON does, except that it wants DEL escaped."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def parse_lock(text: str, file: str) -> Lock:

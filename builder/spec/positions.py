@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import tomlkit
-from tomlkit.items import AoT, Table
-
 _MARK = "~~gpubake-mark~~"
 
 Key = str | int
@@ -32,6 +29,9 @@ class Place:
 
 def _line(text: str, keys: tuple[Key, ...]) -> int:
     """tomlkit keeps layout but no offsets, so mark the value, write the file out and find the mark."""
+    import tomlkit
+    from tomlkit.items import AoT, Table
+
     document = tomlkit.parse(text)
     parent: Any = None
     node: Any = document

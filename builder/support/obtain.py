@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from builder.errors import BadInput, NetworkError
 from builder.index.downloads import keep, kept_file
-from builder.index.listing import IndexFile, parse_filename
+from builder.index.listing import Entry, IndexFile, parse_filename
 from builder.inventory.builds import parsed, shown
 from builder.inventory.model import Installed
 from builder.inventory.paste.model import Paste
@@ -146,7 +146,7 @@ class Obtainer:
             return Missing(package.name, f"a private wheel; pass {filename} with --wheel")
         if not self.allow_urls:
             return Missing(package.name, f"it came from {url}; pass {ALLOW_URLS} to fetch that")
-        file = IndexFile("url", *named, url, {"filename": filename, "url": url})
+        file = IndexFile("url", *named, url, Entry(filename, url))
         if self.published.indexes(self.target).rank(file) is None:
             return Missing(package.name, f"{filename} does not fit {self._platform}")
         try:

@@ -46,9 +46,7 @@ class Locked:
 
     @property
     def changed(self) -> bool:
-        return self.previous is None or (
-            self.previous is not self.lock and self.previous.text != self.lock.text
-        )
+        return self.previous != self.lock
 
 
 def parse_date(text: str) -> datetime:

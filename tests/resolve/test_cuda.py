@@ -20,9 +20,8 @@ def test_backtracks_past_a_build_for_the_other_major(project, index):
 
 def test_a_binary_outranks_its_name(project, index):
     index.add("app", "1+cu130", files=linking(12, "app/ops.so"), tag=AMD64)
-    assert (
-        "its app/ops.so needs libcudart.so.12, and this target provides libcudart.so.13" in project.refusal()
-    )
+    message = project.refusal()
+    assert "its app/ops.so needs libcudart.so.12, and this target provides libcudart.so.13" in message
 
 
 def test_a_local_tag_speaks_when_the_binaries_do_not(project, index):
