@@ -54,6 +54,6 @@ class Ahead:
 
     def _work(self) -> None:
         while (task := self._tasks.get()) and self._open:
-            # The Memo keeps a failure, and raises it if the result is ever needed.
-            with contextlib.suppress(Exception):
+            # The Memo keeps a failure or an interrupt, and raises it if the result is ever needed.
+            with contextlib.suppress(BaseException):
                 task()
