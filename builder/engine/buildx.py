@@ -49,6 +49,7 @@ class Build:
     cache_from: tuple[str, ...] = ()
     cache_to: tuple[str, ...] = ()
     no_cache: bool = False
+    show_cached: bool = True
 
 
 def exporter(kind: str, compression: Compression, **attributes: str) -> dict[str, str]:
@@ -60,7 +61,7 @@ def exporter(kind: str, compression: Compression, **attributes: str) -> dict[str
 
 def run_build(engine: Engine, build: Build, *, doing: str, log_file: Path | None = None) -> str:
     """`doing` completes "cannot ...". The digest is empty for an exporter that makes no image."""
-    progress = _Progress()
+    progress = _Progress(build.show_cached)
     with tempfile.TemporaryDirectory(prefix="gpubake-") as scratch:
         metadata = Path(scratch, "metadata.json")
         secrets, descriptors = _secrets(build.secrets, Path(scratch))
@@ -169,7 +170,8 @@ def _run(command: list[str], folder: Path, progress: "_Progress") -> int:
 class _Progress:
     """Turns BuildKit's plain output into a line for each step, and a sign of life in between."""
 
-    def __init__(self) -> None:
+    def __init__(self, show_cached: bool) -> None:
+        self._show_cached = show_cached
         self.lines: list[str] = []
         self._names: dict[str, str] = {}
         self._said: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=40))
@@ -189,8 +191,14 @@ class _Progress:
         name = self._names.get(number)
         if text.startswith("ERROR: ") and not match.string.split()[1][0].isdigit():
             self._failed = self._failed or number
-        elif name and (text == "CACHED" or text.startswith("DONE ")):
-            self._show(f"{name}: {'cached' if text == 'CACHED' else 'done in ' + text.split()[1]}")
+        elif text == "CACHED":
+            if name and self._show_cached:
+                self._show(f"{name}: cached")
+        elif text.startswith("DONE "):
+            if name:
+                self._show(f"{name}: done in {text.split()[1]}")
+        elif text.startswith("unpacking to ") and not text.endswith("done"):
+            self._show("export: unpacking")
         elif text not in ("", "...", "CANCELED"):
             self._said[number].append(text)
             if time.monotonic() - self._shown > _QUIET_SECONDS:

@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,9 +13,9 @@ from builder.dockerfile.context import Context
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
 from builder.engine.buildx import Build, cache_records, drop_records, exporter, native_arches, run_build
-from builder.engine.engine import LABEL, Engine
+from builder.engine.engine import Engine
 from builder.engine.registry_push import push_by_digest
-from builder.errors import BadInput, EngineError, NetworkError
+from builder.errors import BadInput, CannotRun, EngineError, NetworkError
 from builder.files import cache_dir, write_atomic
 from builder.index.indexes import Indexes
 from builder.spec import embedded
@@ -121,11 +122,9 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
                 cache_to=options.cache_to,
                 no_cache=options.no_cache,
             )
-            digest = _run(project, lock, engine, build, options)
-        if fresh_bytes > _WORTH_DROPPING and not options.builder:
-            _drop_staged_copies(engine)
+            lean = fresh_bytes > _WORTH_DROPPING and not (options.builder or options.cache_to)
+            digest = _run(project, lock, engine, build, options, lean=lean)
         if loads:
-            _unpack(engine, digest, lock)
             _BUILDS.put(
                 key, _Loaded(digest=digest, buildkit=buildkit, wheels=tuple(p.sha256 for p in lock.packages))
             )
@@ -174,16 +173,30 @@ def _bytes_to_install(engine: Engine, lock: Lock, options: BuildOptions) -> int:
     return sum(package.size for package in lock.packages if package.sha256 not in present)
 
 
-def _run(project: Project, lock: Lock, engine: Engine, build: Build, options: BuildOptions) -> str:
+def _run(
+    project: Project, lock: Lock, engine: Engine, build: Build, options: BuildOptions, *, lean: bool
+) -> str:
+    """With `lean`, layers are made first and exported after, so that their staged copies can go meanwhile."""
+    logs = project.build / "logs"
+    doing = f"build {lock.target}"
+    dropping = threading.Thread(target=_drop_staged_copies, args=(engine,), daemon=True)
+    if lean:
+        staging = replace(build, output={"type": "cacheonly"})
+        run_build(engine, staging, doing=doing, log_file=logs / f"{lock.target.name}.log")
+        dropping.start()
+        build = replace(build, no_cache=False, show_cached=False)
+    log_file = logs / f"{lock.target.name}{'-export' * lean}.log"
+
     def run(output: Mapping[str, str]) -> str:
-        log_file = project.build / "logs" / f"{lock.target.name}.log"
-        return run_build(
-            engine, replace(build, output=output), doing=f"build {lock.target}", log_file=log_file
-        )
+        return run_build(engine, replace(build, output=output), doing=doing, log_file=log_file)
 
     if options.push_to:
-        return push_by_digest(engine, options.builder, options.push_to, options.compression, run)
-    return run(build.output)
+        digest = push_by_digest(engine, options.builder, options.push_to, options.compression, run)
+    else:
+        digest = run(build.output)
+    if lean:
+        dropping.join()
+    return digest
 
 
 def _output(engine: Engine, options: BuildOptions) -> dict[str, str]:
@@ -211,18 +224,7 @@ def _on_disk(context: Context, indexes: Indexes, key: str) -> Iterator[Path]:
 def _drop_staged_copies(engine: Engine) -> None:
     """Each layer is cached twice: where it was installed, and as copied into the image. One is enough."""
     staged = re.compile(r"mount / from exec .*^install-wheels .*^layer seal$", re.S | re.M)
-    with suppress(EngineError):  # It only saves room.
+    with suppress(CannotRun):  # It only saves room.
         drop_records(
             engine, [name for name, record in cache_records(engine).items() if staged.search(record)]
         )
-
-
-def _unpack(engine: Engine, digest: str, lock: Lock) -> None:
-    """The first container unpacks an image. Done here, it comes after the staged copies have gone."""
-    log.info("  unpacking")
-    with engine.errors("unpack the image"):
-        made = engine.client.api.create_container(
-            digest, labels={LABEL: "1"}, platform=lock.target.platform, network_disabled=True
-        )
-        with suppress(OSError):
-            engine.client.api.remove_container(made["Id"], v=True)

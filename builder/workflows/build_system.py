@@ -146,7 +146,7 @@ def stored(engine: Engine, compression: Compression) -> dict[str, str]:
     """The exporter that leaves an unnamed image in the engine's store."""
     if not engine.containerd_store:
         return {"type": "docker"}
-    return exporter("image", compression, unpack="false")
+    return exporter("image", compression)
 
 
 def _build(

@@ -138,7 +138,7 @@ def seal() -> None:
         str(Path(folder, name))
         for folder, _, names in os.walk(staged(os.environ["SITE_PACKAGES"]))
         for name in names
-        if name.endswith(".py")
+        if name.endswith(".py") and "/tests/" not in f"{folder}/"  # A tenth of the code, and never imported.
     )
     # Bytecode can depend on what its process compiled before, so each fixed batch gets a fresh one.
     batches = [sources[start : start + _BATCH] for start in range(0, len(sources), _BATCH)]
