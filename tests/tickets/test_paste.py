@@ -130,6 +130,8 @@ def test_docker_inspect_cut_short_still_names_the_image(read):
         "* torch: 2.9.1\n* sgl-kernel: v0.3.20",
         "- **torch**: `2.9.1`\n- **sgl-kernel**: 0.3.20",
         "1. torch 2.9.1\n2. sgl-kernel 0.3.20",
+        "torch=2.9.1\nsgl_kernel=0.3.20",
+        "- [pip3] torch==2.9.1\n- [pip3] sgl-kernel==0.3.20",
         "torch\t2.9.1\nsgl-kernel\t0.3.20",
         'Package,Version\n"torch","2.9.1"\nsgl-kernel,0.3.20',
         "torch==2.9.1, sgl-kernel==0.3.20",

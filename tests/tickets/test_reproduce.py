@@ -94,6 +94,14 @@ def test_no_private_runtime_is_given_to_a_paste(reproduce, tmp_path):
     assert errors(answer) == [("linkage", "mooncake-transfer-engine")]
 
 
+def test_a_lock_keeps_its_private_runtime_and_needs_no_index(unbuilt_stack, reproduce, tmp_path):
+    lock = unbuilt_stack.lock("arm64")
+    unbuilt_stack.index.requests.clear()
+    assert errors(reproduce(lock.text)) == unbuilt_stack.index.requests == []
+    (copy,) = map(read_lock, (tmp_path / "copy" / "constraints" / "locks").iterdir())
+    assert (copy.packages, copy.private_runtimes[0]) == (lock.packages, lock.private_runtimes[0])
+
+
 def test_the_cpu_and_python_are_told_from_the_wheels(unbuilt_stack, reproduce):
     unbuilt_stack.index.add("native", "1.0", tag="cp312-cp312-manylinux_2_28_aarch64")
     unbuilt_stack.write(

@@ -1,12 +1,10 @@
 """From a broken image to a repaired one, on the real engine."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from builder.engine import containers
-from builder.spec.lock import read_lock
 from tests.support.stack import with_orphaned_runtime
 
 pytestmark = pytest.mark.engine
@@ -71,16 +69,7 @@ def test_an_orphaned_runtime_is_collected_reproduced_and_fixed(engine, stack, tm
     ]
     assert [c["name"] for c in difference["environment"]] == ["LD_LIBRARY_PATH"]
 
-
-def test_an_untouched_image_is_rebuilt_from_its_lock_with_no_index(engine, stack):
-    lock = stack.lock("arm64")
-    image = stack.build(engine, "arm64").reference
     stack.index.requests.clear()
-    status, copy = reproduce(stack, image, "--no-build")
-    (path,) = Path(copy["folder"], "constraints", "locks").iterdir()
+    status, same = reproduce(stack, healthy, "--no-build")
     assert (status, stack.index.requests) == (0, [])
-    assert (read_lock(path).packages, read_lock(path).private_runtimes) == (
-        lock.packages,
-        lock.private_runtimes,
-    )
-    assert lock.private_runtimes
+    assert [p["sha256"] for p in same["packages"]] == [p["sha256"] for p in fixed["packages"]]

@@ -24,7 +24,7 @@ _LABELS = (
 _LABEL = re.compile(rf"(?<!\S)(?:\[(?:pip3?|conda)\]|(?:{'|'.join(_LABELS)}) {{0,40}}:)", re.I)
 _FIELD = re.compile(r"(?P<label>[A-Za-z][\w ()/,.-]{0,60}?) {0,40}:{1,2}(?:\s+(?P<value>.*))?")
 _REPORTED = re.compile(r"\s*([a-z][\w.-]{0,99}) ?: +(?:v?(\d+\.[\w.+!-]{1,78})(?!\S)|Module Not Found)", re.I)
-_VARIABLE = re.compile(r"(?:export )?([A-Za-z][A-Za-z0-9]*_\w{1,99}|PATH)=([^=].*)")
+_VARIABLE = re.compile(r"(?:export )?([A-Z][A-Z0-9]*_[A-Z0-9_]{1,99}|PATH)=([^=].*)")
 _IMAGE = re.compile(r"(?:image: *)?([a-z0-9][\w./:-]{0,200}@sha256:[0-9a-f]{64})", re.I)
 
 
@@ -85,7 +85,7 @@ class HostReader:
 
     def read(self, line: str) -> bool:
         draft = self.draft
-        line = line.removeprefix("- ")
+        line = line.removeprefix("- ").strip()
         if match := re.match(r"Using (?:C?Python) (3\.\d\d?)", line, re.I):
             draft.state(python=match[1])
         elif match := re.match(r"Cuda compilation tools, release (\d\d\.\d)", line, re.I):

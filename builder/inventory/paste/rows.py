@@ -40,6 +40,11 @@ _LOG_WORDS = re.compile(r"(?:^|\s)(?=Successfully (?:un)?installed |Requirement 
 _SHORTEST_RUN = 3
 
 
+def _signed(line: str) -> tuple[str, str]:
+    """A uv log's sign or a Markdown bullet, and the rest."""
+    return (line[0], line[1:].strip()) if re.match(r"[-+~]\s", line) else ("", line)
+
+
 class RowReader:
     """Some rows mean something only beside others, so it keeps what it has seen."""
 
@@ -56,12 +61,11 @@ class RowReader:
         continues, self.wrapped = self.wrapped, False
         if continues and self._installed(line, whole=True):
             return True
+        sign, line = _signed(line)
         line, reported = re.subn(r"^\[(?:pip3?|conda)\]\s*", "", line, flags=re.I)
         if reported and (match := _PIN.fullmatch(line)):
             self.draft.report(match["name"], match["version"])
             return True
-        sign = line[0] if re.match(r"[-+~]\s", line) else ""
-        line = line.removeprefix(sign).strip()
         if header := _HEADER.match(line):
             line = line[header.end() :].lstrip("- ")
         readers = (self._located, self._log, self._listed, self._run)
@@ -180,8 +184,7 @@ class RowReader:
         if not clean and len(rows) < max(_SHORTEST_RUN, strays // 3):
             return False
         for row in rows:
-            sign = row[0] if re.match(r"[-+~] ", row) else ""
-            row = row.removeprefix(sign).strip()
+            sign, row = _signed(row)
             _ = self._pin(row, sign) or self._located(row) or self._listed(row)
         return True
 
