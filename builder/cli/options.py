@@ -2,27 +2,60 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from builder.errors import GpubakeError
+from builder.spec.fields import ARCHES
+from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice
 from builder.workflows.lock import LockOptions, parse_date
 
 Command = Callable[..., None]
 
+
+def _choice(
+    *names: str, of: Callable[[Spec], Iterable[str]], **settings: Any
+) -> Callable[[Command], Command]:
+    """An option whose values the shell completes from the project's constraints."""
+
+    def complete(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
+        try:
+            spec = Project(ctx.find_root().params["directory"] or Path()).spec
+        except GpubakeError:
+            return []
+        return [value for value in of(spec) if value.startswith(begun)]
+
+    return click.option(*names, shell_complete=complete, **settings)
+
+
 _TARGET = (
-    click.option("--release", metavar="V", help="The release of the stack."),
-    click.option("--arch", metavar="amd64|arm64", help="The CPU architecture."),
-    click.option("--cuda", metavar="X.Y", help="The CUDA version."),
-    click.option("--gpu", metavar="NAME", help="The GPU, or `none` for no GPU in particular."),
+    _choice("--release", of=lambda spec: spec.releases, metavar="V", help="The release of the stack."),
+    _choice("--arch", of=lambda _: ARCHES, metavar="amd64|arm64", help="The CPU architecture."),
+    _choice("--cuda", of=lambda spec: spec.cuda, metavar="X.Y", help="The CUDA version."),
+    _choice("--gpu", of=lambda spec: spec.gpus, metavar="NAME", help="The GPU, or `none` for any other."),
     click.option("--python", metavar="X.Y", help="The Python version."),
-    click.option("--base", metavar="REF", help="The base image."),
-    click.option("--with", "features", metavar="FEATURE", multiple=True, help="Add a feature."),
-    click.option("--without-rule", "without_rules", metavar="ID", multiple=True, help="Lift a rule."),
+    _choice("--base", of=lambda spec: spec.bases, metavar="REF", help="The base image."),
+    _choice(
+        "--with",
+        "features",
+        of=lambda spec: spec.features,
+        metavar="FEATURE",
+        multiple=True,
+        help="Add a feature.",
+    ),
+    _choice(
+        "--without-rule",
+        "without_rules",
+        of=lambda spec: (rule.id for rule in spec.rules),
+        metavar="ID",
+        multiple=True,
+        help="Lift a rule.",
+    ),
 )
 
 _LOCK = (

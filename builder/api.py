@@ -1,0 +1,124 @@
+"""The Python API: resolve, render and check. docs/api.md describes it, and it stays compatible.
+
+Each function takes the TARGET options of the command line as keywords, in the same spellings.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from builder.errors import BadInput, CannotRun, GpubakeError, NoSolution
+from builder.findings import Finding
+from builder.spec.project import Project
+from builder.spec.select import Choice, select_target
+from builder.workflows.lock import LockOptions, ensure_lock
+
+__all__ = [
+    "BadInput",
+    "CannotRun",
+    "Finding",
+    "GpubakeError",
+    "NoSolution",
+    "Package",
+    "Report",
+    "Resolution",
+    "check",
+    "render",
+    "resolve",
+]
+
+_Path = str | os.PathLike[str]
+
+
+class _Target(TypedDict, total=False):
+    release: str
+    arch: str
+    cuda: str
+    gpu: str
+    python: str
+    base: str
+    features: tuple[str, ...]
+    without_rules: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Package:
+    name: str
+    version: str
+    filename: str
+    sha256: str
+    cuda: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolution:
+    path: Path
+    """The lock's file."""
+    packages: Mapping[str, Package]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    ok: bool
+    """Whether no finding is an error. A skipped check does not make it False."""
+    findings: tuple[Finding, ...]
+
+
+def resolve(
+    project: _Path = ".",
+    *,
+    require: Iterable[str] = (),
+    wheels: Iterable[_Path] = (),
+    offline: bool = False,
+    **target: Unpack[_Target],
+) -> Resolution:
+    """As `gpubake lock`: reads the target's lock if it is fresh, and otherwise solves and writes it."""
+    folder = Project(Path(project))
+    options = LockOptions(require=_many(require), wheels=tuple(map(Path, _many(wheels))), offline=offline)
+    locked = ensure_lock(folder, select_target(folder.spec, _choice(target)), options)
+    packages = {
+        p.name: Package(name=p.name, version=p.version, filename=p.filename, sha256=p.sha256, cuda=p.cuda)
+        for p in locked.lock.packages
+    }
+    return Resolution(path=locked.path, packages=packages)
+
+
+def render(project: _Path = ".", **target: Unpack[_Target]) -> Path:
+    """As `gpubake render`: writes the Dockerfile beside the files that it needs, and returns its path."""
+    from builder.workflows.render import render_locks
+
+    folder = Project(Path(project))
+    lock = ensure_lock(folder, select_target(folder.spec, _choice(target))).lock
+    return render_locks(folder, [lock]) / "Dockerfile"
+
+
+def check(
+    subject: _Path,
+    project: _Path = ".",
+    *,
+    only: Iterable[str] = (),
+    static: bool = False,
+    **target: Unpack[_Target],
+) -> Report:
+    """As `gpubake check`. A fault in the subject is a finding, and raises nothing."""
+    from builder.workflows import check as workflow
+
+    report = workflow.check(
+        Project(Path(project)), os.fspath(subject), choice=_choice(target), only=_many(only), live=not static
+    )
+    return Report(ok=report.ok, findings=report.findings)
+
+
+def _choice(target: _Target) -> Choice:
+    lists: _Target = {
+        "features": _many(target.get("features", ())),
+        "without_rules": _many(target.get("without_rules", ())),
+    }
+    return Choice(**(target | lists))
+
+
+def _many(values: _Path | Iterable[_Path]) -> tuple[str, ...]:
+    """One string is one value, and not its letters."""
+    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))
