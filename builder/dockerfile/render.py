@@ -11,7 +11,7 @@ from builder.dockerfile.layers import CERTIFICATE, INSTALLER, MIRRORS, SEAL, TOO
 from builder.dockerfile.layout import Layout
 from builder.dockerfile.model import Arg, Copy, Dockerfile, Env, Exec, Instruction, Label, Run, Stage
 from builder.dockerfile.plan import plan_layers
-from builder.dockerfile.shell import WIDTH, Comment, Var
+from builder.dockerfile.shell import WIDTH, Comment, Text, Var
 from builder.dockerfile.system import BASE, SYSTEM, system_stage, tools_stage
 from builder.errors import BadInput
 from builder.spec.embedded import ImageFile
@@ -98,7 +98,7 @@ def _merge(stages: Mapping[Arch, Stage], arches: list[Arch], note: str) -> list[
 
 def _image(layout: Layout, layers: list[str]) -> Stage:
     image = layout.spec.image
-    groups = [
+    groups: list[tuple[str, Mapping[str, Text]]] = [
         ("The host's driver comes first on the loader's path, wherever it is mounted.", layout.paths()),
         ("For the NVIDIA container runtime.", layout.runtime()),
         (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from builder.dockerfile.model import Arg, CacheMount, Dockerfile, Instruction, Run, Secret, Stage
+from builder.dockerfile.model import Arg, CacheMount, Dockerfile, Instruction, Mount, Run, Secret, Stage
 from builder.dockerfile.shell import Command, Comment, Export, Var
 from builder.engine.mirror import APT_SECRETS
 from builder.spec.image import Image
@@ -43,7 +43,7 @@ def system_dockerfile(image: Image, base: Base) -> Dockerfile:
 def _install(packages: Iterable[str], arch: str) -> tuple[Instruction, ...]:
     if not (packages := list(packages)):
         return ()
-    mounts = (
+    mounts: tuple[Mount, ...] = (
         CacheMount(("gpubake-apt-", Var(arch)), _CACHE, locked=True),
         *(Secret(name, target, public=True) for name, target in APT_SECRETS.items()),
     )

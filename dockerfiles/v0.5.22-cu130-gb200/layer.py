@@ -14,6 +14,7 @@ import os
 import py_compile
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import warnings
@@ -129,11 +130,15 @@ def describe(description: Path, output: Path) -> None:
 
 
 def seal() -> None:
-    """Adds bytecode and linker names, then takes away everything that differs from build to build."""
+    """Adds bytecode and what linkers need, then takes away everything that differs from build to build."""
     OUT.mkdir(exist_ok=True)
     (staged(os.environ["VENV"]) / ".lock").unlink(missing_ok=True)
     if toolkit := os.environ.get("TOOLKIT"):
         _add_linker_names(staged(toolkit) / "lib")
+        header, stub = staged(toolkit) / "include/cuda.h", staged(toolkit) / "lib/stubs/libcuda.so"
+        if header.is_file() and not stub.exists():
+            stub.parent.mkdir(parents=True, exist_ok=True)
+            stub.write_bytes(driver_stub(header.read_text("latin-1"), os.environ["MACHINE"]))
     sources = sorted(
         str(Path(folder, name))
         for folder, _, names in os.walk(staged(os.environ["SITE_PACKAGES"]))
@@ -159,6 +164,36 @@ def _add_linker_names(folder: Path) -> None:
         link = folder / (library.name.partition(".so.")[0] + ".so")
         if not os.path.lexists(link):
             link.symlink_to(library.name)
+
+
+def driver_stub(header: str, machine: str) -> bytes:
+    """What -lcuda links against where no driver is mounted. The toolkit's wheels lack one.
+
+    It has the driver's soname and every function in cuda.h, and no code, so it can never be loaded.
+    """
+    declared = set(re.findall(r"\bcu[A-Z]\w+", header))
+    names = sorted(name + stream for name in declared for stream in ("", "_ptds", "_ptsz"))
+    titles = b"\0.dynstr\0.dynsym\0.dynamic\0.text\0"
+    strings, symbols = bytearray(titles + b"libcuda.so.1\0"), bytearray(24)
+    for name in names:
+        symbols += struct.pack("<IBBHQQ", len(strings), 0x12, 0, 4, 0, 0)  # A global function in .text.
+        strings += name.encode() + b"\0"
+    sections = (  # Name, type, flags, linked section, first global symbol, entry size, content.
+        (b".dynstr", 3, 2, 0, 0, 0, bytes(strings)),
+        (b".dynsym", 11, 2, 1, 1, 24, bytes(symbols)),
+        (b".dynamic", 6, 3, 1, 0, 16, struct.pack("<4Q", 14, len(titles), 0, 0)),  # DT_SONAME
+        (b".text", 1, 6, 0, 0, 0, bytes(8)),
+    )
+    body, table = bytearray(64), bytearray(64)
+    for title, kind, flags, link, info, size, content in sections:
+        place = (0, len(body), len(content))
+        table += struct.pack("<II4QII2Q", titles.index(title), kind, flags, *place, link, info, 8, size)
+        body += content + bytes(-len(content) % 8)
+    cpu = {"x86_64": 62, "aarch64": 183}[machine]
+    body[:64] = struct.pack(
+        "<16sHHI3QI6H", b"\x7fELF\2\1\1", 3, cpu, 1, 0, 0, len(body), 0, 64, 0, 0, 64, 5, 1
+    )
+    return bytes(body + table)
 
 
 def _compile(paths: list[str]) -> None:

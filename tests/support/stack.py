@@ -153,6 +153,7 @@ class SmallStack:
             for arch in ARCHES:
                 soname = f"libcudart.so.{number // 1000}"
                 files = {f"nvidia/{folder}/lib/{soname}": cudart(arch, number)}
+                files[f"nvidia/{folder}/include/cuda.h"] = "int cuInit(unsigned int flags);\n"
                 self.index.add(name, version, files=files, tag=platform_tag(arch))
         self.index.add("cuda-toolkit", "13.0.3", files={}, requires=["nvidia-cuda-runtime==13.0.96"])
         self.index.add("tinydep", "1.0")
