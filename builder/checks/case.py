@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,12 +11,14 @@ from builder.binary.ldcache import read_ld_cache
 from builder.binary.loader import Loader
 from builder.checks.aim import Aim
 from builder.inventory.builds import among, anchor
+from builder.inventory.python import Distribution
 from builder.inventory.subject import Subject
 from builder.inventory.tree import globs
 from builder.spec.checks import Files
 from builder.spec.model import Spec
 
 _PYTHON_TAG = re.compile(r"\.cpython-3(\d+)[a-z]*-")
+_VERSION_SUFFIX = re.compile(r"_(\d+)_(\d+)_(\d+)\.")
 _CUDA_TAG = re.compile(r"(?<![a-z])(cu|cuda)(1\d)(?=\d?(?!\d))")
 
 
@@ -83,6 +85,30 @@ class Case:
             cache=read_ld_cache(tree.read("/etc/ld.so.cache") or b""),
         )
 
+    @cached_property
+    def lead(self) -> Distribution | None:
+        """The package that extensions are built against: torch."""
+        return self.subject.distributions.get(anchor(self.spec) or "")
+
+    def built_against(self, path: str) -> str | None:
+        """The version of the lead in a name such as addon_torch29.so or ops_2_9_1.so."""
+        name = posixpath.basename(path)
+        if self.lead is None:
+            return None
+        tag = re.search(rf"{re.escape(self.lead.name)}(\d)(\d+)", name)
+        if not tag and any(self.wheel_with(each) == self.lead.name for each in self.binaries[path].needed):
+            tag = _VERSION_SUFFIX.search(name)
+        return ".".join(tag.groups()) if tag else None
+
+    def fits_lead(self, version: str) -> bool:
+        return bool(self.lead and re.match(rf"{re.escape(version)}(?!\d)", self.lead.version))
+
+    def wheel_with(self, library: str) -> str | None:
+        return _listed(library, self.spec.checks.wheels)
+
+    def deb_with(self, library: str) -> str | None:
+        return _listed(library, self.spec.checks.apt)
+
     def meant_for(self, path: str) -> str | None:
         """The other Python, torch or CUDA that a file is for, if its package has another to use."""
         distribution = self.subject.distribution_of(path)
@@ -94,9 +120,8 @@ class Case:
             wanted = {f"cp{python.replace('.', '')}", "abi3", "none"}
             if any(tag.split("-")[1] in wanted for tag in distribution.tags if tag.count("-") == 2):
                 return "another Python"
-        lead = self.subject.distributions.get(anchor(self.spec) or "")
-        if lead and (tag := re.search(rf"{re.escape(lead.name)}(\d)(\d+)", name)):
-            return None if lead.version.split(".")[:2] == [*tag.groups()] else f"another {lead.name}"
+        if self.lead and (version := self.built_against(path)):
+            return None if self.fits_lead(version) else f"another {self.lead.name}"
         relative = self.short(path)
         stem, dot, suffix = name.partition(".")
         twins = (
@@ -104,3 +129,7 @@ class Case:
             path.removesuffix(name) + f"{stem}_cu{target.cuda_major}{dot}{suffix}",
         )
         return "another CUDA" if any(t != path and self.subject.tree.exists(t) for t in twins) else None
+
+
+def _listed(library: str, table: Mapping[str, str]) -> str | None:
+    return next((package for glob, package in table.items() if among(library, [glob])), None)

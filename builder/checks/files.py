@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from builder.checks.case import Case
-from builder.checks.linkage import count
-from builder.checks.report import some
+from builder.checks.report import count, some
 from builder.findings import Finding, Severity
 from builder.inventory.builds import among, build_of
 from builder.inventory.python import Distribution

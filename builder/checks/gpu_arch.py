@@ -10,7 +10,7 @@ from packaging.version import Version
 from builder.binary.fatbin import in_order, runs_on
 from builder.checks.case import Case
 from builder.checks.linking import Linking
-from builder.checks.report import some
+from builder.checks.report import count, some
 from builder.findings import Finding, Severity
 from builder.spec.platform import Gpu
 
@@ -42,9 +42,32 @@ def check_gpu_arch(linking: Linking) -> Iterator[Finding]:
                 severity = "error" if essential or useless else "warning"
             yield _no_code(case, package, lacking, severity)
             unusable.update(lacking if essential else ())
+    yield from _backends_without_code(linking)
     if usable := [name for name in gpus if name not in unusable and not target.gpu]:
         message = f"no GPU was named; the stack's kernels allow {', '.join(usable)}"
         yield Finding(check="gpu-arch", severity="note", message=message, fix="pass --gpu to judge for one")
+
+
+def _backends_without_code(linking: Linking) -> Iterator[Finding]:
+    case, name = linking.case, linking.case.aim.target.gpu
+    reasons = {
+        path: reason
+        for path, excuse in linking.roots.items()
+        if name
+        and not excuse
+        and case.binaries[path].gpu_code
+        and not _covers(case, [path], case.spec.gpus[name])
+        if (reason := case.reason_in(case.spec.checks.gpu_specific, path))
+    }
+    if reasons:
+        yield Finding(
+            check="gpu-arch",
+            severity="note",
+            message=f"no code for {name} was seen in {count(reasons)} that need not have any",
+            packages=case.owners(reasons),
+            files=tuple(reasons),
+            why="\n".join(sorted({f"{case.subject.owner(path)}: {why}" for path, why in reasons.items()})),
+        )
 
 
 def _can_host(case: Case, gpu: Gpu) -> bool:

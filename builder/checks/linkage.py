@@ -3,13 +3,12 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 
 from builder.binary.cuda import cuda_major
 from builder.checks.case import Case
 from builder.checks.linking import Linking
-from builder.checks.report import some
+from builder.checks.report import count, some
 from builder.findings import Finding, Severity
 from builder.inventory.builds import pinned, twins
 
@@ -75,11 +74,6 @@ def check_linkage(linking: Linking) -> Iterator[Finding]:
             files=tuple(files),
             why="\n".join(f"{some(case.owners(paths))}: {reason}" for reason, paths in excused.items()),
         )
-
-
-def count(files: Iterable[str]) -> str:
-    number = len(list(files))
-    return f"{number} file{'s' * (number != 1)}"
 
 
 def _files(needs: Needs) -> tuple[str, ...]:
@@ -190,19 +184,15 @@ def _missing(linking: Linking, needs: Needs, severity: Severity) -> Iterator[Fin
         )
 
 
-def provider(library: str, table: Mapping[str, str]) -> str | None:
-    return next((package for glob, package in table.items() if fnmatchcase(library, glob)), None)
-
-
 def _how_to_get(linking: Linking, libraries: list[str]) -> str:
-    known, installed = linking.case.spec.checks, linking.case.subject.distributions
+    case, installed = linking.case, linking.case.subject.distributions
     ways: dict[str, list[str]] = defaultdict(list)
     for name in libraries:
-        if package := provider(name, known.apt):
+        if package := case.deb_with(name):
             ways["apt-get install {}"].append(package)
         elif name in linking.copies:
             ways["put {} on LD_LIBRARY_PATH"].append(posixpath.dirname(linking.copies[name][0]))
-        elif package := provider(name, known.wheels):
+        elif package := case.wheel_with(name):
             ways["install a CUDA build of {}" if package in installed else "pip install {}"].append(package)
         else:
             ways["install what `apt-file search` names for {}"].append(name)

@@ -76,3 +76,8 @@ def some(items: Iterable[str], limit: int = 3) -> str:
     listed = list(items)
     more = len(listed) - limit
     return ", ".join(listed[:limit]) + (f" and {more} more" if more > 0 else "")
+
+
+def count(files: Iterable[str]) -> str:
+    number = len(list(files))
+    return f"{number} file{'s' * (number != 1)}"

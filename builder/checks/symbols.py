@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from builder.binary.elf import fingerprint
 from builder.binary.loader import Loaded, Process
-from builder.checks.linkage import provider
+from builder.checks.case import Case
 from builder.checks.linking import Linking
 from builder.checks.report import some
 from builder.findings import Finding
@@ -37,6 +37,27 @@ def check_symbols(linking: Linking) -> Iterator[Finding]:
         yield _too_old(linking, path, sorted(names, key=_numerically, reverse=True), sorted(files))
     for names, files, libraries in symbols.values():
         yield _undefined(linking, min(libraries), sorted(names), sorted(files))
+    yield from _no_build_for_lead(case)
+
+
+def _no_build_for_lead(case: Case) -> Iterator[Finding]:
+    """A part of the stack that has a module for each of several torch versions, and none for this one."""
+    for name, files in case.subject.native.items():
+        builds = {
+            path: version for path in files if path in case.binaries and (version := case.built_against(path))
+        }
+        if builds and case.spec.component_of(name) and not any(map(case.fits_lead, builds.values())):
+            versions = sorted(set(builds.values()), key=_numerically)
+            yield Finding(
+                check="symbols",
+                severity="warning",
+                message=f"{case.called(min(builds))} has a module for each of {some(versions, 9)}, "
+                f"and none for {case.lead}",
+                packages=(name,),
+                files=tuple(builds),
+                why="the rest of the package works, and importing that part of it fails",
+                fix=f"if you use that part, install a build of {name} that was made for {case.lead}",
+            )
 
 
 def _missing_versions(needer: Loaded, process: Process) -> Iterator[tuple[Loaded, str]]:
@@ -69,7 +90,7 @@ def _missing_symbols(
 
 def _lacks_sibling(linking: Linking, process: Process) -> bool:
     """Whether a wheel's library is missing. Its symbols are missing too, and `linkage` has the cause."""
-    return any(provider(name, linking.case.spec.checks.wheels) for _, name in process.missing)
+    return any(linking.case.wheel_with(name) for _, name in process.missing)
 
 
 def _numerically(version: str) -> list[int]:

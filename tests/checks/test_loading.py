@@ -218,6 +218,14 @@ def test_an_extension_for_another_torch_has_undefined_symbols(tmp_path):
     assert error["message"] == "kernels 1.0 needs _ZN3c103oldEv, which torch 2.9.1 does not define"
 
 
+@pytest.mark.parametrize(("newest", "expected"), [("2_9_1", []), ("2_9_0", ["warning"])])
+def test_modules_for_several_torches_need_one_for_this_torch(tmp_path, newest, expected):
+    old = shared_library(None, ("libc10.so",), "void _ZN3c103oldEv(void); void f(void) { _ZN3c103oldEv(); }")
+    files = {"mooncake/pg_2_8_0.so": old, f"mooncake/pg_{newest}.so": shared_library(None, ("libc10.so",))}
+    subject = image(tmp_path, runtime(13), torch(), package("mooncake-transfer-engine-cuda13", "1", files))
+    assert [each["severity"] for each in problems(subject, "symbols")] == expected
+
+
 def test_the_copy_that_loads_is_the_one_that_counts(tmp_path):
     new = package(
         "nccl", "2.30", {"nccl/libnccl.so.2": shared_library("libnccl.so.2", source="int ncclNew;")}
@@ -264,7 +272,8 @@ def test_kernels_that_run_on_no_known_gpu_are_an_error_with_none_named(tmp_path)
 
 def test_alternatives_and_backends_for_one_gpu_are_no_faults(tmp_path):
     files = {"sm90/ops.so": ("sm_90a",), "sm100/ops.so": ("sm_100f",), "flash_ops.abi3.so": ("sm_90a",)}
-    assert problems(kernels(tmp_path, files), "gpu-arch", "--gpu", GPUS[103]) == []
+    [note] = report(kernels(tmp_path, files), "--only", "gpu-arch", "--gpu", GPUS[103])["findings"]
+    assert (note["severity"], note["files"]) == ("note", [f"{SITE}/sgl_kernel/flash_ops.abi3.so"])
 
 
 @pytest.mark.parametrize(("second", "severity"), [("sm_100", "warning"), ("sm_90", "error")])
