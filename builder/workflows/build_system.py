@@ -118,7 +118,7 @@ def push_system(engine: Engine, system: SystemImage, arch: Arch, options: BuildO
     def copy(output: Mapping[str, str]) -> str:
         return _build(engine, "FROM system\n", arch, options, doing=doing, output=output, system=system)
 
-    digest = push_by_digest(engine, options.builder, options.push_to, "zstd", copy)
+    digest = push_by_digest(engine, options.builder, options.push_to, options.compression, copy)
     return system.model_copy(update={"reference": f"{options.push_to}@{digest}", "source": ""})
 
 

@@ -88,6 +88,8 @@ def make_release(project: Project, choice: Choice, options: ReleaseOptions) -> R
     planned = _families(project, choice, options)
     locks = _locks(project, [target for family in planned for target in family.targets], options.lock)
     artifact(registry, how.repository, MEDIA_TYPE)  # Bad credentials show now, and not after a build.
+    if how.previous:
+        registry.manifest(how.previous)
     labels = {LABEL_REVISION: options.revision} if options.revision else {}
     build = replace(options.build, base=choice.base, labels=labels)
 

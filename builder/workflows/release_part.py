@@ -12,6 +12,7 @@ from builder.engine.registry import Registry
 from builder.errors import BadInput, DiskError
 from builder.files import write_atomic
 from builder.release.record import Part, SystemRecord, part_path, read_parts
+from builder.release.system import on_system
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.lock import Lock
 from builder.spec.project import Project
@@ -62,7 +63,7 @@ def plan_job(
     if how.mirror_base and pinned.origin != "registry":
         raise BadInput(f"--mirror-base copies from a registry, and only this engine has {pinned.name}")
     machine.engine.require_emulation(target.arch)  # Or the checks could not run.
-    key = system_key(project, base, pinned.digest, target.arch)
+    key = key_of(system_key(project, base, pinned.digest, target.arch), options.compression)
     return Job(
         project=project,
         target=target,
@@ -78,7 +79,7 @@ def plan_job(
         how=how,
         one_off=one_off,
         system_key=key,
-        recipe=key_of(recipe_checksum(project, lock), key, options.compression, dict(options.labels)),
+        recipe=key_of(recipe_checksum(project, lock), key, dict(options.labels)),
     )
 
 
@@ -142,11 +143,17 @@ def _build(job: Job, registry: Registry) -> Built:
             return build_image(job.project, job.lock, job.machine.engine, options)
 
     try:
-        return build()
+        built = build()
     except DiskError:
         if not job.machine.make_room():
             raise
-    return build()
+        built = build()
+    repository = job.how.repository
+    image, system = (registry.image(repository.at(each.digest)) for each in (built, built.system))
+    manifest = on_system(image.manifest, image.config, system)
+    if manifest.digest != built.digest:
+        registry.put_manifest(repository.at(manifest.digest), manifest)
+    return replace(built, digest=manifest.digest)
 
 
 def _part(job: Job, built: Built) -> Part:

@@ -224,7 +224,10 @@ def _supports(registry: Registry, parts: Sequence[Part], how: Publication) -> li
     for part in parts:
         system = registry.manifest(how.repository.at(part.system.digest))
         newest = system_tag(part.target.arch, part.system.key)
-        kept[f"{newest}-{_short(system.digest)}"] = kept[newest] = system
+        own = f"{newest}-{_short(system.digest)}"
+        # Running an old release again must not undo a later --refresh-system.
+        if not all(registry.find(how.repository.tagged(tag)) for tag in (newest, own)):
+            kept[newest] = kept[own] = system
         base = Reference.parse(part.base)
         if how.mirror_base and base.digest and base_tag(base.digest) not in kept:
             log.info("Mirroring %s", base)

@@ -19,6 +19,7 @@ from builder.index.indexes import new_client
 from builder.index.listing import list_folder, local_file
 from builder.release.mismatch import CHECK, Side, explain
 from builder.release.record import Part
+from builder.release.system import on_system
 from builder.spec.embedded import LABEL_SYSTEM
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock
@@ -56,7 +57,7 @@ def verify(
     recorded = {part.digest: part for part in (record.images if record else ())}
     results = []
     for each in map(parse_arch, [choice.arch] if choice.arch else registry.architectures(pinned)):
-        image, machine = registry.image(pinned, each), machines.of(each)
+        image = registry.image(pinned, each)
         lock = embedded_lock(image.reference, each)
         if lock is None or LABEL_SYSTEM not in image.labels:
             raise BadInput(
@@ -64,16 +65,18 @@ def verify(
                 ways_out=["rebuild it with `gpubake reproduce`"],
             )
         _keep_supplied(project, lock, wheels)
+        machine = machines.of(each)
         again = _as_released(registry, image, BuildOptions(base=choice.base, builder=machine.builder))
         machine.make_room(_ROOM_PER_BYTE * sum(layer.size for layer in image.manifest.layers))
         with layout_folder() as folder, machine.building():
             built = build_image(project, lock, machine.engine, replace(again, export=folder))
             findings: tuple[Finding, ...] = ()
-            if built.digest != image.manifest.digest:
+            rebuilt = _exported(folder, built, registry)
+            if rebuilt.manifest.digest != image.manifest.digest:
                 released = Side(image.manifest, image.config, partial(registry.open_blob, image.reference))
-                differences = explain(each, released, _exported(folder, built.digest))
+                differences = explain(each, released, rebuilt)
                 findings = (*differences, *_suspects(each, recorded.get(image.manifest.digest), built))
-        results.append(Verified(each, image.manifest.digest, built.digest, findings))
+        results.append(Verified(each, image.manifest.digest, rebuilt.manifest.digest, findings))
     if not results:
         raise BadInput(f"{reference} holds no image for Linux")
     return results
@@ -106,15 +109,17 @@ def _as_released(registry: Registry, image: RemoteImage, options: BuildOptions) 
     )
 
 
-def _exported(layout: Path, digest: str) -> Side:
-    path = partial(blob_path, layout)
+def _exported(layout: Path, built: Built, registry: Registry) -> Side:
+    system = registry.image(Reference.parse(built.system.reference))
 
     def open_blob(descriptor: Descriptor) -> IO[bytes]:
-        return path(descriptor.digest).open("rb")
+        path = blob_path(layout, descriptor.digest)
+        return path.open("rb") if path.exists() else registry.open_blob(system.reference, descriptor)
 
-    manifest = Manifest.parse(path(digest).read_bytes(), "the rebuilt image")
-    config = manifest.content.config
-    return Side(manifest, json.loads(path(config.digest).read_bytes()) if config else {}, open_blob)
+    manifest = Manifest.parse(blob_path(layout, built.digest).read_bytes(), "the rebuilt image")
+    assert manifest.content.config
+    config = json.loads(blob_path(layout, manifest.content.config.digest).read_bytes())
+    return Side(on_system(manifest, config, system), config, open_blob)
 
 
 def _suspects(arch: str, part: Part | None, built: Built) -> Iterator[Finding]:

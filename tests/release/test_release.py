@@ -15,6 +15,7 @@ import pytest
 import zstandard
 
 from builder.engine.base import pull
+from builder.engine.connect import connect
 from builder.engine.containers import Job, run
 from builder.engine.reference import Reference
 from builder.engine.registry import Registry
@@ -24,7 +25,6 @@ from tests.support.cli import gpubake
 from tests.support.programs import program
 from tests.support.registries import Front, log_in
 from tests.support.registry import PASSWORD, USER
-from tests.support.stack import SmallStack
 
 pytestmark = pytest.mark.engine
 
@@ -37,11 +37,6 @@ OTHER_ARCH = "arm64" if host_arch() == "amd64" else "amd64"
 def quick_turns(monkeypatch, engine):
     monkeypatch.setattr(turn, "SETTLE_SECONDS", 0.5)
     monkeypatch.setattr(turn, "LEASE_SECONDS", 4)
-
-
-@pytest.fixture
-def stack(tmp_path, index, base):
-    return SmallStack(tmp_path / "project", index, base)
 
 
 def release(stack, repository, *flags, status=0):
@@ -180,7 +175,7 @@ def test_the_registry_dies_in_the_middle_of_a_push(stack, registry):
                 registry.stop()
 
         front.intercept = die
-        assert "cannot build" in release(stack, repository, *NATIVE, status=3).stderr
+        assert "does not answer" in release(stack, repository, *NATIVE, status=3).stderr
         front.intercept = None
         registry.start()
         assert tags(repository) == {}
@@ -248,17 +243,23 @@ def test_of_two_releases_that_race_one_wins_whole(stack, registry):
         assert len(list(stack.folder.glob("*/one/record.json"))) == 1
 
 
-def test_the_same_digest_from_empty_caches_and_another_folder(stack, registry, tmp_path, request):
+def test_the_same_digest_from_empty_caches_and_another_folder(
+    stack, registry, tmp_path, request, monkeypatch
+):
     repository = f"{registry.host}/sglang"
     first = release(stack, repository, *NATIVE, "--compression", "gzip").stdout.strip()
     elsewhere = shutil.copytree(stack.constraints, tmp_path / "another folder/constraints").parent
     request.getfixturevalue("own_cache")  # Its engine has never built anything.
     flags = ("--repository", repository, *NATIVE, "--compression", "gzip", "--tag", "again")
-    again = gpubake("-C", elsewhere, "release", *flags)
+    monkeypatch.setattr("builder.workflows.release_part._ROOM_PER_PULLED_BYTE", 10**12)  # A disk too small.
+    again = gpubake("-C", elsewhere, "release", *flags, "--builder", "default")
     assert "Building sglang" in again.stderr
     assert again.stdout.strip() == first.replace(TAG, "again")
     layers = Registry().image(Reference.parse(first)).manifest.layers
     assert {layer.media_type for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+gzip"}
+    assert "build cache is dropped" in again.stderr
+    assert "/out/" not in connect().docker("buildx", "du", "--verbose", doing="list the build cache")
+    assert connect().client.images.list(repository) == []
 
 
 def test_a_nightly_is_compared_with_the_release_and_verified(stack, registry, tmp_path, monkeypatch):

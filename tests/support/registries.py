@@ -92,6 +92,13 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle(self):
+        if self.rfile.peek(1).startswith(b"\x16"):  # An engine tries TLS first.
+            self.rfile.read1()
+            self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
+        else:
+            super().handle()
+
     def answer(self, status, body=b"", headers=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():

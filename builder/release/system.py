@@ -1,0 +1,22 @@
+"""Keeping a system image's own bytes under the images that stand on it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from builder.engine.registry import RemoteImage
+from builder.engine.registry_manifest import Manifest
+from builder.errors import EngineError
+
+
+def on_system(manifest: Manifest, config: Mapping[str, Any], system: RemoteImage) -> Manifest:
+    """BuildKit writes a layer as whichever compressed copy its cache met first, and so varies the digest."""
+    below = system.config["rootfs"]["diff_ids"]
+    if config["rootfs"]["diff_ids"][: len(below)] != below:
+        raise EngineError(f"BuildKit did not build on the layers of {system.reference}")
+    layers = (*system.manifest.layers, *manifest.layers[len(below) :])
+    # Written as BuildKit writes it, so that a manifest which needs no change keeps its digest.
+    data = json.loads(manifest.raw)
+    for entry, layer in zip(data["layers"], layers, strict=True):
+        entry.update(mediaType=layer.media_type, digest=layer.digest, size=layer.size)
+    return Manifest.parse(json.dumps(data, indent=2).encode(), "the image")
