@@ -131,11 +131,13 @@ class Stages:
     def skeleton(self) -> Stage:
         """The empty venv, the cache mount and the links."""
         links = self.layout.links()
-        cache = _OUT + self.layout.spec.image.cache_mount
-        folders = dict.fromkeys([cache, *(_for_machine(_OUT + dirname(link)) for link in links)])
+        cache, venv = _OUT + self.layout.spec.image.cache_mount, _OUT + self.layout.venv
+        folders = dict.fromkeys(
+            [cache, dirname(venv), *(_for_machine(_OUT + dirname(link)) for link in links)]
+        )
         statements: list[Statement] = [
             Command("mkdir", "-p", *folders),
-            Command("cp", "--archive", "--parents", self.layout.venv, _OUT),
+            Command("cp", "--archive", self.layout.venv, dirname(venv)),
             Comment("Any UID can write here, and in a volume that Docker makes from this folder."),
             Command("chmod", "1777", cache),
             *(Command("ln", "-s", _for_machine(to), _for_machine(_OUT + link)) for link, to in links.items()),

@@ -87,8 +87,8 @@ ENV MACHINE="x86_64"
 FROM installer AS venv
 RUN <<'EOF'
 set -eu
-mkdir -p /out/root/.cache /out/usr/lib/"$MACHINE"-linux-gnu
-cp --archive --parents /opt/sglang /out
+mkdir -p /out/root/.cache /out/opt /out/usr/lib/"$MACHINE"-linux-gnu
+cp --archive /opt/sglang /out/opt
 # Any UID can write here, and in a volume that Docker makes from this folder.
 chmod 1777 /out/root/.cache
 ln -s libmlx5.so.1 /out/usr/lib/"$MACHINE"-linux-gnu/libmlx5.so

@@ -93,9 +93,9 @@ FROM installer.${TARGETARCH} AS installer
 FROM installer AS venv
 RUN <<'EOF'
 set -eu
-mkdir -p /out/root/.cache /out/usr/local /out/opt/sglang/lib/python3.11/site-packages/nvidia/cu13 \
-    /out/usr/lib/"$MACHINE"-linux-gnu
-cp --archive --parents /opt/sglang /out
+mkdir -p /out/root/.cache /out/opt /out/usr/local \
+    /out/opt/sglang/lib/python3.11/site-packages/nvidia/cu13 /out/usr/lib/"$MACHINE"-linux-gnu
+cp --archive /opt/sglang /out/opt
 # Any UID can write here, and in a volume that Docker makes from this folder.
 chmod 1777 /out/root/.cache
 ln -s /opt/sglang/lib/python3.11/site-packages/nvidia/cu13 /out/usr/local/cuda

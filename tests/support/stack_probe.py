@@ -1,0 +1,37 @@
+"""Looking inside the images that tests build."""
+
+import io
+import subprocess
+import tarfile
+
+import zstandard
+
+from builder.engine import containers
+
+
+def python(engine, image, code, **job):
+    """What the code prints in a container. It must succeed."""
+    arch = engine.image(image)["Architecture"]
+    outcome = containers.run(
+        engine, containers.Job(image=image, arch=arch, command=["python", "-c", code], seconds=120, **job)
+    )
+    assert outcome.status == 0, outcome.stderr
+    return outcome.stdout.strip()
+
+
+def layers(engine, image):
+    return engine.image(image)["RootFS"]["Layers"]
+
+
+def blobs(engine, image):
+    """Every blob of the image, uncompressed: manifest, configuration with its history, and layers."""
+    saved = subprocess.run([*engine.command, "save", image], check=True, capture_output=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(saved)) as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            data = archive.extractfile(member).read()
+            assert not data.startswith(b"\x1f\x8b")
+            yield (
+                zstandard.ZstdDecompressor().stream_reader(data).read()
+                if data.startswith(zstandard.FRAME_HEADER)
+                else data
+            )
