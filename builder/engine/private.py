@@ -78,20 +78,22 @@ class PrivateEngine:
         return self.home / "daemon.json"
 
     def pid(self) -> int | None:
-        """The process that holds the engine's namespaces, if it is alive. Numbers are reused, so look."""
+        """The process that holds the engine's namespaces. A file that named it could be stale or lost."""
         try:
-            state = json.loads((self.home / "state.json").read_bytes())
-            version, pid = int(state["format"]), int(state["pid"])
+            version = int(json.loads((self.home / "state.json").read_bytes())["format"])
         except (OSError, ValueError, KeyError, TypeError):
-            return None
+            version = FORMAT
         if version > FORMAT:
             raise EngineError(
                 f"the engine in {self.home} is in format {version}, and this gpubake reads up to {FORMAT}",
                 ways_out=["upgrade gpubake", "set GPUBAKE_CACHE_DIR to another folder"],
             )
-        with contextlib.suppress(OSError):
-            if os.fsencode(self._config) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
-                return pid
+        start, end = f"{_ISOLATE[0]}\0".encode(), os.fsencode(f"\0{self._config}\0")
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                line, pid = (entry / "cmdline").read_bytes(), int(entry.name)
+                if line.startswith(start) and line.endswith(end) and os.getsid(pid) == pid:
+                    return pid
         return None
 
     def answers(self) -> bool:
@@ -163,6 +165,7 @@ class PrivateEngine:
             "bridge": "none",
             **dict.fromkeys(("iptables", "ip6tables", "ip-forward", "ip-masq"), False),
         }
+        write_atomic(self.home / "state.json", json.dumps({"format": FORMAT}))
         write_atomic(self._config, json.dumps(settings, indent=2))
         client = shlex.quote(str(docker_client().resolve()))
         environment = f"unset DOCKER_CONTEXT DOCKER_TLS_VERIFY\nexport DOCKER_HOST=unix://{self.socket}"
@@ -181,12 +184,7 @@ class PrivateEngine:
                 stderr=output,
                 start_new_session=True,
             )
-        try:
-            write_atomic(self.home / "state.json", json.dumps({"format": FORMAT, "pid": process.pid}))
-        except BaseException:
-            process.kill()
-            raise
-        if not _wait(lambda: process.poll() is not None or self.answers(), _START_SECONDS) or process.poll():
+        if not _wait(lambda: process.poll() is not None or self.answers(), _START_SECONDS) or not self.pid():
             raise failure(
                 "start a private engine",
                 self.log_file.read_text(errors="replace"),

@@ -3,9 +3,10 @@
 import logging
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -38,20 +39,28 @@ def run(
 ) -> str:
     """The command's standard output. `doing` completes "cannot ..." if it fails."""
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             command,
             cwd=cwd,
             env={**os.environ, "LC_ALL": "C"},
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="replace",
+            process_group=0,
         )
     except OSError as problem:
         raise failure(doing, f"{command[0]}: {problem.strerror}", error, ways_out) from None
-    if done.returncode:
-        raise failure(doing, done.stderr or done.stdout, error, ways_out)
-    return done.stdout
+    with process:
+        try:
+            output, complaints = process.communicate()
+        except BaseException:
+            with suppress(ProcessLookupError):  # apt and docker work through helpers, which must go too.
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        raise failure(doing, complaints or output, error, ways_out)
+    return output
 
 
 @contextmanager

@@ -58,7 +58,10 @@ def judge(
 def failed_import(session: Session, result: Result, module: str, package: str) -> Failure | None:
     what = f"import {module}"
     if what in result.seen:
-        return result.seen[what] and _explained(session, result, result.seen[what], what, package)
+        error = result.seen[what]
+        # A deep import that does not exist belongs to another version of its package.
+        absent = error and module not in session.modules and f"{module}.".startswith(f"{error['missing']}.")
+        return _explained(session, result, error, what, package) if error and not absent else None
     # faulthandler prints the innermost frame first.
     frame = re.search(r'^  File "([^"]*-packages/[^"]*)"', result.output, re.M)
     fix = f"run `python3 -X faulthandler -c '{what}'` in the image"

@@ -1,0 +1,1 @@
+from tests.support.live import sample, samples  # noqa: F401

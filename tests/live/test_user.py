@@ -1,0 +1,34 @@
+import pytest
+
+from tests.support.live import only
+from tests.support.stack import SITE
+
+pytestmark = pytest.mark.engine
+
+
+def test_a_mount_that_only_root_can_reach(sample):
+    finding = only(sample.changed("RUN chmod 700 /root").check("user", "caches"))
+    assert finding.check == "user"
+    assert "cannot be written as an unknown UID" in finding.message
+    assert "chmod o+x" in finding.fix
+
+
+def test_an_import_that_needs_a_passwd_entry(sample):
+    asks = sample.changed(files={"mooncake/engine.py": "import getpass; getpass.getuser()"})
+    finding = only(asks.check("user", "imports"))
+    assert (finding.check, finding.files) == ("user", (f"{SITE}/mooncake/engine.py",))
+    assert "set USER" in finding.fix
+    assert asks.changed("ENV USER=anyone").check("user") == []
+
+
+def test_an_import_that_writes_to_the_root(sample):
+    writes = sample.changed(files={"mooncake/engine.py": "open('/var/tmp/lock', 'w')"})
+    finding = only(writes.check("user"))
+    assert "Read-only file system" in finding.message
+    assert finding.packages == ("mooncake-transfer-engine-cuda13",)
+
+
+def test_what_fails_for_everyone_is_left_to_imports(sample):
+    broken = sample.changed(files={"mooncake/engine.py": "import absent"})
+    finding = only(broken.check("user", "imports"))
+    assert (finding.check, finding.fix) == ("imports", "install the package that has the module absent")
