@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,15 +21,16 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
+Listing = tuple[tuple[str, int], ...]
+"""Each layer's digest and stored size."""
+
 
 def read_layer(
     digest: str | None, open_layer: Callable[[], AbstractContextManager[Stream]], *, binaries: bool
 ) -> Layer:
     """`open_layer` must check the bytes against `digest`, and is called only if nothing is kept."""
-    if digest:
-        for with_binaries in {True, binaries}:
-            if (kept := _load(_path(digest, with_binaries))) is not None:
-                return kept
+    if digest and (kept := _kept(digest, binaries)) is not None:
+        return kept
     with open_layer() as stream:
         layer = scan_layer(stream, binaries=binaries)
     if digest:
@@ -37,6 +39,31 @@ def read_layer(
             data = _codec().dump_json(layer, exclude_defaults=True)
             write_atomic(_path(digest, binaries), packer.compress(data))
     return layer
+
+
+def keep_listing(image: str, layers: Listing) -> None:
+    """An engine hands over all of an image's layers or none, and does not say beforehand which they are."""
+    with contextlib.suppress(DiskError):
+        write_atomic(_listing_path(image), json.dumps(layers))
+
+
+def kept_image(image: str, *, binaries: bool) -> tuple[Listing, list[Layer]] | None:
+    """An image's listing and layers, if all of them are kept."""
+    try:
+        listing = TypeAdapter(Listing).validate_json(_listing_path(image).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    layers = [layer for digest, _ in listing if (layer := _kept(digest, binaries)) is not None]
+    return (listing, layers) if len(layers) == len(listing) > 0 else None
+
+
+def _kept(digest: str, binaries: bool) -> Layer | None:
+    full = _load(_path(digest, True))
+    return full if binaries or full is not None else _load(_path(digest, False))
+
+
+def _listing_path(image: str) -> Path:
+    return cache_dir() / "layers" / f"v{FORMAT}" / f"{image.removeprefix('sha256:')}.json"
 
 
 def code_checksum(*patterns: str) -> str:
@@ -51,9 +78,8 @@ def code_checksum(*patterns: str) -> str:
 
 @functools.cache
 def _reader_version() -> str:
-    return code_checksum("binary/*.py", "inventory/layer*.py", "inventory/stream.py", "inventory/tree.py")[
-        :12
-    ]
+    readers = ("binary/elf.py", "binary/fatbin.py", "inventory/layer.py", "inventory/stream.py")
+    return code_checksum(*readers, "inventory/tree.py")[:12]
 
 
 @functools.cache

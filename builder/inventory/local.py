@@ -8,7 +8,8 @@ from docker.errors import NotFound
 
 from builder.engine.engine import LABEL, Engine
 from builder.inventory.image import SMALL_LAYER_BYTES, Image, settings
-from builder.inventory.layer import Layer, scan_layer
+from builder.inventory.layer import Layer
+from builder.inventory.layer_cache import keep_listing, kept_image, read_layer
 from builder.inventory.layout import find_image
 from builder.inventory.store import StreamedStore
 from builder.inventory.stream import CHUNK, Stream, members
@@ -27,17 +28,25 @@ class LocalImage(Image):
         )
 
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
-        api = self._engine.client.api
+        if kept := kept_image(self._id, binaries=binaries):
+            self.layers, layers = kept
+            yield from layers
+            return
         with self._engine.errors(f"read {self._name}"):
-            if self._engine.containerd_store:
-                store = StreamedStore(Stream(api.get_image(self._id, CHUNK), self._name), binaries=binaries)
-                stored = find_image(store, self.arch, str(self.arch))
-                self.layers = stored.layers
-                yield from stored.read_layers(binaries=binaries)
-            else:
-                # The classic store would unpack every layer to its own disk before it saved the first byte.
-                with self._container() as container:
-                    yield scan_layer(Stream(api.export(container, CHUNK), self._name), binaries=binaries)
+            if not self._engine.containerd_store:
+                yield read_layer(self._id, self._exported, binaries=binaries)
+                return
+            saved = Stream(self._engine.client.api.get_image(self._id, CHUNK), self._name)
+            stored = find_image(StreamedStore(saved, binaries=binaries), self.arch, str(self.arch))
+        self.layers = stored.layers
+        keep_listing(self._id, stored.layers)
+        yield from stored.read_layers(binaries=binaries)
+
+    @contextlib.contextmanager
+    def _exported(self) -> Iterator[Stream]:
+        """All layers as one. To save them, the classic store would first write each to its own disk."""
+        with self._container() as container:
+            yield Stream(self._engine.client.api.export(container, CHUNK), self._name)
 
     def top_lock(self) -> str | None:
         api = self._engine.client.api

@@ -113,6 +113,9 @@ def test_a_local_image_is_read_from_the_engine(tmp_path, engine, monkeypatch, ar
     try:
         assert_is_the_stack(read(name, engine=engine), arch)
         assert engine.client.containers.list(all=True, filters={"ancestor": name}) == []
+        for call in ("get_image", "export"):
+            monkeypatch.setattr(engine.client.api, call, None)
+        assert_is_the_stack(read(name, engine=engine), arch)  # Now from what was kept.
         with pytest.raises(BadInput, match=f"is an image for {arch}"):
             read(name, engine=engine, arch=({ARCH, OTHER_ARCH} - {arch}).pop())
     finally:
