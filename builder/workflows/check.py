@@ -12,7 +12,7 @@ from builder.checks.report import Report, worst_first
 from builder.checks.results import Result, Results
 from builder.checks.static import merge, run_static
 from builder.checks.waivers import waive
-from builder.errors import BadInput, EngineError
+from builder.errors import BadInput, CannotRun
 from builder.findings import Finding, has_errors
 from builder.inventory.subject import Subject, open_subject
 from builder.spec.checks import CHECKS
@@ -49,7 +49,7 @@ def check(
     With `deep` None, the slow checks are left out under emulation alone. `tag` is the name that the image is
     about to get. An `engine` that is given must work; without one, what cannot be run is skipped.
     """
-    choice, asked = choice or Choice(), _asked(only)
+    choice, asked = choice or Choice(), _asked([*only, "driver"] if only and gpus else only)
     branch = parse_driver(driver) if driver else None
     _, gpu = named_gpu(project.spec, choice)
     arch = parse_arch(choice.arch) if choice.arch else target.arch if target else None
@@ -139,7 +139,7 @@ class _Run:
                     return _Ran(part.findings, left)
                 running.require_emulation(aim.target.arch)
                 reference = cleanup.enter_context(image.runnable(running))
-            except EngineError as error:
+            except CannotRun as error:
                 if engine:
                     raise
                 return self.skip(error.message, ", or ".join(error.ways_out))
