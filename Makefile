@@ -38,6 +38,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy --strict builder
 
 bench: $(VENV)/.dev
+	@$(VENV)/bin/python -m compileall -q builder  # As an installed copy has it.
 	@$(VENV)/bin/python -m benchmarks $(ROWS) $(ARGS)
 
 $(VENV)/bin/pip:

@@ -1,5 +1,6 @@
 """The `gpubake` command. A command's module is imported only when it runs, so that start-up stays quick."""
 
+import gc
 import importlib
 import logging
 import os
@@ -96,5 +97,7 @@ def cli(ctx: click.Context, directory: Path) -> None:
 def main() -> None:
     # A cancelled job gets SIGTERM. Leave by the same road as for Ctrl-C, so that clean-up runs.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Most of what a command allocates lives until it ends, and frequent collections would only walk it again.
+    gc.set_threshold(100_000)
     logging.getLogger().addHandler(logging.NullHandler())
     cli(prog_name="gpubake")

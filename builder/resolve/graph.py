@@ -79,7 +79,7 @@ class Graph:
         self._first = set(builds.request.first)
         self.roots = [need for asker, edge in self.policy.roots() for need in self._from_edge(edge, asker)]
         self._look_ahead(need.edge for need in self.roots)
-        for name in builds.request.prefer:
+        for name in builds.request.expected:
             ahead.start(partial(builds.on, builds.sources(name)[0], name))
 
     def priority(self, node: Node, needs: Iterable[Need]) -> tuple[bool, ...]:

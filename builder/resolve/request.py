@@ -25,6 +25,8 @@ class Request:
     """Among several files of one version, those to keep."""
     first: tuple[str, ...] = ()
     """Packages to decide before the others, so that the others give way."""
+    expected: tuple[str, ...] = ()
+    """Packages that will probably be needed. Their pages are fetched at once; the answer is the same."""
 
 
 def inputs_checksum(spec: Spec, target: Target, request: Request, files: Iterable[LockedFile]) -> str:

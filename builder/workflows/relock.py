@@ -61,13 +61,14 @@ def _keeping(
     project: Project, target: Target, previous: Lock | None, request: Request, options: "LockOptions"
 ) -> Request:
     """A target keeps its own versions. For what it has not locked yet, it follows its nearest relatives."""
-    if options.upgrade == () or options.as_of:
-        return request
     moving = tuple(map(canonicalize_name, options.upgrade or ()))
     plain = target.model_copy(update={"variant": ()})
     names = [each.model_copy(update={"arch": arch}).name for each in (plain, target) for arch in ARCHES]
     paths = [project.constraints / "locks" / f"{name}.toml" for name in dict.fromkeys(names)]
     relatives = [previous] if previous else [read_lock(path) for path in paths if path.is_file()]
+    request = replace(request, expected=tuple(p.name for lock in relatives[-1:] for p in lock.packages))
+    if options.upgrade == () or options.as_of:
+        return request
     files = [file for lock in relatives for file in lock.files if file.name not in moving]
     return replace(
         request,
