@@ -16,11 +16,12 @@ from pathlib import Path
 from packaging.version import Version
 
 from builder.engine.process import exclusive, run
-from builder.errors import EngineError, NetworkError
+from builder.errors import DiskError, EngineError, NetworkError
 from builder.files import cache_dir, write_atomic
 from builder.spec.fields import Arch
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_ROOM = 6 * 10**8
 
 
 def host_suite() -> str | None:
@@ -107,6 +108,12 @@ def open_archive(suites: Sequence[str], arch: Arch) -> Iterator[Archive]:
         )
     suites = list(dict.fromkeys(suites))
     state = cache_dir() / "apt" / "-".join([*suites, arch])
+    state.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(state).free) < _ROOM:  # On a full disk, apt stalls for minutes.
+        raise DiskError(
+            f"setting up needs about {_ROOM / 1e9:.1f} GB in {cache_dir()}, and {free / 1e9:.1f} GB is free",
+            ways_out=["free some space", "set GPUBAKE_CACHE_DIR to a larger disk"],
+        )
     # The source list may hold the mirror's password, so it lives only in a private temporary folder.
     with exclusive(state / "lock", "the package lists"), tempfile.TemporaryDirectory() as private:
         sources, nothing = Path(private, "sources.list"), Path(private, "nothing")
@@ -141,7 +148,7 @@ APT::Architecture "{arch}";
 APT::Architectures {{ "{arch}"; }};
 APT::Sandbox::User "root";
 Acquire::Languages "none";
-Acquire::Retries "2";
+Acquire::Retries "1";
 Acquire::GzipIndexes "true";
 Acquire::IndexTargets::deb::DEP-11::DefaultEnabled "false";
 Dir::Cache::pkgcache "pkgcache.bin";

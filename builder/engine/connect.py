@@ -15,7 +15,7 @@ from requests import RequestException
 from builder.engine import private
 from builder.engine.engine import Engine
 from builder.engine.private import PrivateEngine
-from builder.engine.programs import docker_client
+from builder.engine.programs import docker_client, has_docker_programs
 from builder.errors import BadInput, EngineError
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def _users_engine(context: str | None, set_up: bool) -> Engine:
         raise EngineError(f"the engine at {host} is Docker {version}, which is too old", ways_out=[_INSTALL])
     program = shutil.which("docker")
     if not program or subprocess.run([program, "buildx", "version"], capture_output=True).returncode:
-        if private.obstacle() or not set_up:
+        if private.obstacle() or not (set_up or has_docker_programs()):
             missing = "buildx plugin" if program else "`docker` command"
             raise EngineError(f"the engine at {host} answers, but there is no {missing}", ways_out=[_INSTALL])
         program = str(docker_client())

@@ -41,6 +41,10 @@ def docker_programs() -> Path:
     return unpack_programs("docker", _DOCKER)
 
 
+def has_docker_programs() -> bool:
+    return _folder("docker").is_dir()
+
+
 def docker_client() -> Path:
     """A `docker` command that has buildx."""
     client = docker_programs() / "client"
@@ -61,7 +65,7 @@ def write_script(path: Path, text: str) -> None:
 
 def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
     """A folder with the given programs of the given packages, fetched once. `package/suite` picks a suite."""
-    folder = cache_dir() / "programs" / name
+    folder = _folder(name)
     wanted = [program for programs in packages.values() for program in programs]
     with exclusive(folder.with_name(f"{name}.lock"), f"the {name} programs"):
         if all((folder / program).is_file() for program in wanted):
@@ -76,6 +80,10 @@ def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
                     raise EngineError(f"the mirror's {', '.join(packages)} has no program named {program}")
                 shutil.move(max(found, key=lambda path: path.stat().st_size), draft / program)
     return folder
+
+
+def _folder(name: str) -> Path:
+    return cache_dir() / "programs" / name
 
 
 def _fetch(packages: list[str], scratch: Path) -> Path:

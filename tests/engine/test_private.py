@@ -119,7 +119,7 @@ def test_a_mirror_that_does_not_answer_is_named_without_its_password(tmp_path, m
 def test_a_full_disk_during_set_up(tmp_path, monkeypatch, small_disk):
     small_disk(tmp_path / "cache", "1m")
     monkeypatch.setenv("GPUBAKE_CACHE_DIR", str(tmp_path / "cache"))
-    with pytest.raises(DiskError, match="the disk is full"):
+    with pytest.raises(DiskError, match=r"needs about 0\.6 GB in .*cache, and 0\.0 GB is free"):
         unpack_programs("runc", {"runc": ["runc"]})
     assert not (tmp_path / "cache/programs/runc").exists()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from builder.binary.cuda import cuda_major
-from builder.checks.linkage import provider
+from  import provider
 from builder.checks.live.session import Result, Session
 from builder.checks.report import some
 from builder.findings import Finding
