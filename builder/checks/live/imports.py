@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from builder.binary.cuda import cuda_major
-from  import provider
 from builder.checks.live.session import Result, Session
 from builder.checks.report import some
 from builder.findings import Finding
@@ -154,9 +154,9 @@ def _how_to_get(session: Session, soname: str, package: str) -> str:
     wanted, known = session.target.cuda_major, session.spec.checks
     if cuda_major(soname) not in (None, wanted):
         return f"install a build of {package} for CUDA {wanted}"
-    if name := provider(soname, known.apt):
+    for name in (name for glob, name in known.apt.items() if fnmatchcase(soname, glob)):
         return f"apt-get install {name}"
-    if name := provider(soname, known.wheels):
+    for name in (name for glob, name in known.wheels.items() if fnmatchcase(soname, glob)):
         there = name in session.inventory.packages
         return f"put the libraries of {name} on LD_LIBRARY_PATH" if there else f"pip install {name}"
     return f"install what provides {soname}, or add its folder to LD_LIBRARY_PATH"
