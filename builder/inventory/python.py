@@ -19,7 +19,7 @@ from builder.errors import redact
 from builder.inventory.tree import Tree
 
 _METADATA_SUFFIXES = (".dist-info", ".egg-info")
-_SITE = re.compile(r"(?P<prefix>.*?)(/local)?/lib(64)?/python(?P<version>3\.\d+|3)t?/(site|dist)-packages")
+_SITE = re.compile(r"(?P<prefix>.*?)(/local)?/lib(64)?/python(?P<version>3\.[0-9]+|3)t?/(site|dist)-packages")
 _SYSTEM = "/usr"
 
 

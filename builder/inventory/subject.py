@@ -203,7 +203,7 @@ class Subject:
     @cached_property
     def torch_cuda(self) -> str | None:
         texts = (self.tree.text(f"{site}/torch/version.py") for site in self.environment.sites)
-        found = re.search(r"""(?m)^cuda\b[^=\n]*= *['"](\d+\.\d+)""", next(filter(None, texts), ""))
+        found = re.search(r"""(?m)^cuda\b[^=\n]*= *['"]([0-9]+\.[0-9]+)""", next(filter(None, texts), ""))
         return found[1] if found else None
 
     def _installed(self, distribution: Distribution) -> Installed:
@@ -224,16 +224,18 @@ class Subject:
             return None
         distribution = self.distribution_of(nvcc)
         version = distribution.version if distribution else self.debian.get(self.owner(nvcc) or "")
-        found = re.match(r"(\d+\.\d+)", version or "") or re.search(r"/cuda-(\d+\.\d+)/", nvcc)
+        found = re.match(r"([0-9]+\.[0-9]+)", version or "") or re.search(r"/cuda-([0-9]+\.[0-9]+)/", nvcc)
         return found[1] if found else None
 
     def _python_by_tags(self) -> str | None:
-        tags = (re.match(r"cp3(\d+)-cp3", tag) for each in self.distributions.values() for tag in each.tags)
+        tags = (
+            re.match(r"cp3([0-9]+)-cp3", tag) for each in self.distributions.values() for tag in each.tags
+        )
         votes = Counter(f"3.{tag[1]}" for tag in tags if tag)
         return votes.most_common(1)[0][0] if votes else None
 
     def _glibc(self) -> str | None:
-        found = re.match(r"\d+\.\d+", self.debian.get("libc6", ""))
+        found = re.match(r"[0-9]+\.[0-9]+", self.debian.get("libc6", ""))
         return found[0] if found else None
 
 

@@ -5,12 +5,17 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 
+from builder.checks.formats import junit
 from builder.spec.checks import CHECKS
-from builder.spec.project import packaged_constraints
+from builder.spec.project import Project, packaged_constraints
+from builder.workflows.check import check
 from tests.support.cli import gpubake
 from tests.support.subjects import (
     ARCH,
+    SITE,
     image,
     own_results,  # noqa: F401
     package,
@@ -146,3 +151,27 @@ def test_nothing_is_kept_for_a_folder(tmp_path):
     folder = write_folder(tmp_path / "x", runtime(13))
     assert report(folder)["ok"]
     assert not report(write_folder(folder, runtime(12)))["ok"]
+
+
+PACKAGED = Project(packaged_constraints().parent)
+INFO = f"{SITE}/engine-1.0.dist-info"
+READ_AS_TEXT = [
+    *(f"{INFO}/{name}" for name in ("METADATA", "RECORD", "WHEEL", "direct_url.json")),
+    f"{SITE}/torch/version.py",
+    "/var/lib/dpkg/status",
+    "/etc/ld.so.conf",
+]
+PUNCTUATION = ["\n", "\r", "\0", ",", ",,", '"', "../", "/", "-", "\xff", "[]", "{}", '{"url": 1}']
+VALUES = ["1.0", "99", "cp3", "sha256=", "engine/ext.so", "x; extra ==", "cuda = '", "cuda = '\u0663.\u0663"]
+NAMES = [f"Name: {name}\n" for name in ("engine", "torch", "sglang", "nvidia-cuda-runtime")]
+FRAGMENTS = [*PUNCTUATION, *VALUES, *NAMES, "Version: ", "Requires-Dist: ", "Tag: "]
+
+
+@settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@example({f"{SITE}/torch/version.py": "cuda = '\u0663.\u0663'"})
+@given(st.dictionaries(st.sampled_from(READ_AS_TEXT), st.lists(st.sampled_from(FRAGMENTS)).map("".join)))
+def test_garbled_metadata_still_gives_a_report(tmp_path, garbled):
+    engine = package("engine", "1.0", {"engine/ext.so": shared_library(None, ("libcudart.so.12",))})
+    found = check(PACKAGED, str(image(tmp_path, runtime(13), engine | garbled)), live=False)
+    assert found.checks == CHECKS
+    assert ElementTree.fromstring(junit(found)).find("testsuite").get("tests") == "13"
