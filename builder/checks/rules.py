@@ -6,7 +6,7 @@ from dataclasses import replace
 from packaging.requirements import Requirement
 
 from builder.checks.rules_cuda import judge_cuda
-from builder.checks.rules_requirements import judge_requirements
+from builder.checks.rules_requirements import install_advice, judge_requirements
 from builder.checks.rules_scope import Setting
 from builder.findings import Finding, Severity
 from builder.inventory.builds import parsed, shown
@@ -88,7 +88,7 @@ def _unlike_release(setting: Setting) -> Iterator[Finding]:
                 message=f"{shown(package)} is installed, but release {setting.release} goes with {wanted}",
                 packages=(package.name, spec.stack.name),
                 why="extensions fail with undefined symbols beside versions they were not built against",
-                fix=f"pip install '{wanted}'",
+                fix=install_advice(wanted, setting),
             )
 
 

@@ -8,6 +8,7 @@ from builder.inventory.builds import (
     NO_CUDA,
     Build,
     among,
+    anchor,
     build_of,
     major_of,
     parsed,
@@ -18,6 +19,7 @@ from builder.inventory.builds import (
     twins,
 )
 from builder.inventory.model import Installed
+from builder.spec.environment import parse_requirement
 from builder.spec.fields import covers, name_of
 from builder.spec.lock import Lock
 
@@ -25,7 +27,6 @@ from builder.spec.lock import Lock
 def judge_cuda(setting: Setting) -> Iterator[Finding]:
     inventory, support = setting.inventory, setting.spec.support
     installed = runtimes(inventory, setting.spec)
-    two_runtimes = len({major_of(cuda) for cuda in installed.values()}) > 1
     major = major_of(setting.cuda) if setting.cuda else None
     misfits, leftovers, clashes = [], [], []
     for name, package in inventory.packages.items():
@@ -34,16 +35,16 @@ def judge_cuda(setting: Setting) -> Iterator[Finding]:
             continue
         if build.major == NO_CUDA:
             yield from _without_cuda(package, build, setting)
-        elif major in (None, build.major) or (name in installed and two_runtimes):
+        elif major in (None, build.major) or name in installed:
             continue
         elif (others := twins(name, inventory)) and stem(name) in support.shared_files:
             clashes.append((package, others))
-        elif among(name, support.libraries) and name not in installed:
+        elif among(name, support.libraries):
             leftovers.append(package)
         elif not others:
             misfits.append((package, build))
-    if two_runtimes:
-        yield _two_runtimes(installed, [package for package, _ in misfits], setting)
+    if len({major, *map(major_of, installed.values())} - {None}) > 1:
+        yield _stray_runtime(installed, [package for package, _ in misfits], setting)
     yield from (_misfit(package, build, setting) for package, build in misfits)
     # Where the files are at hand, the `files` check sees whose copy is on disk.
     if inventory.kind == "paste":
@@ -60,43 +61,53 @@ def _has_private_runtime(package: Installed, lock: Lock | None) -> bool:
     return locked is not None and locked.version == package.version
 
 
-def _two_runtimes(installed: dict[str, str], misfits: list[Installed], setting: Setting) -> Finding:
+def _stray_runtime(installed: dict[str, str], misfits: list[Installed], setting: Setting) -> Finding:
     packages = [setting.inventory.packages[name] for name in sorted(installed)]
     fix = "keep the runtime that the GPU packages were built for, and remove the other"
     if setting.cuda:
         stray = [name for name, cuda in installed.items() if major_of(cuda) != major_of(setting.cuda)]
-        first = f"replace {', '.join(each.name for each in misfits)} first, then " if misfits else ""
+        needing = ", ".join(each.name for each in misfits if not each.own_runtime)
+        first = f"replace {needing} first, then " if needing else ""
         fix = f"{first}remove only the stray runtime: pip uninstall -y {' '.join(stray)}"
     return Finding(
         check="cudart",
         severity="error",
-        message=f"two CUDA runtimes are installed: {' and '.join(map(shown, packages))}",
+        message=f"two CUDA runtimes are installed: {' and '.join(map(shown, packages))}"
+        if len(packages) > 1
+        else f"{shown(packages[0])} is another major's runtime, in a CUDA {setting.cuda} environment",
         packages=tuple(package.name for package in packages),
-        why="both load by name, so one process can end up with two, and some libraries abort on that",
+        why="a runtime loads by name, so a process can end up with two, and some libraries abort on that",
         fix=fix,
     )
 
 
 def _misfit(package: Installed, build: Build, setting: Setting) -> Finding:
+    inventory = setting.inventory
+    rules = [
+        rule
+        for rule, _ in setting.rules
+        if rule.private_runtime
+        and rule.private_runtime.package == package.name
+        and _within(package, rule.pin)
+    ]
+    declared = next((r for r in rules if r.private_runtime and r.private_runtime.donor is None), None)
+    if declared or (package.own_runtime and not _extends_anchor(package, setting)):
+        return Finding(
+            check="cudart",
+            severity="warning",
+            message=f"{shown(package)} carries a CUDA {build.major} runtime of its own",
+            packages=(package.name,),
+            why=f"{declared.reason} ({setting.cite(declared)})"
+            if declared
+            else "a process that imports it has two CUDA majors mapped; one that does not is unaffected",
+        )
     why = f"{build.evidence}; it looks for libcudart.so.{build.major} and that major's libraries"
     certain = build.certain
     if not certain:
         why += ". Another build can show the same version, so this is not certain"
-    for rule, _ in setting.rules:
-        runtime = rule.private_runtime
-        if not (runtime and runtime.package == package.name and _within(package, rule.pin)):
-            continue
-        if runtime.donor is None:
-            return Finding(
-                check="cudart",
-                severity="warning",
-                message=f"{shown(package)} carries a CUDA {build.major} runtime of its own",
-                packages=(package.name,),
-                why=f"{rule.reason} ({setting.cite(rule)})",
-            )
-        if certain and setting.inventory.kind == "paste":
-            certain = False
-            why += f". An image built under rule {rule.id} gives it a private runtime, which no list shows"
+    elif rules and not (inventory.complete or inventory.lock):
+        certain = False
+        why += f". An image built under rule {rules[0].id} gives it a private runtime, which no list shows"
     verb = "is" if certain else "is probably"
     return Finding(
         check="linkage",
@@ -106,6 +117,12 @@ def _misfit(package: Installed, build: Build, setting: Setting) -> Finding:
         why=why,
         fix=_right_build(package, setting),
     )
+
+
+def _extends_anchor(package: Installed, setting: Setting) -> bool:
+    """An extension of torch must share torch's CUDA, whatever it carries."""
+    required = filter(None, map(parse_requirement, package.requires or ()))
+    return any(each.name == anchor(setting.spec) and not each.marker for each in required)
 
 
 def _within(package: Installed, pins: tuple[str, ...]) -> bool:
@@ -142,7 +159,7 @@ def _right_build(package: Installed, setting: Setting) -> str:
                 f"take its CUDA {build.major} twin: pip uninstall -y {package.name} && pip install {choice}"
             )
     for index in spec.indexes.values():
-        if package.name in index.packages and "{cuda}" in index.url and version and "." in cuda:
+        if among(package.name, index.packages) and "{cuda}" in index.url and version and "." in cuda:
             tag = "cu" + cuda.replace(".", "")
             return (
                 f"pip install --force-reinstall --no-deps '{package.name}=={version.public}' "

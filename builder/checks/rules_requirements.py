@@ -92,8 +92,16 @@ def _unmet(package: Installed, against: list[Edge], setting: Setting) -> Finding
         message=f"{shown(package)} is installed, but {wants}{more}",
         packages=(package.name, *(name for name, _ in askers)),
         why=why,
-        fix=f"pip install '{package.name}{wanted}'",
+        fix=install_advice(f"{package.name}{wanted}", setting),
     )
+
+
+def install_advice(requirement: str, setting: Setting) -> str:
+    """A plain `pip install` of the GPU stack takes whichever CUDA the main index has, and moves much else."""
+    if setting.spec.component_of(_name(requirement)) and setting.cuda:
+        smallest = "`gpubake reproduce --fix` finds the smallest change"
+        return f"install {requirement} as built for CUDA {setting.cuda}; {smallest}"
+    return f"pip install '{requirement}'"
 
 
 def _missing(against: list[Edge]) -> Finding:
@@ -127,7 +135,7 @@ def _edge(asker: Installed, requirement: Requirement, setting: Setting) -> Edge 
     def concerns(of: str | None) -> bool:
         return of is None or bool(version and covers(of, asker.name, version))
 
-    for rule, _ in setting.rules:
+    for rule in setting.rewrites:
         if any(drop.dependency == name and concerns(drop.of) for drop in rule.drop):
             return None
         if rule.replace and rule.replace.name == name and name not in setting.inventory.packages:

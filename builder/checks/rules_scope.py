@@ -37,7 +37,7 @@ class Setting:
     def release(self) -> str | None:
         stack = self.inventory.packages.get(self.spec.stack.name)
         version = parsed(stack.version) if stack else None
-        return version.base_version if version else None
+        return version.public if version else None
 
     @cached_property
     def features(self) -> tuple[str, ...]:
@@ -53,6 +53,11 @@ class Setting:
         """The rules that may apply, each with whether it surely does."""
         answers = ((rule, self._applies(rule)) for rule in self.spec.rules)
         return tuple((rule, bool(answer)) for rule, answer in answers if answer is not False)
+
+    @cached_property
+    def rewrites(self) -> tuple[Rule, ...]:
+        """Those of them that change requirements."""
+        return tuple(rule for rule, _ in self.rules if rule.drop or rule.replace or rule.override)
 
     def is_absent(self, name: str) -> bool:
         inventory = self.inventory

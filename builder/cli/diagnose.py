@@ -13,6 +13,7 @@ _TITLES = {"arch": "", "cuda": "CUDA ", "python": "Python ", "gpu": "GPU "}
 _VERDICTS = {
     "broken": ("broken", "red"),
     "cannot-tell": ("cannot tell", "yellow"),
+    "suspect": ("suspect", "yellow"),
     "coherent": ("coherent, as far as a list can show", "green"),
 }
 

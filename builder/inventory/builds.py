@@ -118,17 +118,15 @@ def environment_cuda(inventory: Inventory, spec: Spec) -> str | None:
         return inventory.cuda if "." in inventory.cuda else installed.get(int(inventory.cuda), inventory.cuda)
     if build and build.major != NO_CUDA and (build.certain or len(installed) != 1):
         return installed.get(build.major, str(build.major))
-    if len(installed) == 1:
-        return next(iter(installed.values()))
-    votes = Counter(
-        build.major
+    # Otherwise the majority decides, and a runtime counts double.
+    builds = (
+        build_of(package, inventory, spec)
         for name, package in inventory.packages.items()
-        if not among(name, spec.support.any_cuda)
-        and (build := build_of(package, inventory, spec))
-        and build.certain
-        and build.major != NO_CUDA
-    ).most_common(2)
-    if not votes or (len(votes) == 2 and votes[0][1] == votes[1][1]):
+        if not among(name, spec.support.any_cuda) and stem(name) != spec.support.runtime
+    )
+    majors = [each.major for each in builds if each and each.certain and each.major != NO_CUDA]
+    votes = Counter([*installed, *installed, *majors]).most_common(2)
+    if not votes or (len(votes) == 2 and votes[0][1] == votes[1][1] and len(installed) != 1):
         return None
     return installed.get(votes[0][0], str(votes[0][0]))
 

@@ -20,6 +20,8 @@ class Installed:
     """Its Requires-Dist lines, markers included."""
     cuda: int | None = None
     """The CUDA major that its binaries or its lock show."""
+    own_runtime: bool = False
+    """Whether it brings that CUDA runtime along, and so needs none from the environment."""
     presumed: bool = False
     """Whether `requires` and `cuda` are those of the published wheel, while this may be another build."""
     filename: str | None = None

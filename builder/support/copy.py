@@ -67,7 +67,7 @@ def write_project(folder: Path, spec: Spec, copy: Copy) -> Project:
     for path in sorted(spec.folder.glob("[!.]*.toml")):
         document = _without_repairs(tomlkit.parse(read_text(path)), copy)
         document.pop("stack", None)
-        _point_indexes(document, spec, local)
+        _anchor_folders(document, spec)
         texts[path.name] = tomlkit.dumps(document)
     texts[f"releases/{copy.target.release}.toml"] = _release(spec, copy)
     texts |= {path.name: read_text(path) for path in spec.folder.glob("schema.json")}
@@ -132,14 +132,9 @@ def _without_repairs(document: tomlkit.TOMLDocument, copy: Copy) -> tomlkit.TOML
     return document
 
 
-def _point_indexes(document: tomlkit.TOMLDocument, spec: Spec, local: Collection[str]) -> None:
-    """A folder keeps meaning the same folder, and a wheel that lies in the project has no other source."""
+def _anchor_folders(document: tomlkit.TOMLDocument, spec: Spec) -> None:
+    """An index that is a relative folder keeps meaning the same folder."""
     indexes: Any = document.get("indexes", {})
-    for name in list(indexes):
-        declared = spec.indexes[name]
-        if "://" not in declared.url:
-            indexes[name]["url"] = str((spec.folder.parent / declared.url).resolve())
-        if not (packages := [package for package in declared.packages if package not in local]):
-            del indexes[name]
-        elif len(packages) < len(declared.packages):
-            indexes[name]["packages"] = packages
+    for index in indexes.values():
+        if "://" not in index["url"]:
+            index["url"] = str((spec.folder.parent / index["url"]).resolve())

@@ -176,7 +176,12 @@ def described_by(package: Installed, facts: WheelFacts, spec: Spec) -> Installed
     component = spec.components.get(spec.component_of(package.name) or "")
     without = NO_CUDA if component and component.needs_cuda and not facts.majors else None
     return replace(
-        package, requires=facts.requires, cuda=facts.majors[0] if len(facts.majors) == 1 else without
+        package,
+        requires=facts.requires,
+        cuda=facts.majors[0] if len(facts.majors) == 1 else without,
+        own_runtime=any(
+            "libcudart" in each.library and each.file.endswith(each.library) for each in facts.cuda
+        ),
     )
 
 

@@ -119,7 +119,7 @@ def open_questions(paste: Paste, setting: Setting, command: str) -> Iterator[Fin
         if listed and hidden:
             message = f"cannot tell whether {shown(listed[0])} matches what is not shown: {', '.join(hidden)}"
             yield question("rules", message, *hidden)
-    yield question("cudart", "cannot tell whether there is another CUDA runtime: the list may be partial")
+    yield question("cudart", "the list may be partial, so a stray CUDA runtime or a gap may not show")
 
 
 def command_to_ask(paste: Paste, findings: list[Finding]) -> str:

@@ -82,10 +82,18 @@ class Repairer:
         return known if known and known.sha256 == sha256 else Pick(package.name, package.version, sha256)
 
     def _out_of_reach(self, blamed: set[str]) -> set[str]:
-        """What could not be had stays as it is, unless it is at fault and an index may have a better one."""
-        packages = self.broken.packages
+        """What stays as it is: what could not be had, and another CUDA's packages that do no harm.
+
+        A part of the GPU stack that is at fault is the exception, since an index may have a better one.
+        """
+        packages, libraries = self.broken.packages, self.spec.support.libraries
+        harmless = {name for name in packages if self._is_misfit(name) and not among(name, libraries)}
         replaceable = {name for name in blamed & packages.keys() if self.spec.component_of(name)}
-        return (self.obtained.left_out | self.broken.absent - blamed) - replaceable
+        return (self.obtained.left_out | ((self.broken.absent | harmless) - blamed)) - replaceable
+
+    def _is_misfit(self, name: str) -> bool:
+        build = build_of(self.broken.packages[name], self.broken, self.spec)
+        return build is not None and build.major != self.target.cuda_major
 
     def _solve(self, blamed: set[str]) -> Lock:
         spec, packages = self.spec, self.broken.packages
@@ -100,8 +108,8 @@ class Repairer:
             wheels={pick.path: pick.sha256 for pick in own if pick.path and pick.sha256},
             first=tuple(filter(None, [spec.stack.name, anchor(spec)])),
         )
-        features = Setting(self.broken, spec, None).features
-        target = self.target.model_copy(update={"features": features, "base_toolkit": True})
+        # A base with a toolkit of its own keeps the resolver from adding one.
+        target = self.target.model_copy(update={"features": (), "base_toolkit": True})
         indexes = self.published.indexes(target)
         roots = sorted(set(self._roots(blamed)))
         stack = packages.get(spec.stack.name)
@@ -116,9 +124,8 @@ class Repairer:
         """Everything stays, at any version, except what exists only for another CUDA or is forbidden."""
         spec, out_of_reach = self.spec, self._out_of_reach(blamed)
         forbidden = {each for rule in spec.rules_for(self.target) for each in rule.forbid}
-        for name, package in self.broken.packages.items():
-            build = build_of(package, self.broken, spec)
-            misfit = build is not None and build.major != self.target.cuda_major
+        for name in self.broken.packages:
+            misfit = self._is_misfit(name)
             spare = misfit and (among(name, spec.support.libraries) or twins(name, self.broken))
             if name not in out_of_reach and name not in forbidden and not spare:
                 yield spec.groups.get(name, name) if misfit else name
@@ -126,9 +133,12 @@ class Repairer:
     def _lenient(self, roots: list[str], blamed: set[str]) -> Spec:
         """The spec without what only shapes gpubake's own images."""
         spec = self.spec
-        rules = [rule for rule in spec.rules if rule.id not in spec.support.advisory]
-        patched = {runtime.rule for runtime in self.found.private_runtimes}
-        rules += [rule for rule in spec.rules if rule.id in patched and rule not in rules]
+        advisory = {*spec.support.advisory} - {runtime.rule for runtime in self.found.private_runtimes}
+        in_force = (
+            rule for rule, _ in Setting(self.broken, spec, self.target).rules if rule.id not in advisory
+        )
+        # A feature's rules hold wherever its packages are, without the feature's other packages being added.
+        rules = [r.model_copy(update={"when": r.when.model_copy(update={"feature": None})}) for r in in_force]
         drops = tuple(Drop(dependency=name) for name in sorted(self._out_of_reach(blamed)))
         added = [Rule(id="left-out", reason="it cannot be had", drop=drops)] if drops else []
         added += [

@@ -27,11 +27,13 @@ class Diagnosis:
     """The one command whose output would settle what is open."""
 
     @property
-    def verdict(self) -> Literal["broken", "cannot-tell", "coherent"]:
+    def verdict(self) -> Literal["broken", "cannot-tell", "suspect", "coherent"]:
         if has_errors(self.findings):
             return "broken"
-        unsure = self.ask or any(finding.severity == "skipped" for finding in self.findings)
-        return "cannot-tell" if unsure else "coherent"
+        severities = {finding.severity for finding in self.findings}
+        if self.ask or "skipped" in severities:
+            return "cannot-tell"
+        return "suspect" if "warning" in severities else "coherent"
 
     @property
     def environment(self) -> dict[str, str | None]:
@@ -58,7 +60,8 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
     published = Published(spec, offline=offline)
     inventory, guesses = _with_facts(paste.inventory, published)
     setting = Setting(inventory, spec, None)
-    findings = [*judge(inventory, spec), *machine_findings(setting), *paste_findings(paste)]
+    judged = [_unless_mixed(finding, paste, spec) for finding in judge(inventory, spec)]
+    findings = [*judged, *machine_findings(setting), *paste_findings(paste)]
     for index, error in published.down.items():
         message = f"the index {index} did not answer, so shipped knowledge stood in for its wheels"
         findings.append(Finding(check="rules", severity="skipped", message=message, why=error.message))
@@ -73,6 +76,12 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
         guesses=(*paste.guesses, *guesses),
         ask=command if asks else None,
     )
+
+
+def _unless_mixed(finding: Finding, paste: Paste, spec: Spec) -> Finding:
+    """Two sound environments in one paste look like one broken one."""
+    mixed = any(name in finding.packages or spec.component_of(name) for name in paste.repeated)
+    return replace(finding, severity="warning") if mixed and finding.severity == "error" else finding
 
 
 def _with_facts(inventory: Inventory, published: Published) -> tuple[Inventory, tuple[str, ...]]:

@@ -4,17 +4,14 @@ import contextlib
 import logging
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from builder.errors import BadInput, GpubakeError, NetworkError
 from builder.index.downloads import keep
 from builder.inventory.builds import among, shown
-from builder.inventory.collect_script import shareable
 from builder.inventory.diff import Difference, compare
-from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
-from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
 from builder.support.bump import Bump, judge_bump, spellings
@@ -47,7 +44,9 @@ def diff(
     settings = read_recipe(recipe, spec.support.recipe) if recipe else None
     with contextlib.ExitStack() as opened:
         sources = [opened.enter_context(open_source(name, spec, arch=arch)) for name in (a, b)]
-        before, after = map(_inventory, sources)
+        before, after = (source.inventory for source in sources)
+        for paste in (source.paste for source in sources if source.paste and source.paste.unread):
+            log.warning("%s: lines not understood: %d", paste.inventory.source, len(paste.unread))
         difference = compare(before, after, spec)
         if settings is None:
             return Compared(difference)
@@ -59,22 +58,6 @@ def diff(
             log.warning("%s, so what it knew is left unsaid", error.message)
             old = None
         return Compared(difference, judge_bump(settings, old, new, after, spec))
-
-
-def _inventory(source: Source) -> Inventory:
-    """An image that gpubake built, with nothing on top, is told by its small last layer."""
-    subject = source.subject
-    if subject is None:
-        if source.paste and source.paste.unread:
-            log.warning("%s: lines not understood: %d", source.inventory.source, len(source.paste.unread))
-        return source.inventory
-    if lock := subject.untouched_lock():
-        inventory = replace(from_lock(lock, subject.name), kind="image", layers=dict(subject.layers))
-    else:
-        inventory = subject.inventory
-    base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
-    env = {name: shareable(name, value) for name, value in subject.env.items()}
-    return replace(inventory, base=base or inventory.base, env=env)
 
 
 def _interface(source: Source, inventory: Inventory, recipe: Recipe, published: Published) -> Interface:

@@ -30,12 +30,13 @@ from builder.support.questions import paste_findings
 from builder.support.repair import Repair, Repairer
 from builder.workflows.lock import LockOptions, ensure_lock, lock_paths, request_for
 from builder.workflows.render import render_locks
-from builder.workflows.reproduce_found import find_footing, read_subject
-from builder.workflows.sources import open_source
+from builder.workflows.reproduce_found import find_footing
+from builder.workflows.sources import Source, open_source
 
 log = logging.getLogger(__name__)
 
 REPOSITORY = "localhost/gpubake/reproduced"
+_NAMED = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,7 @@ def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reprodu
     folder = options.output or project.build / "reproduce" / _label(paste, options.fix)
     claim(folder, spec)
     published = Published(spec, offline=options.offline)
-    footing = find_footing(paste, options.choice, published)
+    footing = find_footing(paste, options.choice, published, probe=options.build)
     embedded = _untouched(paste, footing.target, options)
     obtained = _locked_picks(embedded) if embedded else _obtain(paste, footing.target, published, options)
     copy = Copy(
@@ -83,7 +84,7 @@ def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reprodu
         left_out=obtained.left_out | asked.absent,
         complete=asked.complete,
         as_of=options.as_of or obtained.newest,
-        patched=paste.patched | _still_patched(asked),
+        patched=paste.patched,
     )
     made, lock = _lock(folder, project, copy, embedded, options)
     guesses = [*footing.guesses, *(pick.guess for pick in obtained.picks.values() if pick.guess)]
@@ -111,8 +112,7 @@ def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reprodu
 def _read(project: Project, name: str, options: ReproduceOptions) -> Paste:
     arch = parse_arch(options.choice.arch) if options.choice.arch else None
     with open_source(name, project.spec, arch=arch) as source:
-        paste = read_subject(source.subject) if source.subject else source.paste
-    assert paste
+        paste = source.as_paste()
     if paste.inventory.packages:
         return paste
     if not paste.images:
@@ -127,7 +127,7 @@ def _read(project: Project, name: str, options: ReproduceOptions) -> Paste:
     for warning in warnings:
         log.warning("%s", warning)
     with open_subject(paste.images[0], arch=arch or paste.inventory.arch) as subject:
-        return read_subject(subject)
+        return Source(subject=subject).as_paste()
 
 
 def _locked_picks(lock: Lock) -> Obtained:
@@ -166,12 +166,6 @@ def _untouched(paste: Paste, target: Target, options: ReproduceOptions) -> Lock 
     return lock if same and all(getattr(lock.target, key) == getattr(target, key) for key in keys) else None
 
 
-def _still_patched(inventory: Inventory) -> frozenset[str]:
-    runtimes = inventory.lock.private_runtimes if inventory.lock else ()
-    packages = (inventory.packages.get(runtime.package) for runtime in runtimes)
-    return frozenset(package.name for package in packages if package and package.sha256)
-
-
 def _lock(
     folder: Path, project: Project, copy: Copy, embedded: Lock | None, options: ReproduceOptions
 ) -> tuple[Project, Lock]:
@@ -191,7 +185,10 @@ def _dated(lock: Lock, copy: Copy, options: ReproduceOptions) -> list[str]:
     when = "today, since the index gives no dates"
     if copy.as_of:
         when = f"{copy.as_of:%Y-%m-%d}" + ("" if options.as_of else ", the date of the newest listed wheel")
-    return [f"these are not listed, and are taken as of {when}: {', '.join(added)}"]
+    names = (
+        ", ".join(added) if len(added) <= _NAMED else f"the {len(added)} that the difference shows as added"
+    )
+    return [f"packages that are not listed are taken as of {when}: {names}"]
 
 
 def _as_found(paste: Paste, lock: Lock, obtained: Obtained, published: Published) -> Inventory:

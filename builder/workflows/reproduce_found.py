@@ -1,21 +1,21 @@
 """What is known of an environment that is to be reproduced, and on what it will be rebuilt."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
-from builder.errors import BadInput
-from builder.inventory.collect_script import fingerprint, record_rows, shareable
-from builder.inventory.lock import from_lock
+from builder.errors import BadInput, NetworkError
+from builder.inventory.model import Inventory
 from builder.inventory.paste.model import Paste
-from builder.inventory.subject import Subject
-from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.model import Spec
 from builder.spec.platform import Base
 from builder.spec.select import NO_GPU, Choice, parse_cuda, parse_python, select_base
 from builder.spec.target import Target, parse_arch
 from builder.support.infer import infer_target, nearest_base, with_cuda
 from builder.support.published import Published
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,28 +25,7 @@ class Footing:
     guesses: tuple[str, ...]
 
 
-def read_subject(subject: Subject) -> Paste:
-    """What the embedded lock installed is known by the lock's hash; anything else, by its files'."""
-    lock = subject.untouched_lock()
-    inventory = from_lock(lock, subject.name) if lock else subject.inventory
-    packages, fingerprints = dict(inventory.packages), {}
-    locked = from_lock(inventory.lock).packages if inventory.lock else {}
-    for name, distribution in {} if lock else subject.distributions.items():
-        # gpubake's own install leaves no INSTALLER file.
-        if name in locked and locked[name].version == distribution.version and not distribution.installer:
-            packages[name] = replace(
-                packages[name], sha256=locked[name].sha256, filename=locked[name].filename
-            )
-        elif rows := record_rows(subject.tree.text(f"{distribution.location}/RECORD") or ""):
-            fingerprints[name] = fingerprint(rows)
-    base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
-    env = {name: shareable(name, value) for name, value in subject.env.items()}
-    return Paste(
-        inventory=replace(inventory, packages=packages, base=base or None, env=env), fingerprints=fingerprints
-    )
-
-
-def find_footing(paste: Paste, choice: Choice, published: Published) -> Footing:
+def find_footing(paste: Paste, choice: Choice, published: Published, *, probe: bool) -> Footing:
     """What the user states comes first, then what the environment shows, then a guess that is listed."""
     spec, inventory = published.spec, paste.inventory
     stated = {
@@ -65,16 +44,14 @@ def find_footing(paste: Paste, choice: Choice, published: Published) -> Footing:
     else:
         described = inventory if inventory.cuda else published.with_facts(inventory, inferred.target)
         inferred = with_cuda(inferred, described, spec)
-    base = typed or nearest_base(inventory, inferred.target, spec)
+    own = None if typed else _own_base(inventory, inferred.target, spec, probe)
+    base = typed or own or nearest_base(inventory, inferred.target, spec)
     if base.cuda not in (None, inferred.target.cuda):
         raise BadInput(
             f"{base.reference} brings CUDA {base.cuda}, and the environment has {inferred.target.cuda}"
         )
     guesses = [*paste.guesses, *inferred.guesses]
-    name, _, digest = (inventory.base or "").partition("@")
-    if not typed and inventory.lock and digest and select_base(spec, Choice(base=name)) == base:
-        base = base.model_copy(update={"reference": f"{base.reference}@{digest}"})
-    elif not typed:
+    if not (typed or own):
         theirs = f"theirs is {inventory.base}" if inventory.base else "theirs is not shown"
         guesses.append(f"the base is {base.reference}: {theirs}; --base takes another")
     if inventory.python not in (None, base.python):
@@ -89,6 +66,19 @@ def find_footing(paste: Paste, choice: Choice, published: Published) -> Footing:
         }
     )
     return Footing(target, base, tuple(guesses))
+
+
+def _own_base(inventory: Inventory, target: Target, spec: Spec, probe: bool) -> Base | None:
+    """The very base that gpubake built an image on, if it is declared or can still be reached."""
+    if not (inventory.lock and inventory.base):
+        return None
+    choice = Choice(base=inventory.base)
+    try:
+        base = _typed_base(spec, choice, target) if probe else select_base(spec, choice)
+    except (BadInput, NetworkError) as error:
+        log.warning("%s", error.message)
+        return None
+    return base if base and base.python == target.python and base.cuda in (None, target.cuda) else None
 
 
 def _typed_base(spec: Spec, choice: Choice, target: Target) -> Base:

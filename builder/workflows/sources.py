@@ -5,16 +5,19 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from builder.errors import BadInput
 from builder.files import read_stream, read_text
+from builder.inventory.collect_script import fingerprint, record_rows, shareable
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
 from builder.inventory.paste.model import Paste
 from builder.inventory.paste.read import MAX_PASTE_BYTES, read_paste
 from builder.inventory.subject import Subject, is_subject_path, open_subject
+from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.fields import Arch
 from builder.spec.lock import parse_lock
 from builder.spec.model import Spec
@@ -30,12 +33,38 @@ class Source:
     paste: Paste | None = None
     subject: Subject | None = None
 
-    @property
+    @cached_property
     def inventory(self) -> Inventory:
-        """For an image, this reads every layer."""
-        held = self.paste or self.subject
-        assert held
-        return held.inventory
+        """An image that gpubake built, with nothing on top, is told by its small last layer alone."""
+        subject = self.subject
+        if subject is None:
+            assert self.paste
+            return self.paste.inventory
+        if lock := subject.untouched_lock():
+            inventory = replace(from_lock(lock, subject.name), kind="image", layers=dict(subject.layers))
+        else:
+            inventory = subject.inventory
+        base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
+        env = {name: shareable(name, value) for name, value in subject.env.items()}
+        return replace(inventory, base=base or None, env=env)
+
+    def as_paste(self) -> Paste:
+        """What the embedded lock installed is known by the lock's hash; anything else, by its files'."""
+        if self.subject is None:
+            assert self.paste
+            return self.paste
+        packages, fingerprints = dict(self.inventory.packages), {}
+        locked = from_lock(self.inventory.lock).packages if self.inventory.lock else {}
+        for name, package in self.inventory.packages.items():
+            if package.location is None:
+                continue
+            same = locked.get(name)
+            # gpubake's own install leaves no INSTALLER file.
+            if same and same.version == package.version and not self.subject.distributions[name].installer:
+                packages[name] = replace(package, sha256=same.sha256, filename=same.filename)
+            elif rows := record_rows(self.subject.tree.text(f"{package.location}/RECORD") or ""):
+                fingerprints[name] = fingerprint(rows)
+        return Paste(inventory=replace(self.inventory, packages=packages), fingerprints=fingerprints)
 
 
 def read_listed(name: str, spec: Spec) -> Paste:

@@ -29,6 +29,9 @@ def test_a_filtered_list_shows_the_misfit_and_asks_for_torch(diagnose):
     answer = diagnose(pastes.PIP_LIST, "--offline")
     assert about(answer, "error") == [("linkage", "flashinfer-jit-cache")]
     assert ("linkage", "torch") in about(answer, "skipped")
+    assert answer["findings"][0]["fix"].endswith(
+        "'flashinfer-jit-cache==0.6.9' --index-url https://flashinfer.ai/whl/cu130"
+    )
     assert answer["ask"] == "python -m pip list"
 
 
@@ -51,6 +54,14 @@ def test_docker_inspect_points_at_the_digest_and_warns_of_nightlies(diagnose):
     assert "nightlies vanish" in warning["message"]
     assert question["fix"].endswith(f"gpubake reproduce {pastes.DIGEST}")
     assert answer["verdict"] == "cannot-tell"
+
+
+def test_two_lists_in_one_paste_are_not_one_broken_environment(diagnose):
+    before = "torch==2.9.1+cu128\nnvidia-cuda-runtime-cu12==12.8.90\n"
+    answer = diagnose(
+        f"Before:\n{before}After:\ntorch==2.11.0+cu130\nnvidia-cuda-runtime==13.0.96", "--offline"
+    )
+    assert (about(answer, "error"), ("rules", "torch") in about(answer, "warning")) == ([], True)
 
 
 def test_an_old_driver_and_a_gpu_too_new(diagnose):

@@ -52,6 +52,13 @@ def test_the_stray_runtime_is_the_one_that_torch_does_not_use(spec):
     assert judge(environment(*rows), spec)[0].fix.endswith("pip uninstall -y nvidia-cuda-runtime")
 
 
+def test_one_runtime_of_the_wrong_major(verdicts):
+    stray = [("error", "cudart", "nvidia-cuda-runtime-cu12")]
+    assert verdicts("torch 2.11.0+cu130", "nvidia-cuda-runtime-cu12 12.8.90") == stray
+    others = ("cupy-cuda13x 13.6.0", "nixl-cu13 1.0", "nvidia-nccl-cu13 2.28.9")
+    assert verdicts(*others, "nvidia-cuda-runtime-cu12 12.8.90") == stray
+
+
 def test_a_version_number_is_no_guide_to_cuda(verdicts):
     assert not verdicts(
         "torch 2.9.1+cu128",

@@ -116,7 +116,7 @@ def test_docker_inspect(read):
 
 def test_docker_inspect_cut_short_still_names_the_image(read):
     paste = read(pastes.INSPECT[:-4])
-    assert (paste.images, paste.inventory.arch, paste.inventory.cuda) == ((pastes.DIGEST,), "arm64", "12.9")
+    assert (paste.images, facts(paste)) == (read(pastes.INSPECT).images, facts(read(pastes.INSPECT)))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +167,15 @@ def test_editable_installs(read):
 def test_prose_and_commands_are_not_rows(read):
     paste = read("It broke.\nWe ran pip install a==1.0 b==2.0 c==3.0\npip install d==1.0\nnumpy==2.0\ne>=1.0")
     assert (versions(paste), paste.unread) == ({"numpy": "2.0"}, (1, 2, 5))
+
+
+def test_a_story_around_a_report_adds_no_package(read):
+    story = (
+        "L2: 1.5 MiB\nL1d: 4.5 MiB (72 instances)\nROCM Driver Version: 6.10.5\n"
+        "We went from 0.9.2 to 0.10.2 on Ubuntu 22.04 with CUDA 12.8 and torch 2.7.1, driver 570.1\n"
+        "| NVIDIA-SMI 590.44.01    Driver Version: 590.44.01    CUDA Version: 13.1 |\n"
+    )
+    assert read(pastes.COLLECT_ENV + story).inventory == read(pastes.COLLECT_ENV).inventory
 
 
 def test_a_package_listed_twice_is_said(read):

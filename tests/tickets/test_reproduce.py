@@ -186,8 +186,20 @@ def test_fix_removes_the_orphan_and_nothing_else(unbuilt_stack, reproduce):
     assert errors(answer) == []
 
 
-def test_fix_takes_the_twin_for_the_right_cuda(reproduce):
-    answer = reproduce(OLD_MOONCAKE, "--fix")
+def test_fix_leaves_alone_what_is_harmless_beside_another_cuda(unbuilt_stack, reproduce):
+    add_cuda(unbuilt_stack, "codec", "1.0", 12, path="codec.libs/libcudart-1a2b3c4d.so.12")
+    for major in (12, 13):
+        add_cuda(unbuilt_stack, f"nixl-cu{major}", "1.0", major)
+    unbuilt_stack.index.add("nixl", "1.0", requires=["nixl-cu12", "nixl-cu13"])
+    more = "codec==1.0 nixl==1.0 nixl-cu12==1.0 nixl-cu13==1.0 nvidia-cuda-runtime-cu12==12.9.79"
+    answer = reproduce(HEALTHY + more, "--fix")
+    assert (list(changes(answer)), errors(answer)) == (["nvidia-cuda-runtime-cu12"], [])
+    assert [(f["severity"], f["packages"]) for f in answer["findings"]] == [("warning", ["codec"])]
+
+
+@pytest.mark.parametrize("machine", ["", "GPU 0: NVIDIA GB200\n"])
+def test_fix_takes_the_twin_for_the_right_cuda(reproduce, machine):
+    answer = reproduce(machine + OLD_MOONCAKE, "--fix")
     assert (versions(answer), errors(answer)) == (listed(HEALTHY), [])
 
 

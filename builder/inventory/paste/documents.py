@@ -10,7 +10,7 @@ from builder.binary.cuda import cuda_major, is_renamed
 from builder.errors import BadInput
 from builder.inventory.builds import NO_CUDA
 from builder.inventory.collect_script import FORMAT, MARK, public_url
-from builder.inventory.paste.host import arch_in, gpu_in, minor, read_aside, read_image_tag, read_variable
+from builder.inventory.paste.host import arch_in, gpu_in, minor, read_aside, read_image, read_variable
 from builder.inventory.paste.model import Draft
 from builder.spec.fields import Name
 
@@ -99,9 +99,8 @@ def _inspected(draft: Draft, entry: dict[str, Any]) -> None:
         read_variable(draft, *variable.partition("=")[::2])
     for key, table in (("repodigests", entry), ("repotags", entry), ("image", config)):
         for reference in _strings(table.get(key)):
-            if re.fullmatch(r"\w[\w./:@-]{0,400}", reference, re.A) and not reference.startswith("sha256:"):
-                draft.images.append(reference.lower() if "@" in reference else reference)
-                read_image_tag(draft, reference)
+            if re.fullmatch(r"\w[\w./:@-]{0,400}", reference, re.A):
+                read_image(draft, reference)
 
 
 def _collected(draft: Draft, entry: dict[str, Any], source: str) -> None:
@@ -129,11 +128,16 @@ def _collected(draft: Draft, entry: dict[str, Any], source: str) -> None:
     read_aside(draft, "driver", _printable(found.driver))
     draft.env.update(found.env)
     for package in found.packages:
-        more = {"url": package.url and public_url(package.url), "editable": package.editable}
-        version, cuda = _printable(package.version), _cuda(package.needs)
-        draft.add(package.name, version, "gpubake collect", requires=package.requires, cuda=cuda, **more)
-        if any(map(is_renamed, filter(cuda_major, package.needs or ()))):
-            draft.patched.add(package.name)
+        draft.add(
+            package.name,
+            _printable(package.version),
+            "gpubake collect",
+            requires=package.requires,
+            cuda=_cuda(package.needs),
+            own_runtime=any(map(is_renamed, filter(cuda_major, package.needs or ()))),
+            url=package.url and public_url(package.url),
+            editable=package.editable,
+        )
         if package.files:
             draft.fingerprints[package.name] = package.files
 

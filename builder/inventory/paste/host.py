@@ -10,7 +10,20 @@ from builder.spec.fields import Arch
 from builder.spec.model import Spec
 
 NOT_PACKAGES = frozenset(
-    {"cuda", "cudnn", "driver", "nccl", "nvcc", "rocm", "clang", "gcc", "python", "python3", "version"}
+    {
+        "cuda",
+        "cudnn",
+        "driver",
+        "nccl",
+        "nvcc",
+        "nvidia-smi",
+        "rocm",
+        "clang",
+        "gcc",
+        "python",
+        "python3",
+        "version",
+    }
     | {"bogomips", "debian", "docker", "glibc", "kernel", "libc", "linux", "os", "ubuntu"}
 )
 
@@ -24,8 +37,13 @@ _LABELS = (
 _LABEL = re.compile(rf"(?<!\S)(?:\[(?:pip3?|conda)\]|(?:{'|'.join(_LABELS)}) {{0,40}}:)", re.I)
 _FIELD = re.compile(r"(?P<label>[A-Za-z][\w ()/,.-]{0,60}?) {0,40}:{1,2}(?:\s+(?P<value>.*))?")
 _REPORTED = re.compile(r"\s*([a-z][\w.-]{0,99}) ?: +(?:v?(\d+\.[\w.+!-]{1,78})(?!\S)|Module Not Found)", re.I)
+_UNIT = re.compile(r" [A-Za-z%]{1,7}(?: \(|$)")  # "L2: 1.5 MiB" is no package.
 _VARIABLE = re.compile(r"(?:export )?([A-Z][A-Z0-9]*_[A-Z0-9_]{1,99}|PATH)=([^=].*)")
-_IMAGE = re.compile(r"(?:image: *)?([a-z0-9][\w./:-]{0,200}@sha256:[0-9a-f]{64})", re.I)
+_IMAGE = re.compile(
+    r"(?P<label>image: +)?"
+    r"(?P<reference>\w[\w./:-]{0,200}(?:(?P<digest>@sha256:[0-9a-f]{64})|:[\w.-]{1,128}))",
+    re.I | re.A,
+)
 
 
 def cut_report(line: str) -> list[str]:
@@ -71,6 +89,8 @@ def read_hints(draft: Draft, line: str) -> None:
         match := re.search(r"/python(3\.\d\d?)/(?:site|dist)-packages", line, re.I)
     ):
         draft.hint("python", match[1], "a site-packages path")
+    if match := re.match(r"Using C?Python (3\.\d\d?)", line, re.I):
+        draft.state(python=match[1])
     if ".whl" in line.lower():
         if match := re.search(r"-cp3(\d\d?)-cp3\1-", line, re.I):
             draft.hint("python", f"3.{match[1]}", "a wheel's name")
@@ -82,16 +102,16 @@ class HostReader:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.shown: str | None = None  # The package that `pip show` is describing.
+        self.in_tags = False  # In `docker inspect` output that is no longer valid JSON.
 
     def read(self, line: str) -> bool:
         draft = self.draft
         line = line.removeprefix("- ").strip()
-        if match := re.match(r"Using (?:C?Python) (3\.\d\d?)", line, re.I):
-            draft.state(python=match[1])
-        elif match := re.match(r"Cuda compilation tools, release (\d\d\.\d)", line, re.I):
+        tags, self.in_tags = self.in_tags, line.lower().startswith("repotags")
+        if match := re.match(r"Cuda compilation tools, release (\d\d\.\d)", line, re.I):
             draft.state(toolkit=match[1])
-        elif match := _IMAGE.fullmatch(line):
-            draft.images.append(match[1].lower())
+        elif (match := _IMAGE.fullmatch(line)) and (tags or match["label"] or match["digest"]):
+            read_image(draft, match["reference"])
         elif match := _VARIABLE.fullmatch(line):
             read_variable(draft, match[1], match[2])
         elif match := _FIELD.fullmatch(line):
@@ -113,7 +133,7 @@ class HostReader:
             draft.state(cuda=minor(value))
         elif label in ("nvcc", "cuda runtime version"):  # collect_env takes this one from nvcc.
             draft.state(toolkit=minor(value))
-        elif label == "driver" or label.endswith("driver version"):
+        elif re.fullmatch(r"(?:cuda |nvidia )?driver(?: version)?", label):
             read_aside(draft, "driver", version[1] if version else "")
         elif re.fullmatch(r"gpus?(?: [\d,]+| models and configuration)?", label):
             draft.state(gpu=gpu_in(value, draft.spec))
@@ -122,7 +142,9 @@ class HostReader:
         elif label == "version" and self.shown and version:
             draft.add(self.shown, version[1], "pip show")
             self.shown = None
-        elif _REPORTED.match(line) and label not in NOT_PACKAGES:
+        elif (
+            (row := _REPORTED.match(line)) and label not in NOT_PACKAGES and not _UNIT.match(line, row.end())
+        ):
             self._packages(line)
         elif (
             (name := label.removesuffix(" version")) != label and version and re.fullmatch(r"\w+", name, re.A)
@@ -150,5 +172,8 @@ def read_variable(draft: Draft, name: str, value: str) -> None:
         draft.hint("toolkit", minor(value), "CUDA_VERSION")
 
 
-def read_image_tag(draft: Draft, reference: str) -> None:
+def read_image(draft: Draft, reference: str) -> None:
+    if reference.lower().startswith("sha256:"):
+        return  # An ID names the image on their machine alone.
+    draft.images.append(reference.lower() if "@" in reference else reference)
     draft.hint("cuda", tagged_cuda("+" + reference.rpartition(":")[2]), "the image's tag")

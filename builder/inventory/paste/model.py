@@ -29,8 +29,15 @@ class Paste:
     """The references that name its image, those with a digest first."""
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     """For each package, a digest of its installed files' hashes, which tells builds of one version apart."""
-    patched: frozenset[str] = frozenset()
-    """Packages whose binaries link a renamed CUDA library, as a private runtime leaves them."""
+
+    @property
+    def patched(self) -> frozenset[str]:
+        """The packages that are seen to have a runtime of their own, or still are what a lock gave one."""
+        inventory = self.inventory
+        locked = {runtime.package for runtime in inventory.lock.private_runtimes} if inventory.lock else set()
+        return frozenset(
+            n for n, p in inventory.packages.items() if p.own_runtime or (n in locked and p.sha256)
+        )
 
 
 @dataclass
@@ -49,7 +56,6 @@ class Draft:
     unnamed: list[str] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
     fingerprints: dict[str, str] = field(default_factory=dict)
-    patched: set[str] = field(default_factory=set)
 
     def name(self, written: str) -> str:
         name = canonicalize_name(written)

@@ -24,7 +24,7 @@ _COMMAND = re.compile(
 # Lines that the tools print and that say nothing about what is installed.
 _CHATTER = re.compile(
     r"[\W_]*$|#|--[a-z]|\[notice\]|[━╸╺ ]*[\d.]+/[\d.]+ [kMG]B|"
-    r"(?:Collecting|Downloading|Downloaded|Using cached|Obtaining|Processing|Looking in|Installing|"
+    r"(?:Collecting|Downloading|Downloaded|Using|Obtaining|Processing|Looking in|Installing|"
     r"Building|Built|Preparing|Prepared|Getting|Created wheel|Stored in|Attempting uninstall|"
     r"Found existing|Uninstalling|Successfully built|Resolved|Installed|Uninstalled|Audited|Checked|"
     r"Bytecode compiled|pip's dependency resolver|Running pip as)\b|"
@@ -110,5 +110,4 @@ def _finished(draft: Draft, source: str, unread: tuple[int, ...]) -> Paste:
         unnamed=tuple(draft.unnamed),
         images=tuple(sorted(dict.fromkeys(draft.images), key=lambda reference: "@" not in reference)),
         fingerprints=draft.fingerprints,
-        patched=frozenset(draft.patched),
     )

@@ -169,24 +169,26 @@ class RowReader:
     def _run(self, line: str) -> bool:
         """A list flattened to one line. A few rows amid other words are prose, not a list."""
         words = re.sub(r"[,;]\s*", " ", line).split()
-        rows: list[str] = []
-        strays = position = 0
+        runs: list[list[str]] = [[]]
+        position = 0
         while position < len(words):
             length = self._row_length(words[position : position + 7])
             if length:
-                rows.append(" ".join(words[position : position + length]))
-            elif re.fullmatch(r"install|uninstall|requires", words[position], re.I):
-                break
+                runs[-1].append(" ".join(words[position : position + length]))
             elif not re.fullmatch(r"[-:]+", words[position]):
-                strays += 1
+                runs.append([])
+                if re.fullmatch(r"install|uninstall|requires", words[position], re.I):
+                    break
             position += length or 1
-        clean = len(rows) > 1 and not strays and position >= len(words)
-        if not clean and len(rows) < max(_SHORTEST_RUN, strays // 3):
-            return False
+        shortest = 2 if len(runs) == 1 else _SHORTEST_RUN
+        rows = [row for run in runs if len(run) >= shortest or self._is_logged(run) for row in run]
         for row in rows:
             sign, row = _signed(row)
             _ = self._pin(row, sign) or self._located(row) or self._listed(row)
-        return True
+        return bool(rows)
+
+    def _is_logged(self, run: list[str]) -> bool:
+        return self.uv_log and any(row.startswith("+ ") for row in run)
 
     def _row_length(self, words: list[str]) -> int:
         """How many of these words make the next row."""
