@@ -16,7 +16,6 @@ from builder.dockerfile.model import (
     Arg,
     Bind,
     CacheMount,
-    Checkout,
     Copy,
     Env,
     Instruction,
@@ -28,8 +27,9 @@ from builder.dockerfile.model import (
     Workdir,
 )
 from builder.dockerfile.plan import PlannedLayer
-from builder.dockerfile.shell import Arguments, Command, Comment, Export, Include, Statement, Text, Var, Word
-from builder.dockerfile.system import SYSTEM, TOOLS
+from builder.dockerfile.shell import Arguments, Command, Comment, Include, Statement, Text, Var, Word
+from builder.dockerfile.sources import BUILT, source_stage_name
+from builder.dockerfile.system import TOOLS
 from builder.errors import BadInput
 from builder.index.settings import index_variable
 from builder.spec import embedded
@@ -151,15 +151,18 @@ class Stages:
         )
         for package in layer.packages:
             if package.source:
-                step.mounts.append(Bind("/built", "/built", stage=f"build-{package.name}"))
+                step.mounts.append(Bind(BUILT, BUILT, stage=source_stage_name(package)))
                 found = (
                     "--no-cache",
                     "--no-index",
                     "--find-links",
-                    "/built",
-                    f"{package.name}=={package.version}",
+                    BUILT,
+                    "--prefix",
+                    _OUT + self.layout.venv,
                 )
-                step.statements.append(Command("install-wheels", "--prefix", _OUT + self.layout.venv, *found))
+                step.statements.append(
+                    Command("install-wheels", *found, f"{package.name}=={package.version}")
+                )
             self._give_up(step, package)
             self._privatize(step, package)
         return Stage(f"layer-{layer.name}", INSTALLER, step.done(SEAL))
@@ -177,61 +180,6 @@ class Stages:
         )
         return Stage("build_requirements", INSTALLER, step.done(SEAL))
 
-    def source_build(self, package: LockedPackage, below: Iterable[str]) -> Stage:
-        """Builds one wheel beside the locked packages, which are in the stages `below`."""
-        assert package.source
-        step = _Step()
-        fetch: tuple[Instruction, ...] = ()
-        if package.source.git and package.source.commit:
-            fetch = (Checkout(package.source.git, package.source.commit, "/source"),)
-        else:
-            sdist = self.context.file(self.lock.target.arch, package)
-            sums = self.context.text(
-                self.lock.target.arch, f"{package.name}.sha256", f"{package.sha256}  {sdist.target}\n"
-            )
-            step.mounts += [sdist, sums]
-            step.statements += [
-                Command("sha256sum", "--check", sums.target),
-                Comment("In a fixed folder, because compilers write it into what they make."),
-                Command(
-                    "python3",
-                    "-c",
-                    "import shutil, sys; shutil.unpack_archive(*sys.argv[1:])",
-                    sdist.target,
-                    "/sdist",
-                ),
-                Command(
-                    "find",
-                    "/sdist",
-                    "-mindepth",
-                    "1",
-                    "-maxdepth",
-                    "1",
-                    "-type",
-                    "d",
-                    "-exec",
-                    "mv",
-                    "-T",
-                    "{}",
-                    "/source",
-                    ";",
-                    "-quit",
-                ),
-            ]
-        step.statements += [Export("SOURCE_DATE_EPOCH", "0")]
-        step.statements += [Export(name, value) for name, value in package.source.env.items()]
-        flags = ("--wheel", "--no-config", "--no-cache", "--no-build-isolation", "--out-dir", "/built")
-        build = Command("uv", "build", *flags, "--python", f"{self.layout.venv}/bin/python", "/source")
-        instructions = (
-            Arg("TARGETARCH"),
-            Env(self.layout.paths()),
-            *(Copy(f"{_OUT}/", "/", stage=name, link=True) for name in below),
-            *fetch,
-            Run((*step.statements, build), tuple(step.mounts), network="none"),
-        )
-        note = f"{package.name} has no wheel. It is built with no network, so from locked packages alone."
-        return Stage(f"build-{package.name}", SYSTEM, instructions, note=note)
-
     def metadata(self, description: embedded.ImageFile, patched: bool) -> Stage:
         arch, step = self.lock.target.arch, _Step()
         lock = step.mount(self.context.text(arch, "lock.toml", self.lock.text))
@@ -244,13 +192,7 @@ class Stages:
         return Stage("metadata", INSTALLER, step.done(*statements, SEAL))
 
     def _install(
-        self,
-        step: _Step,
-        name: str,
-        files: Iterable[LockedFile],
-        *,
-        cached: bool = True,
-        into: str | None = None,
+        self, step: _Step, name: str, files: Iterable[LockedFile], cached: bool = True, into: str = ""
     ) -> None:
         """One command per index, so that no index is ever asked for another's package."""
 
@@ -299,16 +241,10 @@ class Stages:
         for number, clash in enumerate(c for c in self.lock.clashes if package.name in c.losers):
             name = f"{package.name}.lost{number or ''}.json"
             listing = self.context.text(self.lock.target.arch, name, json.dumps(clash.paths, indent=2) + "\n")
-            reason = f"rule {clash.rule}" if clash.rule else "as it was found"
+            reason, flags = (f"rule {clash.rule}", []) if clash.rule else ("as found", ["--keep-record"])
             step.statements += [
                 Comment(f"{clash.winner} owns these paths too, and its copy stays ({reason})."),
-                Command(
-                    "layer",
-                    "give-up",
-                    package.name,
-                    step.mount(listing),
-                    *(() if clash.rule else ("--keep-record",)),
-                ),
+                Command("layer", "give-up", package.name, step.mount(listing), *flags),
             ]
 
     def _privatize(self, step: _Step, package: LockedPackage) -> None:

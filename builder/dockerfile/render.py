@@ -12,6 +12,7 @@ from builder.dockerfile.layout import Layout
 from builder.dockerfile.model import Arg, Copy, Dockerfile, Env, Exec, Instruction, Label, Run, Stage
 from builder.dockerfile.plan import plan_layers
 from builder.dockerfile.shell import WIDTH, Comment, Text, Var
+from builder.dockerfile.sources import source_stage
 from builder.dockerfile.system import BASE, SYSTEM, system_stage, tools_stage
 from builder.errors import BadInput
 from builder.spec.embedded import ImageFile
@@ -67,7 +68,9 @@ def render(
         below = ["venv", *wheels, "build_requirements"]
         for name in sorted({package.name for packages in sources.values() for package in packages}):
             found = {arch: p for arch, packages in sources.items() for p in packages if p.name == name}
-            stages += shared({arch: arches[arch].source_build(p, below) for arch, p in found.items()})
+            stages += shared(
+                {arch: source_stage(arches[arch].layout, context, p, below) for arch, p in found.items()}
+            )
     stages += late
     if any(patched.values()):
         stages += shared({a: Stage("patched", "scratch", tuple(c)) for a, c in patched.items() if c})

@@ -131,6 +131,14 @@ install-wheels --require-hashes -r compilers.txt --prefix /out/opt/sglang --no-c
 layer seal
 EOF
 
+FROM installer AS layer-numerics
+RUN --mount=type=bind,source=${TARGETARCH}/numerics.txt,target=/build/numerics.txt \
+    --mount=type=secret,id=mirrors --mount=type=secret,id=certificate <<'EOF'
+set -eu
+install-wheels --require-hashes -r numerics.txt --prefix /out/opt/sglang --no-cache
+layer seal
+EOF
+
 FROM installer AS layer-libraries
 RUN --mount=type=bind,source=${TARGETARCH}/libraries.txt,target=/build/libraries.txt \
     --mount=type=bind,source=${TARGETARCH}/torch-c-dlpack-ext.lost.json,target=/build/torch-c-dlpack-ext.lost.json \
@@ -141,6 +149,16 @@ install-wheels --require-hashes -r libraries.txt --prefix /out/opt/sglang \
     --cache-dir /var/cache/uv --link-mode=copy
 # flashinfer-python owns these paths too, and its copy stays (rule build-backend-clash).
 layer give-up torch-c-dlpack-ext torch-c-dlpack-ext.lost.json
+layer seal
+EOF
+
+FROM installer AS layer-models
+RUN --mount=type=bind,source=${TARGETARCH}/models.txt,target=/build/models.txt \
+    --mount=type=cache,id=gpubake-uv,target=/var/cache/uv --mount=type=secret,id=mirrors \
+    --mount=type=secret,id=certificate <<'EOF'
+set -eu
+install-wheels --require-hashes -r models.txt --prefix /out/opt/sglang --cache-dir /var/cache/uv \
+    --link-mode=copy
 layer seal
 EOF
 
@@ -207,7 +225,9 @@ COPY --link --from=layer-cuda /out/ /
 COPY --link --from=layer-cudnn-nccl /out/ /
 COPY --link --from=layer-torch /out/ /
 COPY --link --from=layer-compilers /out/ /
+COPY --link --from=layer-numerics /out/ /
 COPY --link --from=layer-libraries /out/ /
+COPY --link --from=layer-models /out/ /
 COPY --link --from=layer-flashinfer /out/ /
 COPY --link --from=layer-kernels /out/ /
 COPY --link --from=layer-mooncake /out/ /

@@ -63,7 +63,7 @@ def test_a_loser_never_shares_its_winners_layer(shipped):
     image, lock = shipped
     clash = LockedClash(winner="numpy", losers=("scipy", "torch"), paths=("x.py",), rule="r")
     found = homes(image, Lock(**{**dict(lock), "clashes": (clash,)}))
-    assert (found["numpy"], found["scipy"], found["torch"]) == ("libraries", "libraries_scipy", "torch")
+    assert (found["numpy"], found["scipy"], found["torch"]) == ("numerics", "numerics_scipy", "torch")
 
 
 def test_rendering_one_architecture_keeps_the_other(unbuilt_stack):
