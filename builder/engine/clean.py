@@ -70,7 +70,11 @@ def _empty(engine: Engine) -> Iterator[str]:
     if count:
         yield f"removed {count} of gpubake's images from {engine.host}"
     # BuildKit does not record whose build a layer was, so on a shared engine only our cache mounts go.
-    ours = () if engine.private else ("--filter=type=exec.cachemount", "--filter=description~=/gpubake-")
+    ours = (
+        ()
+        if engine.private
+        else ("--filter=type=exec.cachemount", "--filter=description~=with.id...gpubake-")
+    )
     engine.docker(
         "buildx", "prune", "--builder=default", "--all", "--force", *ours, doing="prune the build cache"
     )

@@ -1,6 +1,7 @@
 """Short-lived containers: no network, a deadline, and always removed."""
 
 import contextlib
+import logging
 import os
 import signal
 import threading
@@ -19,6 +20,8 @@ from builder.engine import emulation
 from builder.engine.engine import LABEL, Engine
 from builder.errors import BadInput, EngineError
 from builder.spec.fields import Arch
+
+log = logging.getLogger(__name__)
 
 _EXPIRES = "gpubake.expires"
 _GRACE_SECONDS = 600  # Another run may still be reading the container, and clocks differ.
@@ -186,7 +189,14 @@ def _uninterrupted() -> Iterator[None]:
         return
     held: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM)
-    handlers = [signal.signal(each, lambda number, _: held.append(number)) for each in numbers]
+
+    def hold(number: int, _: object) -> None:
+        if held:
+            raise KeyboardInterrupt
+        held.append(number)
+        log.info("Stopping once the engine has answered; interrupt again to stop now")
+
+    handlers = [signal.signal(each, hold) for each in numbers]
     try:
         yield
     finally:

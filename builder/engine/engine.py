@@ -119,7 +119,7 @@ class Engine:
         return None
 
     def free_disk(self) -> int | None:
-        """Free bytes where images are stored. None if that is on another machine."""
+        """Free bytes where images are stored. None if that cannot be seen from here."""
         root = Path(self.info["DockerRootDir"])
         try:
             return shutil.disk_usage(root).free if self.is_local else None

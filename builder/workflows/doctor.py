@@ -101,7 +101,7 @@ def _engine(engine: Engine) -> Iterator[Item]:
 
 def _disk(free: int | None, folder: str) -> Item:
     if free is None:
-        return Item("disk", "skipped", "the engine's disk is on another machine")
+        return Item("disk", "skipped", "the engine's disk cannot be seen from here")
     detail = f"{free / 1e9:.0f} GB free in {folder}"
     if free < _ROOM:
         return Item("disk", "warning", f"{detail}, which may be too little", "run `gpubake clean --images`")

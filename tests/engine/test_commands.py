@@ -103,7 +103,8 @@ def test_clean_leaves_the_users_own_images_volumes_and_caches(
         on_top = build(engine, tmp_path, "localhost/sglang:1", cache="theirs")
     engine.client.volumes.create("theirs")
 
-    assert gpubake("clean").exit_code == 0
+    result = gpubake("clean")
+    assert result.exit_code == 0, result.stderr
     assert {image.id: image.tags for image in engine.client.images.list()} == {
         theirs: ["localhost/theirs:1"],
         on_top: [],

@@ -11,7 +11,9 @@ def test_one_missing_library_is_one_finding_with_the_package_to_install(sample):
     needs = library(sample.arch, needed=["libnuma.so.1"])
     files = {"sgl_kernel/libops.so": needs, "sgl_kernel/__init__.py": "import sgl_kernel.libops"}
     finding = only(sample.changed(files=files).check("imports"))
-    assert finding.message == "import sgl_kernel, import sglang fails: libnuma.so.1 cannot be found"
+    assert finding.message.startswith(
+        "import sgl_kernel, import sglang, the command sglang fails: libnuma.so.1"
+    )
     assert finding.files == (f"{SITE}/sgl_kernel/libops.so",)
     assert finding.packages == ("sglang-kernel",)
     assert finding.fix == "apt-get install libnuma1"
@@ -79,9 +81,13 @@ def test_an_image_whose_python_is_gone_fails_imports_and_skips_the_rest(sample):
     assert findings[0].message == "the image cannot run Python: it has no python3"
 
 
-def test_the_entrypoint_is_not_run_and_there_is_no_network(sample):
-    code = "import socket; assert 'eth0' not in dict(map(reversed, socket.if_nameindex()))"
-    assert sample.changed('ENTRYPOINT ["false"]', files={"mooncake/engine.py": code}).check("imports") == []
+def test_an_entrypoint_a_stray_script_and_a_noisy_python_are_no_faults(sample):
+    files = {
+        "mooncake/engine.py": "import socket; assert 'eth0' not in dict(map(reversed, socket.if_nameindex()))",
+        f"{VENV}/bin/python-gdb.py": "#!/usr/bin/python\n",
+        "noisy.pth": "import sys; sys.stdout.write('hello')\n",
+    }
+    assert sample.changed('ENTRYPOINT ["false"]', files=files).check("imports") == []
 
 
 def test_a_deep_import_counts_only_where_the_module_exists(sample):

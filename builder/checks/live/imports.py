@@ -43,16 +43,23 @@ def judge(
         failures += _scripts(session, scripts)
     yield from findings(session, failures)
     yield from _cpu_builds(session, whole)
+    yield from _orphaned_scripts(survey)
+
+
+def _orphaned_scripts(survey: Result) -> Iterator[Finding]:
     for python, found in survey.seen.get("orphaned scripts", {}).items():
-        yield Finding(
-            check="imports",
-            severity="error",
-            message=f"{len(found['files'])} console scripts start with #!{python}, which does not exist",
-            packages=survey.packages(found["files"]),
-            files=tuple(found["files"]),
-            why="none of them can run",
-            fix=f"keep the venv at {python.rpartition('/bin/')[0]}, or make it anew where it is to live",
-        )
+        # What no package owns is no console script: Python's own gdb helper lies there, for one.
+        if scripts := tuple(file for file in found["files"] if file in survey.owners):
+            names = some(script.rpartition("/")[2] for script in scripts)
+            yield Finding(
+                check="imports",
+                severity="error",
+                message=f"the interpreter of {names} does not exist: #!{python}",
+                packages=survey.packages(scripts),
+                files=scripts,
+                why="such a command cannot start",
+                fix=f"keep Python at {python}; a venv cannot be moved, only made anew",
+            )
 
 
 def failed_import(session: Session, result: Result, module: str, package: str) -> Failure | None:

@@ -157,7 +157,7 @@ class Session:
             if any("executable file not found" in detail for detail in error.details):
                 raise NoProbe("it has no shell") from None
             raise
-        lines = (line.removeprefix(MARK) for line in outcome.stdout.split("\n") if line.startswith(MARK))
+        lines = (line.partition(MARK)[2] for line in outcome.stdout.split("\n") if MARK in line)
         results = {result.task: result for result in (Result(**json.loads(line)) for line in lines)}
         said = "".join([outcome.stderr, *(f"{r.output}{r.seen}" for r in results.values())])
         if "No space left on device" in said:  # That is no fault of the image's.
