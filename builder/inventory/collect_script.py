@@ -113,7 +113,9 @@ def normal(name: str) -> str:
 def packages() -> list[dict[str, Any]]:
     found: dict[str, metadata.Distribution] = {}
     for distribution in metadata.distributions():
-        if "Name" in distribution.metadata:  # The first on the path is the one that is imported.
+        # An interrupted pip leaves "~name" folders. Of the rest, the first on the path is imported.
+        stale = getattr(distribution, "_path", Path()).name.startswith("~")
+        if not stale and "Name" in (distribution.metadata or {}):
             found.setdefault(normal(distribution.metadata["Name"]), distribution)
     requirements = [each for distribution in found.values() for each in distribution.requires or ()]
     extras: set[str] = set()

@@ -10,7 +10,7 @@ from builder.checks.rules import judge
 from builder.checks.rules_scope import Setting
 from builder.errors import NoSolution
 from builder.findings import Finding
-from builder.inventory.builds import among, anchor, build_of, parsed, pinned, stem, twins
+from builder.inventory.builds import among, anchor, build_of, major_of, parsed, pinned, runtimes, stem, twins
 from builder.inventory.collect_script import public_url
 from builder.inventory.diff import Difference, compare
 from builder.inventory.model import Installed, Inventory
@@ -35,33 +35,67 @@ class Repair:
     difference: Difference
     picks: Mapping[str, Pick]
     commands: tuple[str, ...]
+    cuda: str
+
+    @property
+    def size(self) -> int:
+        return len(self.difference.gpu_stack) + len(self.difference.packages)
+
+
+def smallest_repair(broken: Inventory, found: Lock, obtained: Obtained, published: Published) -> Repair:
+    """The release is kept if any repair keeps it, and the CUDA unless torch itself is what does not fit."""
+    lead, refusals = anchor(published.spec) or "", []
+    for keep_release in (True, False):
+        repairs = []
+        for cuda in _cudas(broken, found.target, published.spec):
+            target = found.target.model_copy(update={"cuda": cuda})
+            try:
+                repairs.append(_Repairer(broken, found, obtained, published, target).repair(keep_release))
+            except NoSolution as refusal:
+                refusals.append(refusal)
+                continue
+            if repairs[-1].packages.get(lead) == broken.packages.get(lead):
+                break
+        if repairs:
+            return min(repairs, key=lambda repair: repair.size)
+    raise refusals[0]
+
+
+def _cudas(broken: Inventory, target: Target, spec: Spec) -> list[str]:
+    """The environment's CUDA, then any other that a part of its GPU stack was built for."""
+    parts = [each for name, each in broken.packages.items() if spec.component_of(name)]
+    majors = {build.major for each in parts if (build := build_of(each, broken, spec))} - {target.cuda_major}
+    known = [*runtimes(broken, spec).values(), spec.stack.cuda, *spec.cuda]
+    others = {major_of(cuda): cuda for cuda in reversed(known) if major_of(cuda) in majors}
+    return [target.cuda, *([] if target.base_toolkit else others.values())]
 
 
 @dataclass(frozen=True)
-class Repairer:
+class _Repairer:
     """The resolver finds a coherent set near the broken one. Then each needless change is undone."""
 
     broken: Inventory
     found: Lock
     obtained: Obtained
     published: Published
+    target: Target
 
     @property
     def spec(self) -> Spec:
         return self.published.spec
 
-    @property
-    def target(self) -> Target:
-        return self.found.target
-
-    def repair(self) -> Repair:
-        faults = [finding for finding in judge(self.broken, self.spec) if finding.severity == "error"]
+    def repair(self, keep_release: bool) -> Repair:
+        faults = [
+            finding for finding in judge(self.broken, self.spec, self.target) if finding.severity == "error"
+        ]
         blamed = {name for finding in faults for name in finding.packages}
         kept = {package.name: self._pick(package) for package in self.found.packages}
         if not faults:
             return self._result(self.broken, kept, ())
-        log.info("Looking for the smallest repair")
-        lock = self._solve(blamed)
+        log.info(
+            "Looking for a repair on CUDA %s%s", self.target.cuda, "" if keep_release else ", at any release"
+        )
+        lock = self._solve(blamed, keep_release)
         before = self.broken.packages
         solved = locked_packages(lock, self.published)
         untouchable = {name: before[name] for name in self._out_of_reach(blamed) & before.keys()}
@@ -70,12 +104,12 @@ class Repairer:
         new = {p.name: p for p in lock.packages if p.name in after and after[p.name] != before.get(p.name)}
         picks = {name: pick for name, pick in kept.items() if name in after}
         picks |= {name: self._pick(package) for name, package in new.items()}
-        repaired = replace(self.broken, packages=dict(sorted(after.items())))
+        repaired = replace(self.broken, packages=dict(sorted(after.items())), cuda=self.target.cuda)
         return self._result(repaired, picks, tuple(self._commands(repaired, new, faults)))
 
     def _result(self, after: Inventory, picks: Mapping[str, Pick], commands: tuple[str, ...]) -> Repair:
         a, b = (replace(each, complete=True, lock=None) for each in (self.broken, after))
-        return Repair(after.packages, compare(a, b, self.spec), picks, commands)
+        return Repair(after.packages, compare(a, b, self.spec), picks, commands, self.target.cuda)
 
     def _pick(self, package: LockedPackage) -> Pick:
         sha256, known = None if package.source else package.sha256, self.obtained.picks.get(package.name)
@@ -95,7 +129,7 @@ class Repairer:
         build = build_of(self.broken.packages[name], self.broken, self.spec)
         return build is not None and build.major != self.target.cuda_major
 
-    def _solve(self, blamed: set[str]) -> Lock:
+    def _solve(self, blamed: set[str], keep_release: bool) -> Lock:
         spec, packages = self.spec, self.broken.packages
         prefer = {name: str(version) for name, each in packages.items() if (version := parsed(each.version))}
         for name, group in spec.groups.items():
@@ -113,11 +147,8 @@ class Repairer:
         indexes = self.published.indexes(target)
         roots = sorted(set(self._roots(blamed)))
         stack = packages.get(spec.stack.name)
-        if stack and stack.name in roots:
-            try:
-                return solve(self._lenient([*roots, pinned(stack)], blamed), target, indexes, request)
-            except NoSolution:
-                log.info("No repair keeps %s, so other versions of it are tried", pinned(stack))
+        if keep_release and stack and stack.name in roots:
+            roots.append(pinned(stack))
         return solve(self._lenient(roots, blamed), target, indexes, request)
 
     def _roots(self, blamed: set[str]) -> Iterator[str]:
@@ -165,7 +196,7 @@ class Repairer:
         before = self.broken.packages
 
         def faults(packages: Mapping[str, Installed], severity: str = "") -> set[tuple[str, ...]]:
-            found = judge(replace(self.broken, packages=packages, complete=True), self.spec)
+            found = judge(replace(self.broken, packages=packages, complete=True), self.spec, self.target)
             # Libraries that are left over from another CUDA do no harm, and are safest left alone.
             found = [each for each in found if (each.check, each.severity) != ("cudart", "warning")]
             return {(f.severity, f.check, *f.packages) for f in found if severity in ("", f.severity)}

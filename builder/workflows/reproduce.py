@@ -24,10 +24,11 @@ from builder.spec.select import Choice, select_target
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import Target, parse_arch
 from builder.support.copy import Copy, claim, write_project
+from builder.support.infer import likely_target
 from builder.support.obtain import ALLOW_URLS, Missing, Obtained, Obtainer, Pick
 from builder.support.published import Published, locked_packages
 from builder.support.questions import paste_findings
-from builder.support.repair import Repair, Repairer
+from builder.support.repair import Repair, smallest_repair
 from builder.workflows.lock import LockOptions, ensure_lock, lock_paths, request_for
 from builder.workflows.render import render_locks
 from builder.workflows.reproduce_found import find_footing
@@ -90,11 +91,14 @@ def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reprodu
     guesses = [*footing.guesses, *(pick.guess for pick in obtained.picks.values() if pick.guess)]
     guesses += _dated(lock, copy, options)
     found = _as_found(paste, lock, obtained, published)
-    repair = Repairer(found, lock, obtained, published).repair() if options.fix else None
+    repair = smallest_repair(found, lock, obtained, published) if options.fix else None
     if repair and repair.commands:
-        made, lock = _lock(folder, project, replace(copy, picks=repair.picks, complete=True), None, options)
+        release = likely_target(replace(found, packages=repair.packages), spec).release
+        target = copy.target.model_copy(update={"cuda": repair.cuda, "release": release})
+        copy = replace(copy, target=target, picks=repair.picks, complete=True)
+        made, lock = _lock(folder, project, copy, None, options)
         found = replace(found, packages=repair.packages, lock=lock)
-        asked = replace(asked, packages=repair.packages)
+        asked = replace(asked, packages=repair.packages, cuda=repair.cuda)
     result = Reproduced(
         folder=folder,
         lock=lock,

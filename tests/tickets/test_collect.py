@@ -26,6 +26,8 @@ def output(tmp_path_factory):
     ]
     for wheel in wheels:
         shutil.unpack_archive(wheel, site, "zip")
+    shutil.unpack_archive(make_wheel(home, "gone", "1.0"), site, "zip")
+    (site / "gone-1.0.dist-info").rename(site / "~one-1.0.dist-info")
     origin = {"url": "https://bot:hunter2@example.com/app.whl?signature=hunter2"}
     (site / "app-1.0.dist-info" / "direct_url.json").write_text(json.dumps(origin))
     env = {
@@ -48,6 +50,14 @@ def test_secrets_and_home_folders_are_left_out(output):
     assert not any(word in output for word in ("hunter2", "someone", "colleague"))
     env = json.loads(output)["env"]
     assert (env["PYTHONPATH"], env["SGLANG_MAX_TOKENS"]) == ("~/site:~/lib", "128")
+
+
+def test_what_an_interrupted_uninstall_left_is_no_package(output):
+    assert [each["name"] for each in json.loads(output)["packages"]] == [
+        "app",
+        "nvidia-cuda-runtime",
+        "sgl-kernel",
+    ]
 
 
 def test_it_turns_what_was_likely_into_certain(output, index, tmp_path):

@@ -220,6 +220,20 @@ def test_fix_moves_a_dependency_and_keeps_the_release(unbuilt_stack, reproduce):
     assert changes(answer) == {"torch": ("2.13.0", "2.14.1")}
 
 
+def test_fix_changes_the_cuda_when_torch_is_the_odd_one(unbuilt_stack, reproduce):
+    add_cuda(unbuilt_stack, "torch", "2.9.1", 12, requires=["nvidia-cuda-runtime-cu12==12.9.79"])
+    text = HEALTHY.replace("2.14.1", "2.9.1") + "nvidia-cuda-runtime-cu12==12.9.79\n"
+    assert reproduce(text)["target"]["cuda"] == "12.9"
+    answer = reproduce(text, "--fix")
+    assert (answer["target"]["cuda"], versions(answer), errors(answer)) == ("13.0", listed(HEALTHY), [])
+
+
+def test_fix_moves_the_release_as_a_last_resort(unbuilt_stack, reproduce):
+    unbuilt_stack.add_sglang("0.5.23", requires=["tinydep>=9"])
+    answer = reproduce(HEALTHY.replace("0.5.22", "0.5.23"), "--fix")
+    assert (changes(answer), errors(answer)) == ({"sglang": ("0.5.23", "0.5.22")}, [])
+
+
 def test_fix_leaves_a_coherent_environment_alone(reproduce):
     answer = reproduce(HEALTHY, "--fix")
     assert (changes(answer), answer["fix"]["commands"], versions(answer)) == ({}, [], listed(HEALTHY))
