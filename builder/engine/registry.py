@@ -208,7 +208,17 @@ class Registry:
     def _upload(self, repository: Reference, blob: Descriptor, body: Body, query: str = "") -> None:
         with suppress(Denied):  # Said of a repository that the push is about to create, too.
             if self._request("HEAD", repository, f"blobs/{blob.digest}").ok:
-                return
+                return None
+        for _ in range(self._attempts - 1):
+            try:
+                return self._upload_once(repository, blob, body, query)
+            except (Denied, Unreachable):
+                raise
+            except NetworkError:  # An upload that broke off cannot be sent to the same address again.
+                continue
+        return self._upload_once(repository, blob, body, query)
+
+    def _upload_once(self, repository: Reference, blob: Descriptor, body: Body, query: str) -> None:
         opened = self._write("POST", repository, f"blobs/uploads/{query}", {}, b"")
         if opened.status_code == 201:  # Mounted from the other repository.
             return

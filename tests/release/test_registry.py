@@ -167,6 +167,20 @@ def test_a_broken_download_goes_on(front, image, ranges):
     assert not cuts
 
 
+def test_an_upload_that_broke_off_is_started_again(front, image):
+    statuses = [416, 502]
+    front.intercept = lambda request: request.command == "PUT" and statuses and request.answer(statuses.pop())
+    assert Registry().blob(image, Registry().put_blob(image, b"data", "text/plain")) == b"data"
+    assert [request.split()[0] for request in front.requests[:6]] == [
+        "HEAD",
+        "POST",
+        "PUT",
+        "PUT",
+        "POST",
+        "PUT",
+    ]
+
+
 def test_wrong_bytes_are_refused(front, image):
     found = Registry().image(image, "amd64")
 

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import itertools
 import json
 import os
 import shutil
@@ -159,13 +160,12 @@ def test_a_failing_check_or_another_image_moves_no_tag(stack, registry, tmp_path
     )
     assert tags(repository) == before
 
-    relock(stack, "fixed = True")
-    assert "Reusing the system image" in release(stack, repository, *NATIVE, "--force").stderr
+    relock(stack, "")
+    release(stack, repository, *NATIVE, "--force", "--compression", "gzip")
     assert tags(repository)[TAG] != before[TAG]
 
 
 def test_the_registry_dies_in_the_middle_of_a_push(stack, registry):
-    relock(stack, f"unique = {registry.host!r}")
     with Front(registry.host) as front:
         repository = f"{front.host}/sglang"
 
@@ -184,7 +184,7 @@ def test_the_registry_dies_in_the_middle_of_a_push(stack, registry):
 
 
 def test_a_kill_before_or_between_tags_is_finished_by_a_rerun(stack, registry):
-    stack.set("publish.toml", "publish", "release", {"fixed": [TAG, "second"], "moving": "latest"})
+    flags = (*NATIVE, "--tag", TAG, "--tag", "second", "--tag", "third")
     with Front(registry.host) as front:
         repository = f"{front.host}/sglang"
 
@@ -199,7 +199,7 @@ def test_a_kill_before_or_between_tags_is_finished_by_a_rerun(stack, registry):
                 return False
 
             front.intercept = intercept
-            process = started(stack, repository, *NATIVE)
+            process = started(stack, repository, *flags)
             ready.set()
             stderr = process.communicate(timeout=300)[1]
             assert process.returncode == -signal.SIGKILL, stderr
@@ -208,26 +208,24 @@ def test_a_kill_before_or_between_tags_is_finished_by_a_rerun(stack, registry):
         assert tags(repository) == {}
         kill_at(lambda request: request.command == "PUT" and request.path.endswith("/second"))
         half = tags(repository)
-        assert {TAG, "second", "latest"} & half.keys() == {TAG}
+        assert {TAG, "second", "third"} & half.keys() == {TAG}
 
         shutil.rmtree(stack.folder / "build")  # The rerun may be on another machine.
-        again = release(stack, repository, *NATIVE).stderr
+        again = release(stack, repository, *flags).stderr
         assert "Building" not in again
         assert "Another release is setting tags" in again
-        assert [tags(repository)[tag] for tag in (TAG, "second", "latest")] == [half[TAG]] * 3
+        assert [tags(repository)[tag] for tag in (TAG, "second", "third")] == [half[TAG]] * 3
 
 
 def test_of_two_releases_that_race_one_wins_whole(stack, registry):
     stack.lock(host_arch(), gpu="none")
-    both = threading.Barrier(2)
+    both, arrivals = threading.Barrier(2), itertools.count()
     with Front(registry.host) as front:
         repository = f"{front.host}/sglang"
 
-        def intercept(request):  # Both have found the tags free before either goes on.
-            if request.path.endswith(turn.TAG) and not any(
-                f"PUT {request.path}" in r for r in front.requests
-            ):
-                both.wait(300)
+        def intercept(request):  # Both have passed their checks before either sets a tag.
+            if "/manifests/sha256-" in request.path and next(arrivals) < 2:
+                both.wait(600)
 
         front.intercept = intercept
         flags = (*NATIVE, "--tag", "one", "--tag", "two", "--compression")
@@ -253,6 +251,7 @@ def test_the_same_digest_from_empty_caches_and_another_folder(
     flags = ("--repository", repository, *NATIVE, "--compression", "gzip", "--tag", "again")
     monkeypatch.setattr("builder.workflows.release_part._ROOM_PER_PULLED_BYTE", 10**12)  # A disk too small.
     again = gpubake("-C", elsewhere, "release", *flags, "--builder", "default")
+    assert "Reusing the system image" in again.stderr
     assert "Building sglang" in again.stderr
     assert again.stdout.strip() == first.replace(TAG, "again")
     layers = Registry().image(Reference.parse(first)).manifest.layers
