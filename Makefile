@@ -8,23 +8,23 @@ GPUBAKE := $(VENV)/bin/gpubake
 # Only the command line counts: CI images often have an ARCH or PYTHON of their own in the environment.
 flag = $(if $(and $(findstring command,$(origin $2)),$(value $2)),$1 '$(subst ','\'',$(value $2))')
 
-TARGET = $(strip $(call flag,--release,RELEASE) $(call flag,--arch,ARCH) $(call flag,--cuda,CUDA) \
-	$(call flag,--gpu,GPU) $(call flag,--python,PYTHON) $(call flag,--base,BASE) \
-	$(call flag,--with,WITH) $(call flag,--without-rule,WITHOUT_RULE))
+PLATFORM_FLAGS = $(call flag,--arch,ARCH) $(call flag,--cuda,CUDA) $(call flag,--python,PYTHON) $(call flag,--base,BASE)
+TARGET_FLAGS = $(PLATFORM_FLAGS) $(call flag,--release,RELEASE) $(call flag,--gpu,GPU) $(call flag,--with,WITH) \
+	$(call flag,--without-rule,WITHOUT_RULE)
 
 .PHONY: image lock render release reproduce doctor clean test lint bench
 
 image: $(VENV)/.run
-	@$(GPUBAKE) image $(TARGET) $(ARGS)
+	@$(GPUBAKE) image $(TARGET_FLAGS) $(ARGS)
 
 lock render: $(VENV)/.run
-	@$(GPUBAKE) $@ $(or $(TARGET),--all) $(ARGS)
+	@$(GPUBAKE) $@ $(if $(strip $(TARGET_FLAGS)),$(TARGET_FLAGS),--all) $(ARGS)
 
 release: $(VENV)/.run
-	@$(GPUBAKE) release $(call flag,--repository,REPOSITORY) $(TARGET) $(ARGS)
+	@$(GPUBAKE) release $(call flag,--repository,REPOSITORY) $(TARGET_FLAGS) $(ARGS)
 
 reproduce: $(VENV)/.run
-	@$(GPUBAKE) reproduce $(call flag,,FROM) $(ARGS)
+	@$(GPUBAKE) reproduce $(call flag,,FROM) $(PLATFORM_FLAGS) $(ARGS)
 
 doctor clean: $(VENV)/.run
 	@$(GPUBAKE) $@ $(ARGS)

@@ -65,7 +65,7 @@ class Policy:
                 self._about[name].append(rule)
         self._needs_cuda = {n for part in spec.components.values() if part.needs_cuda for n in part.packages}
         self._release_versions = {name_of(text): text for text in self._standing_versions()}
-        self.listed = {edge.name for _, edge in self.roots()} if self.as_found else set()
+        self.listed = {edge.name for _, edge in self.roots() if edge.specifier} if self.as_found else set()
 
     def group(self, name: str) -> str:
         """The name that a package shares with its variants, or its own."""
