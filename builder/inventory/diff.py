@@ -92,7 +92,7 @@ def compare(a: Inventory, b: Inventory, spec: Spec) -> Difference:
         gpu_stack=gpu_stack,
         packages=tuple(changes.values()),
         platform=tuple(_values(known, facts_a, facts_b)),
-        environment=tuple(_values(sorted({*a.env, *b.env}), a.env, b.env)) if a.env and b.env else (),
+        environment=_environment(a, b),
         unchanged=unchanged,
         pull_bytes=pull_bytes,
         pull_of=pull_of,
@@ -155,6 +155,20 @@ def _values(
         if before != after:
             kind: Kind = "added" if before is None else "removed" if after is None else "changed"
             yield Change(name, before, after, kind)
+
+
+def _environment(a: Inventory, b: Inventory) -> tuple[Change, ...]:
+    """A report shows only some variables, and writes ~ for the home folder that an image spells out."""
+    names = {*a.env, *b.env} if a.env and b.env else set()
+    for report, other in ((a, b), (b, a)):
+        if report.kind == "paste" and report.packages and other.kind != "paste":
+            names &= report.env.keys()
+    changes = _values(sorted(names), a.env, b.env)
+    return tuple(c for c in changes if _at_home(c.before) != _at_home(c.after))
+
+
+def _at_home(value: str | None) -> str | None:
+    return value and value.replace("/root/", "~/")
 
 
 def _to_pull(a: Inventory, b: Inventory) -> tuple[int | None, Literal["layers", "wheels"] | None]:

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Table
+from builder.spec.image import RelativePath
 
 Globs = Annotated[tuple[str, ...], OneOrMore]
 
@@ -40,6 +41,8 @@ class RecipeSources(Table):
 class Support(Table):
     runtime: Name = "nvidia-cuda-runtime"
     """The CUDA runtime's package, without a CUDA suffix. Its version is its CUDA version."""
+    runtime_folders: dict[int, RelativePath] = {}
+    """For each CUDA major, where that package puts libcudart under site-packages."""
     compiler: Name = "nvidia-cuda-nvcc"
     """The package that holds nvcc, without a CUDA suffix."""
     libraries: Globs = ("nvidia-*",)

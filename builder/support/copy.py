@@ -1,5 +1,6 @@
 """Writing a project whose stack is a copy of somebody's environment."""
 
+import re
 import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import tomlkit
 from builder.errors import BadInput
 from builder.files import read_text, write_atomic
 from builder.inventory.builds import driver_floor
+from builder.inventory.model import Inventory
 from builder.inventory.paste.model import UNLISTED
 from builder.spec.fields import name_of
 from builder.spec.model import FORMAT, Spec
@@ -43,12 +45,25 @@ class Copy:
     as_of: datetime | None
     patched: Collection[str]
     """The packages that have a private runtime. No other gets one, since that would be a repair."""
+    library_paths: tuple[str, ...]
 
     @property
     def choice(self) -> Choice:
         return Choice(
             arch=self.target.arch, gpu=self.target.gpu or NO_GPU, without_rules=self.target.without_rules
         )
+
+
+def library_paths(inventory: Inventory, target: Target, spec: Spec) -> tuple[str, ...]:
+    """The package folders on their loader's path, and the runtime's, which the checks expect there."""
+    theirs = re.findall(
+        r"-packages/(\w[\w.+-]*(?:/\w[\w.+-]*)*)/?(?::|$)", inventory.env.get("LD_LIBRARY_PATH", "")
+    )
+    # The image puts its toolkit's folder there by itself.
+    toolkit = spec.cuda[target.cuda].toolkit_root if target.cuda in spec.cuda else None
+    folders = [folder for folder in theirs if folder != f"{toolkit}/lib64"]
+    runtime = None if inventory.lock else spec.support.runtime_folders.get(target.cuda_major)
+    return tuple(dict.fromkeys(filter(None, [*spec.image.library_paths, *folders, runtime])))
 
 
 def claim(folder: Path, spec: Spec) -> None:
@@ -68,6 +83,8 @@ def write_project(folder: Path, spec: Spec, copy: Copy) -> Project:
         document = _without_repairs(tomlkit.parse(read_text(path)), copy)
         document.pop("stack", None)
         _anchor_folders(document, spec)
+        if "image" in document and copy.library_paths != spec.image.library_paths:
+            document["image"]["library-paths"] = list(copy.library_paths)  # type: ignore[index]
         texts[path.name] = tomlkit.dumps(document)
     texts[f"releases/{copy.target.release}.toml"] = _release(spec, copy)
     texts |= {path.name: read_text(path) for path in spec.folder.glob("schema.json")}

@@ -23,7 +23,7 @@ from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import Target, parse_arch
-from builder.support.copy import Copy, claim, write_project
+from builder.support.copy import Copy, claim, library_paths, write_project
 from builder.support.infer import likely_target
 from builder.support.obtain import ALLOW_URLS, Missing, Obtained, Obtainer, Pick
 from builder.support.published import Published, locked_packages
@@ -86,6 +86,7 @@ def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reprodu
         complete=asked.complete,
         as_of=options.as_of or obtained.newest,
         patched=paste.patched,
+        library_paths=library_paths(asked, footing.target, spec),
     )
     made, lock = _lock(folder, project, copy, embedded, options)
     guesses = [*footing.guesses, *(pick.guess for pick in obtained.picks.values() if pick.guess)]
@@ -95,7 +96,8 @@ def reproduce(project: Project, name: str, options: ReproduceOptions) -> Reprodu
     if repair and repair.commands:
         release = likely_target(replace(found, packages=repair.packages), spec).release
         target = copy.target.model_copy(update={"cuda": repair.cuda, "release": release})
-        copy = replace(copy, target=target, picks=repair.picks, complete=True)
+        paths = library_paths(asked, target, spec)
+        copy = replace(copy, target=target, picks=repair.picks, complete=True, library_paths=paths)
         made, lock = _lock(folder, project, copy, None, options)
         found = replace(found, packages=repair.packages, lock=lock)
         asked = replace(asked, packages=repair.packages, cuda=repair.cuda)

@@ -1,9 +1,12 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from builder.engine.registry import Registry
+from builder.inventory.diff import Change, compare
+from builder.inventory.paste.read import read_paste
 from builder.spec.project import packaged_constraints
 from builder.workflows.build import BuildOptions
 from tests.support import pastes
@@ -85,6 +88,12 @@ def test_markdown_keeps_text_as_text_and_secrets_out(diff):
     markdown = diff(pastes.INSPECT, other, "--markdown").stdout
     assert "| `CUDA_VERSION` | `12.9.1` | `<i>\\|'x` | changed |" in markdown
     assert "hunter" not in markdown
+
+
+def test_a_report_is_compared_on_the_variables_that_it_shows(spec):
+    report = read_paste("a==1.0\nCUDA_CACHE_PATH=~/.cache/nv\nNCCL_DEBUG=INFO", "ticket", spec).inventory
+    image = replace(report, kind="image", env={"CUDA_CACHE_PATH": "/root/.cache/nv", "HF_HOME": "/cache"})
+    assert compare(report, image, spec).environment == (Change("NCCL_DEBUG", "INFO", None, "removed"),)
 
 
 def test_a_mistyped_file_is_not_looked_for_in_a_registry(diff):

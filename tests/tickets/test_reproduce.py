@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +103,12 @@ def test_a_lock_keeps_its_private_runtime_and_needs_no_index(unbuilt_stack, repr
     assert (copy.packages, copy.private_runtimes[0]) == (lock.packages, lock.private_runtimes[0])
 
 
+def test_their_loader_path_is_kept_and_the_runtime_loads_by_name(reproduce):
+    path = "LD_LIBRARY_PATH=/usr/lib:/srv/venv/lib/python3.11/site-packages/nvidia/nccl/lib/"
+    dockerfile = Path(reproduce(f"nvidia-cuda-runtime-cu12==12.9.79\n{path}")["dockerfile"]).read_text()
+    assert all(f"site-packages/nvidia/{name}/lib" in dockerfile for name in ("nccl", "cuda_runtime"))
+
+
 def test_the_cpu_and_python_are_told_from_the_wheels(unbuilt_stack, reproduce):
     unbuilt_stack.index.add("native", "1.0", tag="cp312-cp312-manylinux_2_28_aarch64")
     unbuilt_stack.write(
@@ -113,10 +120,13 @@ def test_the_cpu_and_python_are_told_from_the_wheels(unbuilt_stack, reproduce):
 
 
 def test_unlisted_packages_are_dated_to_the_listed_ones(unbuilt_stack, reproduce):
-    newer = unbuilt_stack.index.add("tinydep", "2.0")
-    unbuilt_stack.index.details[newer.name] = {"upload-time": "2024-06-01T00:00:00Z"}
+    unbuilt_stack.require("pip")
+    unbuilt_stack.index.add("pip", "1.0")
+    for name in ("tinydep", "pip"):
+        newer = unbuilt_stack.index.add(name, "2.0")
+        unbuilt_stack.index.details[newer.name] = {"upload-time": "2024-06-01T00:00:00Z"}
     answer = reproduce("sglang==0.5.22\n")
-    assert (versions(answer)["tinydep"], versions(answer)["torch"]) == ("1.0", "2.14.1")
+    assert [versions(answer)[name] for name in ("tinydep", "pip", "torch")] == ["1.0", "1.0", "2.14.1"]
     assert "as of 2020-01-01, the date of the newest listed wheel: " in answer["guesses"][-1]
     assert versions(reproduce("sglang==0.5.22\n", "--as-of", "2024-06-01"))["tinydep"] == "2.0"
 
