@@ -83,7 +83,7 @@ def test_an_image_whose_python_is_gone_fails_imports_and_skips_the_rest(sample):
 
 def test_an_entrypoint_a_stray_script_and_a_noisy_python_are_no_faults(sample):
     files = {
-        "mooncake/engine.py": "import socket; assert 'eth0' not in dict(map(reversed, socket.if_nameindex()))",
+        "mooncake/engine.py": "import os; assert 'eth0' not in os.listdir('/sys/class/net')",
         f"{VENV}/bin/python-gdb.py": "#!/usr/bin/python\n",
         "noisy.pth": "import sys; sys.stdout.write('hello')\n",
     }
