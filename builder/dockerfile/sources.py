@@ -13,6 +13,9 @@ BUILT = "/built"
 """Where the stage leaves the wheel."""
 
 _SOURCE = "/source"
+_UNPACK = f"""import glob, os, shutil, sys
+shutil.unpack_archive(sys.argv[1], "/sdist")
+os.rename(*glob.glob("/sdist/*/"), "{_SOURCE}")"""
 
 
 def source_stage_name(package: LockedPackage) -> str:
@@ -27,27 +30,20 @@ def source_stage(layout: Layout, context: Context, package: LockedPackage, below
     instructions += [Copy("/out/", "/", stage=name, link=True) for name in below]
     statements: list[Statement] = []
     mounts: tuple[Mount, ...] = ()
-    source = _SOURCE
     if recipe.git and recipe.commit:
         instructions.append(Checkout(recipe.git, recipe.commit, _SOURCE))
     else:
         sdist = context.file(arch, package)
         sums = context.text(arch, f"{package.name}.sha256", f"{package.sha256}  {sdist.target}\n")
         mounts = (sdist, sums)
-        statements.append(Command("sha256sum", "--check", sums.target))
-        if package.filename.endswith(".zip"):
-            source = sdist.target
-        else:
-            statements += [
-                Comment(
-                    "uv would unpack it in a random folder, whose name compilers write into their output."
-                ),
-                Command("mkdir", _SOURCE),
-                Command("tar", "-xf", sdist.target, "--strip-components=1", "--no-same-owner", "-C", _SOURCE),
-            ]
+        statements += [
+            Command("sha256sum", "--check", sums.target),
+            Comment("uv would unpack it in a random folder, whose name compilers write into their output."),
+            Command("python3", "-c", _UNPACK, sdist.target),
+        ]
     statements += [Export(name, value) for name, value in {"SOURCE_DATE_EPOCH": "0", **recipe.env}.items()]
     flags = ("--wheel", "--no-config", "--no-cache", "--no-build-isolation", "--out-dir", BUILT)
-    statements.append(Command("uv", "build", *flags, "--python", f"{layout.venv}/bin/python", source))
+    statements.append(Command("uv", "build", *flags, "--python", f"{layout.venv}/bin/python", _SOURCE))
     instructions.append(Run(tuple(statements), mounts, network="none"))
     note = f"{package.name} has no wheel. It is built with no network, so from locked packages alone."
     return Stage(source_stage_name(package), SYSTEM, tuple(instructions), note=note)

@@ -13,7 +13,7 @@ from builder.dockerfile.context import Context
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
 from builder.engine.buildx import Build, cache_records, drop_records, exporter, native_arches, run_build
-from builder.engine.engine import Engine
+from builder.engine.engine import LABEL, Engine
 from builder.engine.registry_push import push_by_digest
 from builder.errors import BadInput, CannotRun, EngineError, NetworkError
 from builder.files import cache_dir, write_atomic
@@ -125,6 +125,7 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
             lean = fresh_bytes > _WORTH_DROPPING and not (options.builder or options.cache_to)
             digest = _run(project, lock, engine, build, options, lean=lean)
         if loads:
+            _unpack(engine, digest, lock)
             _BUILDS.put(
                 key, _Loaded(digest=digest, buildkit=buildkit, wheels=tuple(p.sha256 for p in lock.packages))
             )
@@ -228,3 +229,13 @@ def _drop_staged_copies(engine: Engine) -> None:
         drop_records(
             engine, [name for name, record in cache_records(engine).items() if staged.search(record)]
         )
+
+
+def _unpack(engine: Engine, digest: str, lock: Lock) -> None:
+    """The engine leaves another architecture's image packed until its first container, so make one now."""
+    if lock.target.arch != engine.arch:
+        log.info("  export: unpacking")
+        with engine.errors("unpack the image"):
+            api = engine.client.api
+            made = api.create_container(digest, labels={LABEL: "1"}, platform=lock.target.platform)
+            api.remove_container(made["Id"], v=True)

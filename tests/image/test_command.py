@@ -68,12 +68,12 @@ def test_an_image_that_fails_a_check_gets_no_name(stack, engine, name):
     result = stack.run("image", "--tag", name)
     assert (result.exit_code, result.stdout) == (1, "")
     assert "libabsent.so.1" in result.stderr and "left untagged" in result.stderr
-    failed = json.loads(stack.run("image", "--tag", name, "--json").stdout)
+    failed = json.loads(next((stack.folder / "build/records").iterdir()).read_text())
     assert (failed["ok"], failed["tag"]) == (False, None) and tags(engine, name) == []
 
     # Had it passed before, it would lose its name, and still be there to look at.
-    engine.client.api.tag(failed["digest"], name, "old")
-    assert stack.run("image", "--tag", f"{name}:old").exit_code == 1
+    engine.client.api.tag(failed["digest"], name, stack.lock().target.name)
+    assert json.loads(stack.run("image", "--tag", name, "--json").stdout) == failed
     assert tags(engine, name) == [] and engine.image(failed["digest"])
 
 

@@ -1,0 +1,239 @@
+"""Builds, against a hand-written Dockerfile. Each build is made once, and serves every row that needs it."""
+
+import logging
+import shutil
+import subprocess
+import tarfile
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import tomlkit
+
+from benchmarks import peer
+from benchmarks.measure import GPUBAKE, Figure, Usage, measured, run
+from builder.engine import containers
+from builder.engine.bootstrap import stand_in
+from builder.engine.buildx import cache_records, drop_records
+from builder.engine.connect import connect
+from builder.errors import BadInput, CannotRun
+from builder.index.indexes import Indexes
+from builder.spec.fields import ARCHES, Arch
+from builder.spec.lock import Lock
+from builder.spec.project import Project
+from builder.spec.select import NO_GPU, Choice, select_target
+from builder.workflows.build import BuildOptions, SystemImage, build_image
+from builder.workflows.build_system import base_for, ensure_system
+from builder.workflows.lock import ensure_lock
+
+log = logging.getLogger("builder.benchmarks")
+
+ROWS = ("cold", "zstd", "bump", "noop", "cross", "disk", "static")
+KEPT_PEER = "localhost/gpubake/peer"
+_READ_ALL = ["sh", "-c", "find / -xdev -type f -print0 | xargs -0 sha256sum >/dev/null"]
+
+
+class Building:
+    def __init__(self, source: Project, scratch: Path, base: str | None, keep_peer: bool) -> None:
+        self.source, self.scratch, self.keep_peer = source, scratch, keep_peer
+        self.engine = connect()
+        if not self.engine.containerd_store:
+            raise CannotRun("the build rows need an engine with the containerd image store")
+        suite = source.spec.bases[source.spec.stack.base].bootstrap
+        if not (base or suite):
+            raise BadInput(
+                "the default base cannot be bootstrapped", ways_out=["pass a local one with --base"]
+            )
+        self.base = base or stand_in(self.engine, str(suite), self.engine.arch)[0]
+        self.disk = self.engine.info["DockerRootDir"] if self.engine.is_local else None
+        self.lock = self._lock(self.engine.arch)
+        self.seen: dict[str, Usage] = {}
+        self.pushed: dict[str, int] = {}
+
+    def figures(self, rows: Collection[str]) -> Iterator[Figure]:
+        """One full image at a time: ours, the other architecture's, then the peer's."""
+        seen, bumps = self.seen, self._bumps() if "bump" in rows else {}
+        self._ours(rows, bumps)
+        cold = seen["cold"]
+        if "disk" in rows:
+            yield Figure("Peak disk for one cold build", cold.disk / 1e9, "GB", limit=30)
+        if "static" in rows:
+            yield Figure(
+                "Static checks of the image",
+                seen["static"].seconds,
+                "s",
+                seen["sha256sum"].seconds,
+                "sha256sum",
+                1,
+            )
+            yield Figure("  peak memory", seen["static"].memory / 1e9, "GB", limit=1)
+        if "noop" in rows:
+            yield Figure(
+                "image, with nothing changed", seen["noop"].seconds, "s", cold.seconds, "a cold build", 0.02
+            )
+        if "cross" in rows:
+            other = next(arch for arch in ARCHES if arch != self.engine.arch)
+            yield Figure(
+                f"Cold build for {other}",
+                self._cross(other).seconds,
+                "s",
+                cold.seconds,
+                f"the {self.engine.arch} build",
+                1.2,
+            )
+        if "zstd" in rows:
+            with self._cold_project() as (project, images):
+                usage = self._peer(project, images, self.lock, peer.ZSTD_EXPORT, cold=True)
+            yield Figure("Cold build", cold.seconds, "s", usage.seconds, f"{peer.NAME} with zstd")
+        if "cold" in rows or bumps:
+            yield from self._against_peer(bumps)
+
+    def _ours(self, rows: Collection[str], bumps: dict[str, Lock]) -> None:
+        options = BuildOptions(base=self.base)
+        self._system(self.lock)
+        with self._cold_project() as (project, images):
+            with measured(self.disk) as self.seen["cold"]:
+                images.append(
+                    build_image(
+                        project, self.lock, self.engine, BuildOptions(base=self.base, no_cache=True)
+                    ).digest
+                )
+            gpubake = [*GPUBAKE, "-C", project.root]
+            if "static" in rows:  # Before `image`, which would leave what it read in the cache.
+                self.seen["static"] = run([*gpubake, "check", "--static", "--fresh", images[0]], fine=(0, 1))
+                job = containers.Job(image=images[0], arch=self.engine.arch, command=_READ_ALL, seconds=3600)
+                with measured() as self.seen["sha256sum"]:
+                    if containers.run(self.engine, job).status != 0:
+                        raise CannotRun("sha256sum could not read the image")
+            if "noop" in rows:
+                tag = f"localhost/gpubake/{project.root.name}:{self.lock.target.name}"
+                again = [*gpubake, "image", "--base", self.base, "--gpu", NO_GPU, "--tag", tag]
+                run(again)
+                self.seen["noop"] = sorted((run(again) for _ in range(3)), key=lambda usage: usage.seconds)[1]
+            before = self._blobs(images[0]) if bumps else {}
+            for name, lock in bumps.items():
+                with measured() as self.seen[name]:
+                    images.append(build_image(project, lock, self.engine, options).digest)
+                self.pushed[name] = self._to_push(images[-1], before)
+
+    def _cross(self, arch: Arch) -> Usage:
+        lock = self._lock(arch)
+        self._system(lock)
+        with self._cold_project() as (project, images), measured() as usage:
+            images.append(
+                build_image(project, lock, self.engine, BuildOptions(base=self.base, no_cache=True)).digest
+            )
+        return usage
+
+    def _against_peer(self, bumps: dict[str, Lock]) -> Iterator[Figure]:
+        with self._cold_project() as (project, images):
+            usage = self._peer(project, images, self.lock, peer.DEFAULT_EXPORT, cold=True)
+            yield Figure("Cold build", self.seen["cold"].seconds, "s", usage.seconds, peer.NAME, 0.75)
+            if self.disk:
+                yield Figure("  peak disk", self.seen["cold"].disk / 1e9, "GB", usage.disk / 1e9, peer.NAME)
+            if bumps:
+                # Whatever is bumped, the peer rebuilds its one layer, so once is enough. Its old image and
+                # layer are no use to it, and go first to make room; uv's cache stays.
+                before = self._blobs(images[0])
+                self.engine.remove_image(images.pop())
+                records = cache_records(self.engine).items()
+                venv = project.spec.image.venv
+                drop_records(
+                    self.engine,
+                    [name for name, text in records if venv in text and "cached mount" not in text],
+                )
+                usage = self._peer(
+                    project, images, next(iter(bumps.values())), peer.DEFAULT_EXPORT, cold=False
+                )
+                pushed = self._to_push(images[-1], before)
+                for name in bumps:
+                    yield Figure(
+                        f"Rebuild after a bump of {name}",
+                        self.seen[name].seconds,
+                        "s",
+                        usage.seconds,
+                        peer.NAME,
+                        0.2,
+                    )
+                    yield Figure(
+                        "  bytes to push", self.pushed[name] / 1e6, "MB", pushed / 1e6, peer.NAME, 0.05
+                    )
+            if self.keep_peer:
+                self.engine.client.api.tag(images.pop(), KEPT_PEER, "latest")
+                log.info("Kept the peer's image as %s", KEPT_PEER)
+
+    def _peer(
+        self, project: Project, images: list[str], lock: Lock, export: dict[str, str], *, cold: bool
+    ) -> Usage:
+        system = self._system(lock)
+        log.info("Building the %s", peer.NAME)
+        with measured(self.disk) as usage:
+            images.append(peer.build_peer(project, lock, self.engine, system, export, cold=cold))
+        return usage
+
+    @contextmanager
+    def _cold_project(self) -> Iterator[tuple[Project, list[str]]]:
+        """The project with a venv path never used before, so that no layer of it is in the engine.
+
+        The images that are added to the list go afterwards, with the build cache that came with them.
+        """
+        name = f"bench-{uuid.uuid4().hex[:8]}"
+        folder = self.scratch / name
+        shutil.copytree(self.source.constraints, folder / "constraints")
+        path = folder / self.source.spec.places["image",].file
+        document = tomlkit.parse(path.read_text()).unwrap()
+        document["image"]["venv"] = f"/opt/{name}"
+        path.write_text(tomlkit.dumps(document))
+        images: list[str] = []
+        before = cache_records(self.engine)
+        try:
+            yield Project(folder), images
+        finally:
+            for image in images:
+                self.engine.remove_image(image)
+            drop_records(self.engine, cache_records(self.engine).keys() - before.keys())
+
+    def _lock(self, arch: Arch) -> Lock:
+        return ensure_lock(self.source, select_target(self.source.spec, Choice(arch=arch, gpu=NO_GPU))).lock
+
+    def _system(self, lock: Lock) -> SystemImage:
+        """Outside every clock: both sides start from it."""
+        base = base_for(self.engine, self.source, lock.target, self.base)
+        return ensure_system(self.engine, self.source, base, lock.target.arch, BuildOptions())
+
+    def _bumps(self) -> dict[str, Lock]:
+        """The lock with one package alone at another version: the stack's own, and then Mooncake."""
+        spec, lock = self.source.spec, self.lock
+        indexes, bumps = Indexes(spec, lock.target), {}
+        for package in lock.packages:
+            if package.name == spec.stack.name or spec.component_of(package.name) == "mooncake":
+                others = [
+                    file for file in indexes.files(package.name) if str(file.version) != package.version
+                ]
+                if not others:
+                    raise BadInput(f"the index has no other version of {package.name} to bump to")
+                sha256, size = indexes.client.identify(others[0])
+                changed = {
+                    "version": str(others[0].version),
+                    "filename": others[0].filename,
+                    "sha256": sha256,
+                    "size": size,
+                }
+                packages = tuple(
+                    each.model_copy(update=changed) if each is package else each for each in lock.packages
+                )
+                fields = {name: getattr(lock, name) for name in Lock.model_fields} | {"packages": packages}
+                bumps[spec.component_of(package.name) or package.name] = Lock(**fields)
+        return bumps
+
+    def _to_push(self, image: str, present: Collection[str]) -> int:
+        return sum(size for blob, size in self._blobs(image).items() if blob not in present)
+
+    def _blobs(self, image: str) -> dict[str, int]:
+        """What a registry would store. `docker save` gives the blobs as they are, still compressed."""
+        with (
+            subprocess.Popen([*self.engine.command, "save", image], stdout=subprocess.PIPE) as saving,
+            tarfile.open(fileobj=saving.stdout, mode="r|", bufsize=2**16) as archive,
+        ):
+            return {member.name: member.size for member in archive if member.name.startswith("blobs/")}

@@ -1,0 +1,114 @@
+"""Locking, against `uv pip compile` on the same roots, overrides and index."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import uv
+from packaging.requirements import Requirement
+
+from benchmarks.measure import GPUBAKE, Figure, Usage, median, run
+from builder.index import settings
+from builder.spec.fields import name_of
+from builder.spec.lock import Lock
+from builder.spec.model import Spec
+from builder.spec.project import Project
+from builder.spec.select import Choice, matrix, select_target
+from builder.spec.target import Target
+from builder.workflows.lock import ensure_lock
+
+PEER = "uv pip compile"
+
+
+class Solving:
+    def __init__(self, project: Project, scratch: Path, runs: int) -> None:
+        self.project, self.scratch, self.runs = project, scratch, runs
+        self.target = select_target(project.spec, Choice())
+
+    def solve(self) -> Iterator[Figure]:
+        ours, bare, peer = self._alternate(
+            lambda: self._ours(self._folder(), ["lock"]),
+            lambda: self._ours(self._folder(), ["lock"], GPUBAKE_NO_SHIPPED_FACTS="1"),
+            lambda: self._peer(self._folder(), [self.target]),
+        )
+        yield Figure("Solve one target afresh", ours.seconds, "s", peer.seconds, PEER, 4)
+        yield Figure("  fetched", ours.received / 1e6, "MB", limit=150)
+        yield Figure("  without the shipped wheel facts", bare.seconds, "s", peer.seconds, PEER)
+        yield Figure("  fetched without them", bare.received / 1e6, "MB", peer.received / 1e6, PEER)
+
+    def upgrade(self) -> Iterator[Figure]:
+        folder = self._folder()
+        both = (lambda: self._ours(folder, ["lock", "--upgrade"]), lambda: self._peer(folder, [self.target]))
+        for warm_up in both:
+            warm_up()
+        ours, peer = self._alternate(*both)
+        yield Figure("lock --upgrade, warm cache", ours.seconds, "s", peer.seconds, PEER, 1)
+
+    def matrix(self) -> Iterator[Figure]:
+        targets = matrix(self.project.spec)
+        ours, peer = self._alternate(
+            lambda: self._ours(self._folder(), ["lock", "--all"]), lambda: self._peer(self._folder(), targets)
+        )
+        yield Figure(
+            f"Lock all {len(targets)} targets, cold",
+            ours.seconds,
+            "s",
+            peer.seconds,
+            f"{PEER} in a loop",
+            1.5,
+        )
+
+    def _alternate(self, *contenders: Callable[[], Usage]) -> list[Usage]:
+        """In turns, so that a slow minute of the index falls on all of them."""
+        rounds = [[contender() for contender in contenders] for _ in range(self.runs)]
+        return [median(each) for each in zip(*rounds, strict=True)]
+
+    def _folder(self) -> Path:
+        """A copy of the project with no locks and empty caches."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        shutil.copytree(
+            self.project.constraints, folder / "constraints", ignore=shutil.ignore_patterns("locks")
+        )
+        return folder
+
+    def _ours(self, folder: Path, arguments: Sequence[str], **env: str) -> Usage:
+        return run(
+            [*GPUBAKE, "-C", folder, *arguments], {"GPUBAKE_INDEX_CACHE_DIR": str(folder / "cache"), **env}
+        )
+
+    def _peer(self, folder: Path, targets: Sequence[Target]) -> Usage:
+        total = Usage()
+        env = {"UV_DEFAULT_INDEX": settings.main_index_url(), "UV_CACHE_DIR": str(folder / "uv")}
+        env |= {"SSL_CERT_FILE": str(bundle)} if (bundle := settings.certificate()) else {}
+        for target in targets:
+            roots, overrides = _uv_inputs(self.project.spec, ensure_lock(self.project, target).lock)
+            (folder / "in.txt").write_text("\n".join(roots))
+            (folder / "overrides.txt").write_text("\n".join(overrides))
+            platform = f"{target.machine}-manylinux_{target.glibc.replace('.', '_')}"
+            command = [uv.find_uv_bin(), "pip", "compile", folder / "in.txt", "--no-config", "--upgrade"]
+            command += ["--overrides", folder / "overrides.txt", "--generate-hashes", "--no-build"]
+            command += ["--python-version", target.python, "--python-platform", platform]
+            usage = run([*command, "--prerelease=allow"], env)
+            total.seconds += usage.seconds
+            total.received += usage.received
+        return total
+
+
+def _uv_inputs(spec: Spec, lock: Lock) -> tuple[list[str], list[str]]:
+    """The target as uv can be told it. It knows no variants, so it is handed the one that gpubake found."""
+    target = lock.target
+    roots = []
+    for text in spec.stack.requires:
+        root = text.replace("{release}", target.release)
+        variants = [lock.package(name_of(choice)) for choice in spec.variants.get(name_of(root), ())]
+        roots += [f"{package.name}=={package.version}" for package in variants if package] or [root]
+    roots += [] if target.base_toolkit else spec.cuda[target.cuda].toolkit
+    overrides = [
+        each.with_
+        for rule in spec.rules_for(target)
+        for each in rule.override
+        if (package := lock.package(name_of(each.with_)))
+        and package.version in Requirement(each.with_).specifier
+    ]
+    return roots, overrides
