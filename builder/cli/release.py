@@ -40,7 +40,7 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "contexts", "builders", "as
     "--tag", "templates", metavar="TEMPLATE", multiple=True, help="Use this tag, not the usual ones."
 )
 @click.option("--force", is_flag=True, help="Move release tags that exist already.")
-@click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Show the plan; build and push nothing.")
 @click.option("--no-tag", is_flag=True, help="Build, push and check; leave the parts for --join.")
 @click.option(
     "--join",

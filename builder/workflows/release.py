@@ -67,7 +67,7 @@ class Released:
 
 
 def plan_release(project: Project, choice: Choice, options: ReleaseOptions) -> Plan:
-    """Writes nothing. Raises if the locks alone show that the release would be refused."""
+    """Locks and pushes nothing. Raises if the locks alone show that the release would be refused."""
     registry, repository = Registry(), options.publication.repository
     planned = _families(project, choice, options)
     locks = {}

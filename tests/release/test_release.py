@@ -25,7 +25,7 @@ from builder.spec.target import host_arch
 from tests.support.cli import gpubake
 from tests.support.programs import program
 from tests.support.registries import Front, log_in
-from tests.support.registry import PASSWORD, USER
+from tests.support.registry import PASSWORD, USER, closed_port
 
 pytestmark = pytest.mark.engine
 
@@ -163,6 +163,14 @@ def test_a_failing_check_or_another_image_moves_no_tag(stack, registry, tmp_path
     relock(stack, "")
     release(stack, repository, *NATIVE, "--force", "--compression", "gzip")
     assert tags(repository)[TAG] != before[TAG]
+
+
+def test_no_base_is_bootstrapped_unasked(stack, registry):
+    stack.set("bases.toml", "bases", "debian12", "reference", f"127.0.0.1:{closed_port()}/debian:12")
+    stack.set("bases.toml", "bases", "debian12", "bootstrap", "bookworm")
+    said = release(stack, f"{registry.host}/sglang", *NATIVE, status=3).stderr
+    assert "cannot find the base" in said
+    assert "stand-in" not in said
 
 
 def test_the_registry_dies_in_the_middle_of_a_push(stack, registry):
