@@ -42,7 +42,7 @@ def target(**choice):
         ({"without_rules": ("gb200-mooncake",)}, ["cu130-amd64", "cu130-arm64"]),
         ({"features": ("nixl",)}, ["cu130-nixl-amd64", "cu130-nixl-arm64", "cu130-gb200-nixl-arm64"]),
         ({"release": "0.5.99"}, ["cu130-amd64", "cu130-arm64", "cu130-gb200-arm64"]),
-        ({"release": "0.5.7"}, ["cu128-amd64"]),
+        ({"release": "0.5.7", "cuda": "12.8"}, ["cu128-amd64"]),
     ],
 )
 def test_a_target_narrows_the_matrix(choice, names):
