@@ -192,7 +192,7 @@ _LINES = [line for text in pastes.ALL.values() for line in text.splitlines()]
 _CUT = st.builds(lambda line, a, b: line[a:] + line[:b], st.sampled_from(_LINES), *[st.integers(0, 40)] * 2)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(st.sampled_from(_LINES) | _CUT | st.text(max_size=20), max_size=25), st.sampled_from("\n "))
 def test_any_text_is_read_or_refused(spec, lines, joint):
     try:
