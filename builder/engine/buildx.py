@@ -44,6 +44,7 @@ class Build:
     """Stages to replace by an image, such as docker-image://NAME@DIGEST."""
     secrets: Mapping[str, bytes | Path] = field(default_factory=dict, repr=False)
     labels: Mapping[str, str] = field(default_factory=dict)
+    target: str | None = None
     builder: str | None = None
     network: str | None = None
     cache_from: tuple[str, ...] = ()
@@ -121,6 +122,7 @@ def _arguments(build: Build) -> list[str]:
         *(f"--label={name}={value}" for name, value in build.labels.items()),
         *(f"--cache-from={cache}" for cache in build.cache_from),
         *(f"--cache-to={cache}" for cache in build.cache_to),
+        *([f"--target={build.target}"] if build.target else []),
         *([f"--builder={build.builder}"] if build.builder else []),
         *([f"--network={build.network}"] if build.network else []),
         *(["--no-cache"] if build.no_cache else []),

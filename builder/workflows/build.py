@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from builder.dockerfile.context import Context
+from builder.dockerfile.layers import INSTALLER
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
 from builder.engine.buildx import Build, cache_records, drop_records, exporter, native_arches, run_build
@@ -197,6 +198,8 @@ def _run(
         digest = run(build.output)
     if lean:
         dropping.join()
+        # A prune also costs BuildKit the installer's stage. Left so, every layer would later miss the cache.
+        run_build(engine, replace(build, output={"type": "cacheonly"}, target=INSTALLER), doing=doing)
     return digest
 
 

@@ -176,12 +176,12 @@ def test_a_damaged_memo_or_a_removed_image_only_costs_a_build(stack, engine, mon
     make_unique(stack)
     monkeypatch.setattr(build, "_WORTH_DROPPING", 0)
     first = stack.build(engine)
-    assert engine.remove_image(first.digest)
     stack.index.requests.clear()
-    assert stack.build(engine) == first
     for path in build._BUILDS.folder.glob("*.json"):
         if first.digest in path.read_text():
             path.write_text('{"digest": ')
     assert stack.build(engine) == first
-    # The staged copies went after the first build, and the layers were still cached.
+    # The staged copies went during the first build, and the layers were still cached.
     assert not [path for path in stack.index.requests if "sglang" in path]
+    assert engine.remove_image(first.digest)
+    assert stack.build(engine) == first and engine.image(first.digest)
