@@ -121,4 +121,4 @@ def _choice(target: _Target) -> Choice:
 
 def _many(values: _Path | Iterable[_Path]) -> tuple[str, ...]:
     """One string is one value, and not its letters."""
-    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))
+    return (os.fspath(values),) if isinstance(values, str | os.PathLike) else tuple(map(str, values))

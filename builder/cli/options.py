@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +83,7 @@ def target_options(command: Command) -> Command:
         typed = {name: options.pop(name) for name in Choice.__dataclass_fields__}
         command(*args, choice=Choice(**{name: value for name, value in typed.items() if value}), **options)
 
-    for option in reversed(_TARGET):
-        with_choice = option(with_choice)
-    return with_choice
+    return _with_all(_TARGET, with_choice)
 
 
 def lock_options(command: Command) -> Command:
@@ -99,9 +97,13 @@ def lock_options(command: Command) -> Command:
         )
         command(*args, options=options, **rest)
 
-    for option in reversed(_LOCK):
-        with_options = option(with_options)
-    return with_options
+    return _with_all(_LOCK, with_options)
+
+
+def _with_all(options: Sequence[Callable[[Command], Command]], command: Command) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def current_project() -> Project:

@@ -15,7 +15,7 @@ from builder.errors import EngineError
 from builder.files import cache_dir
 
 _OWN_NAMES = "localhost/gpubake/"
-_BUILD_FOLDERS = ("builds", "contexts", "systems")
+_BUILD_FOLDERS = ("builds", "contexts", "layouts", "systems")
 # By name, because GPUBAKE_CACHE_DIR may be a folder that holds other things too.
 _FOLDERS = (*_BUILD_FOLDERS, "apt", "bases", "checks", "index", "layers", "made", "programs")
 _LOCKS = ("engine.lock", "emulation.lock")

@@ -111,7 +111,7 @@ def _needed(archive: ZipFile, member: ZipInfo, affordable: bool) -> tuple[list[s
     try:
         segments = ELFFile(io.BytesIO(data)).iter_segments("PT_DYNAMIC")
         dynamic = [segment for segment in segments if isinstance(segment, DynamicSegment)]
-        return [tag.needed for segment in dynamic for tag in segment.iter_tags("DT_NEEDED")], True
+        return [vars(tag)["needed"] for segment in dynamic for tag in segment.iter_tags("DT_NEEDED")], True
     except (ELFError, ValueError, OverflowError):
         return [], True
 

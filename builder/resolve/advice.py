@@ -62,9 +62,7 @@ def idle_rules(spec: Spec, locks: Sequence[Lock]) -> list[str]:
 
 def _reachable(spec: Spec, rule: Rule) -> bool:
     """Whether any declared CUDA version and GPU fall in the rule's scope."""
-    hardware = [(name, arch) for name in rule.when.gpu for arch in spec.gpus[name].arch] or [(None, None)]
-    return any(
-        rule.when.holds(cuda=cuda, gpu=gpu, arch=arch) is not False
-        for cuda in spec.cuda
-        for gpu, arch in hardware
-    )
+    when = rule.when
+    if when.gpu and when.arch and not any(set(when.arch) & set(spec.gpus[name].arch) for name in when.gpu):
+        return False
+    return any(when.holds(cuda=cuda) is not False for cuda in spec.cuda)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -89,9 +88,9 @@ class Lock(Table):
         donors = [runtime.donor for runtime in self.private_runtimes]
         return [*self.packages, *self.build_packages, *self.installers, *donors]
 
-    @cached_property
+    @property
     def text(self) -> str:
-        """The lock's file. Change a lock with `Lock(**{**dict(lock), ...})`, since a copy keeps this."""
+        """The lock's file."""
         data = {"format": FORMAT} | self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         return "# Written by `gpubake lock`. Edit constraints/, not this file.\n" + _table("", data)
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from builder.spec.fields import Table
 from builder.spec.model import Document, ReleaseDocument
 
-SCHEMAS = {"schema.json": Document, "releases/schema.json": ReleaseDocument}
+SCHEMAS: dict[str, type[Table]] = {"schema.json": Document, "releases/schema.json": ReleaseDocument}
 
 
 class _ForToml(GenerateJsonSchema):

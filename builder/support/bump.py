@@ -28,7 +28,7 @@ class Bump:
         return {"file": self.recipe.source, "passed": passed}
 
     def markdown(self) -> str:
-        rows = [(each.severity, each.message, each.why) for each in self.findings]
+        rows: list[tuple[str, str, str]] = [(each.severity, each.message, each.why) for each in self.findings]
         rows += [("ok", name, remark) for name, remark in self.passed.items()]
         lines = [f"| {result} | {code_cell(what)} | {code_cell(why)} |" for result, what, why in rows]
         return "\n".join(["", "## Recipe", "", "| Result | Setting | Why |", "|---|---|---|", *lines, ""])

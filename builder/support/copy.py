@@ -84,7 +84,7 @@ def write_project(folder: Path, spec: Spec, copy: Copy) -> Project:
         document.pop("stack", None)
         _anchor_folders(document, spec)
         if "image" in document and copy.library_paths != spec.image.library_paths:
-            document["image"]["library-paths"] = list(copy.library_paths)  # type: ignore[index]
+            document["image"]["library-paths"] = list(copy.library_paths)
         texts[path.name] = tomlkit.dumps(document)
     texts[f"releases/{copy.target.release}.toml"] = _release(spec, copy)
     texts |= {path.name: read_text(path) for path in spec.folder.glob("schema.json")}

@@ -129,7 +129,8 @@ def _command_flags(script: str, sources: RecipeSources) -> Iterator[str]:
         for match in re.finditer(
             rf"{re.escape(command)}(?![\w.])((?:[^\n;|&$]|\$(?!\()|\$\([^()]*\))*)", script
         ):
-            texts, followed = [match[1]], set()
+            texts = [match[1]]
+            followed: set[str] = set()
             for text in texts:
                 yield from _FLAG.findall(re.sub(r"\$\([^()]*\)", "", text))
                 names = set(_EXPANDED.findall(text)) - followed

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from builder.checks.rules import judge
 from builder.errors import BadInput
@@ -214,7 +215,7 @@ def _as_found(paste: Paste, lock: Lock, obtained: Obtained, published: Published
 def _shortfall(asked: Inventory, built: Inventory, made: Project) -> Difference:
     """The image's own variables are no difference. Theirs, where it lacks them, are."""
     env = {name: value for name, value in built.env.items() if name in asked.env}
-    plain = {"lock": None, "layers": {}, "source": ""}
+    plain: dict[str, Any] = {"lock": None, "layers": {}, "source": ""}
     return compare(replace(asked, complete=True, **plain), replace(built, env=env, **plain), made.spec)
 
 

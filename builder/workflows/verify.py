@@ -16,7 +16,7 @@ from builder.errors import BadInput
 from builder.findings import Finding
 from builder.index.downloads import keep
 from builder.index.indexes import new_client
-from builder.index.listing import list_folder, local_file
+from builder.index.listing import local_file
 from builder.release.mismatch import CHECK, Side, explain
 from builder.release.record import Part
 from builder.release.system import on_system
@@ -28,6 +28,7 @@ from builder.spec.select import Choice
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import parse_arch
 from builder.workflows.build import BuildOptions, Built, build_image
+from builder.workflows.lock import LockOptions, request_for
 from builder.workflows.release_machines import Machines
 from builder.workflows.release_part import LABEL_REVISION, system_image
 from builder.workflows.release_publish import embedded_lock, read_record
@@ -84,11 +85,10 @@ def verify(
 
 def _keep_supplied(project: Project, lock: Lock, wheels: Sequence[Path]) -> None:
     """A build finds a supplied wheel in the cache, by its hash."""
-    hashes = {file.filename: file.sha256 for file in lock.files if file.index == SUPPLIED}
-    for path in wheels:
-        for file in list_folder(SUPPLIED, path) if path.is_dir() else [local_file(SUPPLIED, path)]:
-            if file and file.filename in hashes:
-                keep(new_client(project.spec).http, file, hashes[file.filename])
+    hashes = {file.sha256 for file in lock.files if file.index == SUPPLIED}
+    for path, sha256 in request_for(LockOptions(wheels=tuple(wheels))).wheels.items():
+        if sha256 in hashes and (file := local_file(SUPPLIED, path)):
+            keep(new_client(project.spec).http, file, sha256)
 
 
 def _as_released(registry: Registry, image: RemoteImage, options: BuildOptions) -> BuildOptions:

@@ -99,8 +99,8 @@ class RowReader:
         elif match := _DIRECT.fullmatch(line):
             wheel = _WHEEL.search(unquote(match["url"].partition("?")[0]))
             sha256 = re.search(r"#sha256=([0-9a-f]{64})$", match["url"].lower())
-            more = {"url": public_url(match["url"]), "sha256": sha256 and sha256[1]}
-            self.draft.add(match["name"], wheel["version"] if wheel else "", "pip freeze", **more)
+            version, url = wheel["version"] if wheel else "", public_url(match["url"])
+            self.draft.add(match["name"], version, "pip freeze", url=url, sha256=sha256 and sha256[1])
         return match is not None
 
     def _log(self, line: str) -> bool:
