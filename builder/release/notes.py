@@ -7,7 +7,6 @@ from builder.checks.report import printable, worst_first
 from builder.inventory.diff import compare
 from builder.inventory.model import Inventory
 from builder.release.record import Part, Record
-from builder.spec.fields import Arch
 from builder.spec.model import Spec
 
 
@@ -16,8 +15,8 @@ class Previous:
     """The release to compare with, by architecture."""
 
     name: str
-    inventories: Mapping[Arch, Inventory]
-    debian: Mapping[Arch, Mapping[str, str]] = field(default_factory=dict)
+    inventories: Mapping[str, Inventory]
+    debian: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
 
 def notes(spec: Spec, record: Record, inventories: Mapping[str, Inventory], previous: Previous | None) -> str:

@@ -199,7 +199,7 @@ def _previous(spec: Spec, registry: Registry, record: Record, how: Publication) 
         reference = how.repository.tagged(tag) if tag else None
     if reference is None:
         return None
-    inventories = {}
+    inventories: dict[str, Inventory] = {}
     try:
         pinned = reference.at(registry.manifest(reference).digest)
         for arch in {part.target.arch for part in record.images} & {*registry.architectures(pinned)}:
@@ -214,7 +214,7 @@ def _previous(spec: Spec, registry: Registry, record: Record, how: Publication) 
             raise
         log.warning("The notes do not compare with %s: %s", reference, error.message)
         return None
-    debian = {part.target.arch: part.system.packages for part in earlier.images} if earlier else {}
+    debian = {str(part.target.arch): part.system.packages for part in earlier.images} if earlier else {}
     return Previous(reference.tag or str(reference), inventories, debian)
 
 
