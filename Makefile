@@ -42,7 +42,7 @@ bench: $(VENV)/.dev
 	@$(VENV)/bin/python -m benchmarks $(ROWS) $(ARGS)
 
 $(VENV)/bin/pip:
-	$(PYTHON_FOR_VENV) -m venv $(VENV)
+	@$(PYTHON_FOR_VENV) -m venv $(VENV)
 
 $(VENV)/.run: pyproject.toml | $(VENV)/bin/pip
 	@echo "Installing gpubake into $(VENV)" >&2

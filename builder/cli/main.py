@@ -68,9 +68,17 @@ def _fail(message: str, status: int) -> None:
 class _Progress(logging.Handler):
     """Everything below the command line reports its progress by logging."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        label = click.style("warning: ", fg="yellow") if record.levelno >= logging.WARNING else ""
-        click.echo(label + redact(record.getMessage()), err=True)
+        message = redact(record.getMessage())
+        if record.levelno < logging.WARNING:
+            click.echo(message, err=True)
+        elif message not in self._warned:
+            self._warned.add(message)
+            click.echo(click.style("warning: ", fg="yellow") + message, err=True)
 
 
 @click.group("gpubake", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,6 +26,9 @@ class Memo:
                     mine.set_result(compute())
                 except BaseException as error:
                     mine.set_exception(error)
+        while not result.done():
+            # A signal that lands just before a wait begins is not acted on until that wait ends.
+            wait([result], timeout=0.2)
         return result.result()
 
 

@@ -189,9 +189,7 @@ def test_a_stalled_index_is_given_up_on(project, stalled, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_lock_ends_at_once_and_writes_nothing(project, stalled, number):
     command = [sys.executable, "-m", "builder", "-C", project.root, "lock"]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
-    ) as run:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         assert stalled.wait(60)
         run.send_signal(number)
         assert "Traceback" not in run.communicate(timeout=25)[1]

@@ -8,7 +8,6 @@ import time
 _AS_COMMAND = """\
 import signal, sys, types, click
 from builder.cli.main import main
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 code = sys.argv.pop()
 command = click.command()(lambda: exec(code, {}))
 sys.modules["builder.cli.doctor"] = types.SimpleNamespace(command=command)
