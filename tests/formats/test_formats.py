@@ -1,0 +1,51 @@
+"""Each numbered folder holds files as a release wrote them. They never change, and must open whole."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from builder.engine.base import recorded_digest
+from builder.engine.reference import Reference
+from builder.index.facts import FactStore
+from builder.inventory.paste.read import read_paste
+from builder.release.record import Record
+from builder.spec.embedded import parse_image_file
+from builder.spec.lock import read_lock
+from builder.spec.project import Project
+from tests.support.cli import gpubake
+
+FIRST = Path(__file__).parent / "1"
+LOCK = FIRST / "constraints/locks/v1.0-cu130-gb200-arm64.toml"
+
+
+def test_a_project_opens_and_its_lock_is_still_fresh():
+    result = gpubake("-C", FIRST, "lock", "--all", "--check")
+    assert result.exit_code == 0, result.stderr
+
+
+def test_a_lock_loses_nothing_and_keeps_its_checksum():
+    lock = read_lock(LOCK)
+    assert lock.text == LOCK.read_text()
+    assert lock.checksum == json.loads((FIRST / "image.json").read_text())["lock"]
+
+
+def test_shipped_facts():
+    facts = {each.filename.partition("-")[0]: each for each in FactStore([FIRST / "constraints"]).shipped()}
+    assert (sorted(facts), facts["cake"].majors) == (["app", "cake", "compiler", "lib", "runtime"], (12,))
+
+
+def test_base_digests():
+    assert recorded_digest(Project(FIRST), Reference.parse("example.org/plain:1")) == "sha256:" + "0" * 64
+
+
+@pytest.mark.parametrize(("name", "parse"), [("image.json", parse_image_file), ("record.json", Record.parse)])
+def test_json_files_lose_nothing(name, parse):
+    text = (FIRST / name).read_text()
+    assert json.loads(parse(text, name).text) == json.loads(text)
+
+
+def test_collect_output():
+    inventory = read_paste((FIRST / "collect.json").read_text(), "collect", Project(FIRST).spec).inventory
+    app = inventory.packages["app"]
+    assert (inventory.arch, inventory.complete, app.version, app.cuda) == ("amd64", True, "1.0", 13)
