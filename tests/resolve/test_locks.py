@@ -9,6 +9,7 @@ import pytest
 from uv import find_uv_bin
 
 from builder.spec.lock import parse_lock
+from tests.support.cli import gpubake
 from tests.support.project import AMD64, ARM64
 
 LOCK = "constraints/locks/v1-cu130-amd64.toml"
@@ -150,3 +151,21 @@ def test_targets_says_which_are_locked(app):
         "v1-cu130-amd64": "locked",
         "v1-cu130-arm64": "none",
     }
+
+
+def test_export_as_cyclonedx(app):
+    components = json.loads(app.run("export", "--format", "cyclonedx").stdout)["components"]
+    assert [component["name"] for component in components] == ["a", "app", "b", "c"]
+
+
+@pytest.mark.engine
+def test_buildx_reads_the_exported_bake_file(engine, tmp_path):
+    result = gpubake(
+        "-C", tmp_path, "export", "--arch", "arm64", "--format", "bake", "-o", tmp_path / "b.json"
+    )
+    assert result.exit_code == 0, result.stderr
+    command = [*engine.command, "buildx", "bake", "--file", "b.json", "--print"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
+    (target,) = json.loads(printed)["target"].values()
+    assert target["platforms"] == ["linux/arm64"]
+    assert (tmp_path / target["context"] / target["dockerfile"]).is_file()
