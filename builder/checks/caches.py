@@ -21,10 +21,12 @@ def check_caches(case: Case) -> Iterator[Finding]:
         pattern = globs(patterns)
         if left := sorted((path, size) for path, size in files if pattern.match(path)):
             hidden = not any(subject.tree.exists(path) for path, _ in left)
+            total = sum(size for _, size in left)
+            amount = f"{total / 1e6:.1f} MB" if total >= 1e5 else f"{total} bytes"
             yield Finding(
                 check="caches",
                 severity="error" if promised and not hidden else "warning",
-                message=f"{sum(size for _, size in left) / 1e6:.1f} MB of {tool}'s cache lie in a layer",
+                message=f"{amount} of {tool}'s cache lie in a layer",
                 files=tuple(dict.fromkeys(path for path, _ in left)),
                 why="every host pulls them for nothing" + ", though a later layer deletes them" * hidden,
                 fix=f"give the step that runs {tool} a cache mount: RUN --mount=type=cache,target=...",

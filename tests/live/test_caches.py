@@ -86,3 +86,11 @@ def test_a_compiler_that_fails_is_reported_under_jit(sample):
     finding = only(sample.check("jit", "caches", "user", smoke=kernels, target=target))
     assert finding.message == "tiny cannot compile a kernel for sm_103: ptxas fatal: sm_103a is not defined"
     assert (finding.check, finding.fix) == ("jit", "upgrade it")
+
+
+def test_the_checks_own_kernel_is_not_blamed_on_the_stack(sample):
+    at_home = COMPILER.replace('os.environ["TRITON_CACHE_DIR"]', "'/root/.tiny'")
+    assert at_home != COMPILER
+    slow = sample.changed(files={"mooncake/engine.py": "import time; time.sleep(2)"})
+    finding = only(slow.check("caches", smoke={"kernels": {"tiny": {"package": "tinydep", "code": at_home}}}))
+    assert finding.message.endswith("it lies outside the mount")

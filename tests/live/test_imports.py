@@ -93,3 +93,10 @@ def test_an_entrypoint_a_stray_script_and_a_noisy_python_are_no_faults(sample):
 def test_a_deep_import_counts_only_where_the_module_exists(sample):
     broken = sample.changed(files={"sglang/srt/entrypoints/http_server.py": "import uvloop"})
     assert only(broken.check("imports")).fix == "install the package that has the module uvloop"
+
+
+def test_a_bare_assert_is_quoted_and_a_missing_cuda_home_is_named(sample):
+    wants = sample.changed(files={"mooncake/engine.py": "cuda_home = None\nassert cuda_home is not None"})
+    finding = only(wants.check("imports", deep=False))
+    assert finding.message.endswith("AssertionError: assert cuda_home is not None")
+    assert finding.fix.startswith("set CUDA_HOME")

@@ -32,3 +32,13 @@ def test_what_fails_for_everyone_is_left_to_imports(sample):
     broken = sample.changed(files={"mooncake/engine.py": "import absent"})
     finding = only(broken.check("user", "imports"))
     assert (finding.check, finding.fix) == ("imports", "install the package that has the module absent")
+
+
+def test_a_module_of_a_package_that_has_failed_is_not_reported_again(sample):
+    once = "import sys\nfirst, sys.again = not hasattr(sys, 'again'), True\n"
+    body = (
+        once + "try: open('/var/tmp/lock', 'w')\nexcept OSError: raise OSError('first' if first else 'echo')"
+    )
+    broken = sample.changed(files={"sglang/__init__.py": body, "sglang/server.py": ""})
+    finding = only(broken.check("user", smoke={"deep_imports": {"sglang": ("sglang.server",)}}))
+    assert finding.message.endswith("OSError: first")

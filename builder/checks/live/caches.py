@@ -1,6 +1,6 @@
 """`caches`: each lies under the mount and reaches a second container, and the venv is where it says."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +45,14 @@ def folders(session: Session, whole: Result) -> list[Folder]:
 
 
 def judge(
-    session: Session, survey: Result, whole: Result, token: str, read: Result | None
+    session: Session,
+    survey: Result,
+    whole: Result,
+    token: str,
+    read: Result | None,
+    compiled: Sequence[str] = (),
 ) -> Iterator[Finding]:
+    """`compiled` is the folders that the check's own kernels went to. `reuse` reports on those."""
     yield from _venv(session, survey)
     if "strays" not in whole.seen or read is None:
         message = f"the process that was to find the caches {whole.ending or 'ended early'}"
@@ -85,7 +91,8 @@ def judge(
             why="the library's default may lie outside the mount",
             fix="build the image again with these constraints",
         )
-    if strays := [path for path in whole.seen["strays"] if not any(is_under(path, f.path) for f in outside)]:
+    explained = [*compiled, *(folder.path for folder in outside)]
+    if strays := [path for path in whole.seen["strays"] if not any(is_under(path, f) for f in explained)]:
         yield Finding(
             check="caches",
             severity="warning",

@@ -150,6 +150,8 @@ def _explained(
     elif symbol := re.search(r"undefined symbol: (\w+)", text):
         cause = f"the symbol {symbol[1]} is undefined"
         fix = f"install a build of {owner or package} for the libraries in this image; `symbols` says which"
+    elif "cuda_home" in text.lower():
+        fix = "set CUDA_HOME to the folder of a CUDA toolkit; `jit` says where the image has one"
     elif error["missing"]:
         fix = f"install the package that has the module {error['missing']}"
     elif error["denied"]:

@@ -1,6 +1,7 @@
 """The live checks together, in as few containers and imports as they can share."""
 
 import logging
+import posixpath
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -140,7 +141,8 @@ def _second_container(
     if jit.NVCC in made:
         tasks[f"compile {jit.NVCC}"] = Task("toolkit.reload", {"library": made[jit.NVCC]["path"]})
     second = session.run({**tasks, "read": Task("survey.read_back", {"paths": files})}, volume=volume)
-    found = list(caches.judge(session, first["survey"], whole, token, second["read"]))
+    compiled = [posixpath.dirname(artefact["path"]) for artefact in made.values()]
+    found = list(caches.judge(session, first["survey"], whole, token, second["read"], compiled))
     yield from found
     for name in made:
         # A cache that is already known to be lost needs no second finding.

@@ -14,8 +14,11 @@ _WHY = "Kubernetes, OpenShift and Slurm often run containers that way"
 
 def judge(session: Session, usual: Mapping[str, Result], stranger: Mapping[str, Result]) -> Iterator[Finding]:
     """Only what works for the image's own user counts: the other checks report the rest."""
-    whole, failures = stranger["whole"], []
+    whole = stranger["whole"]
+    failures: list[imports.Failure] = []
     for module, package in session.together.items():
+        if any(module.startswith(f"{each.what.removeprefix('import ')}.") for each in failures):
+            continue  # Its package is half imported in this process, so its own error would mislead.
         failure = imports.failed_import(session, whole, module, package)
         if failure and not imports.failed_import(session, usual["whole"], module, package):
             failures.append(failure)

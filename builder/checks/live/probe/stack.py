@@ -71,10 +71,11 @@ def _described(error: BaseException) -> dict[str, Any]:
     while len(chain) < 10 and (inner := chain[-1].__cause__ or chain[-1].__context__):
         chain.append(inner)
     cause = next((each for each in chain if isinstance(each, ImportError) and each.path), error)
-    frames = [frame.filename for frame in traceback.extract_tb(cause.__traceback__)]
-    installed = [name for name in frames if "-packages/" in name]
+    frames = traceback.extract_tb(cause.__traceback__)
+    installed = [frame.filename for frame in frames if "-packages/" in frame.filename]
+    said = str(cause) or (frames[-1].line if frames else "")  # A bare assert says nothing but its own line.
     return {
-        "error": f"{type(cause).__name__}: {cause}"[:4000],
+        "error": f"{type(cause).__name__}: {said}"[:4000],
         "file": getattr(cause, "path", None) or (installed[-1] if installed else None),
         "missing": cause.name if isinstance(cause, ModuleNotFoundError) else None,
         "denied": cause.filename if isinstance(cause, OSError) and isinstance(cause.filename, str) else None,
