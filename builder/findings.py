@@ -22,10 +22,6 @@ class Finding:
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Finding":
-        return cls(**{**data, "packages": tuple(data["packages"]), "files": tuple(data["files"])})
-
 
 def has_errors(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)

@@ -13,7 +13,7 @@ from packageurl import PackageURL
 
 from builder import __version__
 from builder.engine.reference import Reference
-from builder.spec.lock import Lock, LockedFile
+from builder.spec.lock import Lock, LockedFile, asker_of
 from builder.spec.stack import GIT
 
 MEDIA_TYPE = "application/vnd.cyclonedx+json"
@@ -37,7 +37,7 @@ def sbom(lock: Lock, system: System | None = None, image: Reference | None = Non
     }
     needs: dict[str, list[Component]] = {}
     for package in lock.packages:
-        askers = {why.partition(":")[0].partition("[")[0].partition(" ")[0] for why in package.why}
+        askers = set(map(asker_of, package.why))
         askers.discard(package.name)
         for asker in {each if each in wheels else "" for each in askers} or {""}:
             needs.setdefault(asker, []).append(wheels[package.name])

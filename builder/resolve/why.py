@@ -9,7 +9,7 @@ from builder.errors import BadInput
 from builder.resolve.policy import Policy
 from builder.spec.document import suggest
 from builder.spec.fields import name_of
-from builder.spec.lock import Lock, LockedFile, LockedPackage
+from builder.spec.lock import Lock, LockedFile, LockedPackage, asker_of
 from builder.spec.model import Spec
 from builder.spec.rules import Rule
 
@@ -52,7 +52,7 @@ def why(spec: Spec, lock: Lock, typed: str) -> list[Reasons]:
 
 def _installed(spec: Spec, lock: Lock, packages: dict[str, LockedPackage], package: LockedPackage) -> Reasons:
     def asker(reason: str) -> LockedPackage | None:
-        return packages.get(reason.partition(":")[0].partition("[")[0].partition(" ")[0])
+        return packages.get(asker_of(reason))
 
     def sentence(reason: str) -> str:
         who, _, what = reason.partition(": ")

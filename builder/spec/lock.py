@@ -40,6 +40,11 @@ class LockedPackage(LockedFile):
     """How to build it, if it is no wheel."""
 
 
+def asker_of(reason: str) -> str:
+    """The first word of a `why` entry, without extras: a package's name, unless the entry is a root's."""
+    return reason.partition(":")[0].partition("[")[0].partition(" ")[0]
+
+
 class LockedInstaller(LockedFile):
     arch: Arch
     """The build platform that it runs on."""
