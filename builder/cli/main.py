@@ -1,5 +1,6 @@
 """The `gpubake` command. A command's module is imported only when it runs, so that start-up stays quick."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -107,5 +108,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Most of what a command allocates lives until it ends, and frequent collections would only walk it again.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # Nor is it worth freeing piece by piece at the end.
     logging.getLogger().addHandler(logging.NullHandler())
     cli(prog_name="gpubake")

@@ -14,8 +14,9 @@ from builder.files import sha256_of
 from builder.index.downloads import keep
 from builder.index.facts import FactStore, NotAWheel, WheelFacts
 from builder.index.http import Http
-from builder.index.listing import IndexFile, list_folder, read_page
+from builder.index.listing import IndexFile, list_folder
 from builder.index.memo import Memo
+from builder.index.page import read_page
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class Client:
         return self._memo.get(("whole", file.url), download)
 
     def _read(self, file: IndexFile, sha256: str) -> WheelFacts:
-        from builder.index.wheel import read_facts  # The ELF reader is slow to import.
+        from builder.index.wheel import read_facts  # Slow to import, and known wheels do not need it.
 
         facts = self._with_archive(
             file, lambda archive, size: read_facts(archive, filename=file.filename, sha256=sha256, size=size)

@@ -219,6 +219,28 @@ def test_a_damaged_cache_is_read_again(project, index, tmp_path, damage):
     assert project.versions("--upgrade") == expected
 
 
+def test_a_page_is_downloaded_again_only_if_it_has_changed(project, index):
+    index.etags = True
+    index.add("app", "1")
+    project.lock()
+    index.bytes_sent = 0
+    assert project.versions("--upgrade") == {"app": "1"}
+    assert index.bytes_sent == 0
+    index.add("app", "2")
+    assert project.versions("--upgrade") == {"app": "2"}
+    assert project.versions("--upgrade", "--offline") == {"app": "2"}
+
+
+def test_a_kept_page_that_is_damaged_and_still_parses_is_not_believed(project, index):
+    index.etags = True
+    wheel = index.add("app", "1")
+    project.lock()
+    (page,) = (p for p in settings.index_cache_dir().glob("pages-*/*") if b"app-1" in p.read_bytes())
+    page.write_bytes(page.read_bytes().replace(b"app-1", b"app-3"))
+    (package,) = project.lock("--upgrade")["packages"]
+    assert package["filename"] == wheel.name
+
+
 def test_the_main_index_comes_from_pips_settings(tmp_path, monkeypatch):
     (tmp_path / "pip.conf").write_text("[global]\nindex-url = http://127.0.0.1:1/%20a\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))

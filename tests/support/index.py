@@ -24,6 +24,7 @@ class LocalIndex:
         self.json = True
         self.ranges = True
         self.hashes = True
+        self.etags = False
         self.credentials = None  # "user:password"
         self.details = {}  # file name -> further keys of its JSON entry, such as "yanked"
         self.intercept = None  # called with each request's handler; returns True if it has answered
@@ -98,7 +99,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _page(self, name, entries, as_json):
         if as_json:
             page = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": entries})
-            return self.answer(200, page.encode(), {"Content-Type": "application/vnd.pypi.simple.v1+json"})
+            headers = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
+            if self.server.index.etags:
+                headers["ETag"] = f'W/"{hashlib.sha256(page.encode()).hexdigest()}"'
+                if self.headers["If-None-Match"] == headers["ETag"]:
+                    return self.answer(304, headers=headers)
+            return self.answer(200, page.encode(), headers)
         links = []
         for entry in entries:
             fragment = "".join(f"#{name}={value}" for name, value in entry["hashes"].items())
