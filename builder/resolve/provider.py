@@ -11,6 +11,8 @@ from builder.resolve.graph import Candidate, Graph, Need, Node
 
 # Past this, it tries versions blindly, at a request each. The second search knows what to blame.
 _MAX_BACKTRACKS = 25
+# Each of its rounds scans and copies every node. The second search takes time in proportion to their number.
+_MAX_NODES = 500
 _MAX_ROUNDS = 1_000_000
 
 
@@ -96,6 +98,8 @@ class _Provider(resolvelib.AbstractProvider[Need, Candidate, Node]):
         incompatibilities: Mapping[Node, Iterator[Candidate]],
     ) -> Callable[[], Iterator[Candidate]]:
         graph = self._graph
+        if len(self._order) > _MAX_NODES:
+            raise ResolverException
         needs = list(requirements[identifier])
         excluded = set(incompatibilities[identifier])
         _, met_as = self._order.get(identifier, ((), len(self._order)))

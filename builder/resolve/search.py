@@ -1,5 +1,6 @@
 """The second search: complete, so its no is a proof. It backjumps straight to the choice that is to blame."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -61,17 +62,40 @@ class _Search:
         self._needs: dict[Node, list[Need]] = defaultdict(list)
         self._frames: list[_Frame] = []
         self._attempts = 0
-        for need in graph.roots:
-            self._needs[need.node].append(need)
+        self._met_as: dict[Node, int] = {}
+        self._agenda: list[tuple[tuple[bool, ...], int, Node]] = []
+        """A heap of the open nodes. An entry that has been outdated stays until it comes up."""
+        self._add(graph.roots)
 
     def run(self) -> dict[Node, Candidate]:
-        while open_nodes := [n for n, needs in self._needs.items() if needs and n not in self._chosen]:
-            node = min(open_nodes, key=lambda each: self._graph.priority(each, self._needs[each]))
+        while node := self._next_open():
             needs = tuple(self._needs[node])
             self._frames.append(_Frame(node, needs, self._graph.domain(node, needs)))
             while not any(self._attempt(self._frames[-1], each) for each in self._frames[-1].options):
                 self._backjump()
         return self._chosen
+
+    def _next_open(self) -> Node | None:
+        while self._agenda:
+            priority, _, node = self._agenda[0]
+            if self._is_open(node) and priority == self._graph.priority(node, self._needs[node]):
+                return node
+            heapq.heappop(self._agenda)
+        return None
+
+    def _is_open(self, node: Node) -> bool:
+        return bool(self._needs[node]) and node not in self._chosen
+
+    def _schedule(self, node: Node) -> None:
+        """To be called whenever a node's needs change, or it loses its choice."""
+        if self._is_open(node):
+            met_as = self._met_as.setdefault(node, len(self._met_as))
+            heapq.heappush(self._agenda, (self._graph.priority(node, self._needs[node]), met_as, node))
+
+    def _add(self, needs: Sequence[Need]) -> None:
+        for need in needs:
+            self._needs[need.node].append(need)
+            self._schedule(need.node)
 
     def _attempt(self, frame: _Frame, candidate: Candidate) -> bool:
         self._attempts += 1
@@ -92,8 +116,7 @@ class _Search:
             return False
         self._chosen[frame.node] = candidate
         frame.added = graph.needs(candidate)
-        for need in frame.added:
-            self._needs[need.node].append(need)
+        self._add(frame.added)
         for need in frame.added:
             needs = self._needs[need.node]
             if need.node in self._chosen and need.accepts(self._chosen[need.node]):
@@ -152,6 +175,8 @@ class _Search:
         del self._chosen[frame.node]
         for need in frame.added:
             self._needs[need.node].pop()
+            self._schedule(need.node)
+        self._schedule(frame.node)
 
 
 def _askers(needs: Sequence[Need]) -> set[Node]:

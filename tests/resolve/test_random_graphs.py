@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 
 from builder.errors import NoSolution
 from builder.index.indexes import Indexes
+from builder.resolve import provider
 from builder.resolve import solve as solver
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
@@ -93,3 +94,19 @@ def test_answers_equal_exhaustive_search(tmp_path, monkeypatch, resolvelib_first
             )
             solved += 1
     assert GRAPHS * 0.2 < solved < GRAPHS * 0.9, "the graphs should be of both kinds"
+
+
+def test_a_graph_too_large_for_resolvelib_gets_the_same_lock(project, index, monkeypatch):
+    index.add("app", "1", requires=["a", "b", "c"])
+    for name, version in itertools.product("ab", "12"):
+        index.add(name, version)
+    index.add("c", "1", requires=["a<2"])
+    spec = Project(project.root).spec
+    target = select_target(spec, Choice(arch="amd64"))
+    searched = []
+    complete_search = solver.complete_search
+    monkeypatch.setattr(solver, "complete_search", lambda graph: searched.append(1) or complete_search(graph))
+    expected = solver.solve(spec, target, Indexes(spec, target))
+    assert not searched and [p.version for p in expected.packages] == ["1", "1", "2", "1"]
+    monkeypatch.setattr(provider, "_MAX_NODES", 2)
+    assert solver.solve(spec, target, Indexes(spec, target)) == expected and searched
