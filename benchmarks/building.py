@@ -2,8 +2,6 @@
 
 import logging
 import shutil
-import subprocess
-import tarfile
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,15 +13,17 @@ from benchmarks import peer
 from benchmarks.measure import GPUBAKE, Figure, Usage, measured, run
 from builder.engine import containers
 from builder.engine.bootstrap import stand_in
-from builder.engine.buildx import cache_records, drop_records
+from builder.engine.build_cache import cache_records, drop_records
 from builder.engine.connect import connect
 from builder.errors import BadInput, CannotRun
 from builder.index.indexes import Indexes
+from builder.inventory.blobs import open_blobs
 from builder.spec.fields import ARCHES, Arch
 from builder.spec.lock import Lock
 from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, select_target
-from builder.workflows.build import BuildOptions, SystemImage, build_image
+from builder.workflows.build import build_image
+from builder.workflows.build_options import BuildOptions, SystemImage
 from builder.workflows.build_system import base_for, ensure_system
 from builder.workflows.lock import ensure_lock
 
@@ -231,9 +231,10 @@ class Building:
         return sum(size for blob, size in self._blobs(image).items() if blob not in present)
 
     def _blobs(self, image: str) -> dict[str, int]:
-        """What a registry would store. `docker save` gives the blobs as they are, still compressed."""
-        with (
-            subprocess.Popen([*self.engine.command, "save", image], stdout=subprocess.PIPE) as saving,
-            tarfile.open(fileobj=saving.stdout, mode="r|", bufsize=2**16) as archive,
-        ):
-            return {member.name: member.size for member in archive if member.name.startswith("blobs/")}
+        """What a registry would store."""
+        with open_blobs(self.engine, image, self.engine.arch) as blobs:
+            if blobs is None:
+                raise CannotRun("the engine does not show the image's blobs")
+            manifest = blobs.manifest
+        parts = filter(None, (manifest.descriptor, manifest.content.config, *manifest.layers))
+        return {each.digest: each.size for each in parts}

@@ -10,7 +10,7 @@ from builder.engine.engine import Engine
 from builder.index.indexes import Indexes
 from builder.spec.lock import Lock
 from builder.spec.project import Project
-from builder.workflows.build import SystemImage
+from builder.workflows.build_options import SystemImage
 from builder.workflows.build_secrets import index_secrets
 
 NAME = "hand-written Dockerfile"

@@ -13,7 +13,8 @@ from builder.errors import BadInput, CannotRun, GpubakeError, NoSolution
 from builder.findings import Finding
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
-from builder.workflows.lock import LockOptions, ensure_lock
+from builder.workflows.lock import ensure_lock
+from builder.workflows.lock_options import LockOptions
 
 __all__ = [
     "BadInput",

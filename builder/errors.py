@@ -66,3 +66,12 @@ class NetworkError(CannotRun):
 
 class DiskError(CannotRun):
     """A file could not be written, or there is too little room to start."""
+
+
+def refuse_newer_format(
+    name: str, version: object, newest: int, *or_else: str, error: type[GpubakeError] = BadInput
+) -> None:
+    """Raises if a later gpubake wrote `name`. A version that is no number is left to the caller."""
+    if isinstance(version, int) and version > newest:
+        message = f"{name} is in format {version}, and this gpubake reads formats up to {newest}"
+        raise error(message, ways_out=["upgrade gpubake", *or_else])

@@ -46,7 +46,17 @@ def sha256_of(path: Path) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
 
-def write_atomic(path: Path, content: str | bytes) -> bool:
+def code_checksum(*patterns: str) -> str:
+    """Of gpubake's own source, so that nothing that other code worked out is ever trusted."""
+    package = Path(__file__).parent
+    checksum = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
+        if path.is_file() and path.suffix != ".pyc":
+            checksum.update(path.read_bytes())
+    return checksum.hexdigest()
+
+
+def write_atomic(path: Path, content: str | bytes | bytearray) -> bool:
     """Replace `path` whole or not at all, keeping its mode. Returns whether the content changed."""
     data = content.encode() if isinstance(content, str) else content
     path = path.resolve()

@@ -8,11 +8,17 @@ from builder.binary.cuda import cuda_major, is_renamed
 from builder.errors import BadInput
 from builder.inventory.builds import environment_cuda, parsed
 from builder.inventory.subject import Subject
-from builder.spec.document import suggest
 from builder.spec.embedded import LABEL_FEATURES
 from builder.spec.model import Spec
-from builder.spec.platform import Gpu
-from builder.spec.select import NO_GPU, Choice, known_names, parse_cuda, parse_python, select_base
+from builder.spec.select import (
+    Choice,
+    known_names,
+    named_gpu,
+    parse_cuda,
+    parse_python,
+    select_base,
+    with_minor,
+)
 from builder.spec.target import Target, host_arch, parse_arch
 
 
@@ -33,15 +39,6 @@ def parse_driver(text: str) -> int:
     raise BadInput(f"{text!r} is not a driver version such as 580 or 580.65.06")
 
 
-def named_gpu(spec: Spec, choice: Choice) -> tuple[str | None, Gpu | None]:
-    name = re.sub(r"\s", "", (choice.gpu or NO_GPU).lower())
-    if name == NO_GPU:
-        return None, None
-    if name not in spec.gpus:
-        raise BadInput(f"unknown GPU {name}; {suggest(name, spec.gpus)}")
-    return name, spec.gpus[name]
-
-
 def take_aim(subject: Subject, spec: Spec, choice: Choice, given: Target | None, driver: int | None) -> Aim:
     inventory = subject.inventory
     known = given or (inventory.lock.target if inventory.lock else None)
@@ -57,12 +54,12 @@ def take_aim(subject: Subject, spec: Spec, choice: Choice, given: Target | None,
     claimed = tuple(filter(None, subject.labels.get(LABEL_FEATURES, "").split(",")))
     features = known_names("feature", choice.features, list(spec.features))
     lifted = known_names("rule", choice.without_rules, [rule.id for rule in spec.rules])
-    gpu = named_gpu(spec, choice)[0] if choice.gpu else known.gpu if known else None
+    gpu = named_gpu(spec, choice) if choice.gpu else known.gpu if known else None
     target = Target(
         stack=spec.stack.name,
         release=str(release or spec.stack.release),
         arch=arch or host_arch(),
-        cuda=_with_minor(cuda or spec.stack.cuda, spec),
+        cuda=with_minor(spec, cuda or spec.stack.cuda),
         python=parse_python(choice.python) if choice.python else inventory.python or base.python,
         glibc=inventory.glibc or base.glibc,
         base_toolkit=known.base_toolkit if known else False,
@@ -94,10 +91,3 @@ def _cuda_of(subject: Subject, spec: Spec) -> str | None:
         cuda_major(name) or 0 for name in names if name.startswith("libcudart") and not is_renamed(name)
     ]
     return str(max(majors)) if any(majors) else None
-
-
-def _with_minor(cuda: str, spec: Spec) -> str:
-    if "." in cuda:
-        return cuda
-    declared = any(each.startswith(f"{cuda}.") for each in spec.cuda)
-    return parse_cuda(spec, cuda, spec.stack.cuda) if declared else f"{cuda}.0"

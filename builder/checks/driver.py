@@ -5,16 +5,15 @@ from collections.abc import Iterator
 
 from builder.checks.case import Case
 from builder.findings import Finding, Severity
-from builder.inventory.builds import major_of
+from builder.inventory.builds import driver_floor
 
 _LIBCUDA = "libcuda.so.1"
 _CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
 
 
 def check_driver(case: Case) -> Iterator[Finding]:
-    floors = [cuda.driver for version, cuda in case.spec.cuda.items() if major_of(version) == case.major]
     exact = case.spec.cuda.get(case.aim.target.cuda)
-    floor = exact.driver if exact else min(floors, default=None)
+    floor = exact.driver if exact else driver_floor(case.aim.target.cuda, case.spec)
     too_old = bool(floor and case.aim.driver and case.aim.driver < floor)
     libcuda = case.loader.search(_LIBCUDA) if case.subject.whole_system else None
     compat = libcuda is not None and "compat" in (case.subject.tree.real(libcuda) or "")

@@ -5,8 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from packaging.version import Version
-
 from builder.binary.fatbin import in_order, runs_on
 from builder.checks.case import Case
 from builder.checks.linking import Linking
@@ -26,7 +24,7 @@ def check_gpu_arch(linking: Linking) -> Iterator[Finding]:
     gpus = {
         name: gpu
         for name, gpu in case.spec.gpus.items()
-        if name == target.gpu or (not target.gpu and _can_host(case, gpu))
+        if name == target.gpu or (not target.gpu and gpu.fits(target.arch, target.cuda))
     }
     unusable: set[str] = set()
     for (package, essential), libraries in _kernel_libraries(linking).items():
@@ -70,14 +68,9 @@ def _backends_without_code(linking: Linking) -> Iterator[Finding]:
         )
 
 
-def _can_host(case: Case, gpu: Gpu) -> bool:
-    target = case.aim.target
-    return target.arch in gpu.arch and Version(target.cuda) >= Version(gpu.first_cuda)
-
-
 def _wrong_host(case: Case, name: str) -> Finding | None:
     gpu, target = case.spec.gpus[name], case.aim.target
-    if _can_host(case, gpu):
+    if gpu.fits(target.arch, target.cuda):
         return None
     if target.arch in gpu.arch:
         needs, has = f"CUDA {gpu.first_cuda} or later", f"CUDA {target.cuda}"

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from builder.checks.aim import Aim
 from builder.errors import DiskError
-from builder.files import cache_dir, write_atomic
+from builder.files import cache_dir, code_checksum, sha256_of, write_atomic
 from builder.findings import Finding
-from builder.inventory.layer_cache import code_checksum
+from builder.spec.load import source_files
 from builder.spec.project import Project
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,7 @@ class Results:
         self._digest, self._fresh = digest, fresh
         self._version = ""
         if digest:
-            folder = project.constraints
-            files = sorted([*folder.glob("[!.]*.toml"), *folder.glob("releases/[!.]*.toml")])
-            constraints = [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files]
+            constraints = [(path.name, sha256_of(path)) for path in source_files(project.constraints)]
             code = code_checksum("binary/*", "checks/**/*", "inventory/*", "spec/*", "workflows/check.py")
             self._version = json.dumps([code, constraints])
 

@@ -79,9 +79,8 @@ def _unlike_release(setting: Setting) -> Iterator[Finding]:
     release = spec.releases.get(setting.release or "")
     for wanted in release.versions if release else ():
         package = _versioned(wanted, setting)
-        component = spec.components.get(spec.component_of(name_of(wanted)) or "")
         pinned = any(name_of(pin) == name_of(wanted) for rule, _ in setting.rules for pin in rule.pin)
-        if package and component and component.needs_cuda and not pinned and not _fits(wanted, package):
+        if package and package.name in spec.needs_cuda and not pinned and not _fits(wanted, package):
             yield Finding(
                 check="rules",
                 severity="warning",

@@ -132,9 +132,7 @@ def _within(package: Installed, pins: tuple[str, ...]) -> bool:
 
 
 def _without_cuda(package: Installed, build: Build, setting: Setting) -> Iterator[Finding]:
-    spec = setting.spec
-    component = spec.components.get(spec.component_of(package.name) or "")
-    if component and component.needs_cuda:
+    if package.name in setting.spec.needs_cuda:
         wanted = setting.cuda or setting.gpu or setting.inventory.driver
         yield Finding(
             check="linkage",

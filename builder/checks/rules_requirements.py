@@ -1,6 +1,5 @@
 """Requirements that the installed versions do not meet."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -98,7 +97,7 @@ def _unmet(package: Installed, against: list[Edge], setting: Setting) -> Finding
 
 def install_advice(requirement: str, setting: Setting) -> str:
     """A plain `pip install` of the GPU stack takes whichever CUDA the main index has, and moves much else."""
-    if setting.spec.component_of(_name(requirement)) and setting.cuda:
+    if setting.spec.component_of(name_of(requirement)) and setting.cuda:
         smallest = "`gpubake reproduce --fix` finds the smallest change"
         return f"install {requirement} as built for CUDA {setting.cuda}; {smallest}"
     return f"pip install '{requirement}'"
@@ -140,12 +139,11 @@ def _edge(asker: Installed, requirement: Requirement, setting: Setting) -> Edge 
             return None
         if rule.replace and rule.replace.name == name and name not in setting.inventory.packages:
             name = rule.replace.with_
-        overrides = [each.with_ for each in rule.override if _name(each.with_) == name and concerns(each.of)]
+        overrides = [
+            each.with_ for each in rule.override if name_of(each.with_) == name and concerns(each.of)
+        ]
         accepted += map(Requirement, overrides)
     return Edge(asker, name, tuple(accepted))
-
-
-_name = functools.cache(name_of)
 
 
 def _holds(requirement: Requirement, extra: str, environments: list[dict[str, str]]) -> bool:

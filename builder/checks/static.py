@@ -69,16 +69,13 @@ def _for_rules(linking: Linking) -> Inventory:
     case = linking.case
     inventory = case.subject.inventory
     packages = dict(inventory.packages)
-    must_have_cuda = {
-        name for part in case.spec.components.values() if part.needs_cuda for name in part.packages
-    }
     for name, files in case.subject.native.items():
         needed = [library for elf in files.values() for library in elf.needed]
         uses_gpu = any(elf.gpu_code for elf in files.values()) or any(
             cuda_major(library) or case.is_driver(library) for library in needed
         )
         cuda = cuda_of({path: elf for path, elf in files.items() if not linking.roots.get(path)})
-        if name in must_have_cuda and not uses_gpu:
+        if name in case.spec.needs_cuda and not uses_gpu:
             cuda = NO_CUDA
         elif any(each.startswith("libcudart") and is_renamed(each) for each in needed):
             cuda = case.major  # It brings its own runtime, which is for `cudart` to judge.

@@ -8,7 +8,8 @@ from builder.errors import BadInput
 from builder.files import write_atomic
 from builder.spec.select import Choice, select_target
 from builder.workflows.export import export
-from builder.workflows.lock import LockOptions, ensure_lock
+from builder.workflows.lock import ensure_lock
+from builder.workflows.lock_options import LockOptions
 
 
 @click.command("export")

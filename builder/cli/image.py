@@ -7,9 +7,9 @@ from builder.cli.report import print_report
 from builder.engine.buildx import Compression
 from builder.errors import Refused
 from builder.spec.select import Choice
-from builder.workflows.build import BuildOptions
+from builder.workflows.build_options import BuildOptions
 from builder.workflows.image import ImageOptions, make_image
-from builder.workflows.lock import LockOptions
+from builder.workflows.lock_options import LockOptions
 
 
 @click.command("image")

@@ -9,7 +9,8 @@ from builder.errors import BadInput
 from builder.resolve.advice import advice, idle_rules
 from builder.spec.model import Spec
 from builder.spec.select import Choice, matrix, select_target
-from builder.workflows.lock import Locked, LockOptions, check_locks, disagreements, ensure_locks
+from builder.workflows.lock import Locked, check_locks, disagreements, ensure_locks
+from builder.workflows.lock_options import LockOptions
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from builder.spec.fields import ARCHES
 from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice
-from builder.workflows.lock import LockOptions, parse_date
+from builder.workflows.lock_options import LockOptions, parse_date
 
 Command = Callable[..., None]
 

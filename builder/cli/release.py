@@ -16,8 +16,8 @@ from builder.release.record import Record, read_parts
 from builder.spec.fields import Arch
 from builder.spec.select import Choice
 from builder.spec.target import parse_arch
-from builder.workflows.build import BuildOptions
-from builder.workflows.lock import LockOptions, parse_date
+from builder.workflows.build_options import BuildOptions
+from builder.workflows.lock_options import LockOptions, parse_date
 from builder.workflows.release import Plan, Released, ReleaseOptions, make_release, plan_release
 from builder.workflows.release_machines import Machines
 from builder.workflows.release_publish import Publication, join

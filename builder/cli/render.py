@@ -5,7 +5,7 @@ import click
 from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
 from builder.errors import BadInput
 from builder.spec.select import Choice, matrix, select_target
-from builder.workflows.lock import LockOptions
+from builder.workflows.lock_options import LockOptions
 from builder.workflows.render import check_rendered, render_targets
 
 

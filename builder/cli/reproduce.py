@@ -11,7 +11,7 @@ from builder.cli.report import print_findings
 from builder.findings import has_errors
 from builder.spec.select import Choice
 from builder.support.obtain import ALLOW_URLS
-from builder.workflows.lock import parse_date
+from builder.workflows.lock_options import parse_date
 from builder.workflows.reproduce import Reproduced, ReproduceOptions, reproduce
 
 

@@ -5,7 +5,8 @@ from builder.resolve.advice import quote_rule
 from builder.resolve.why import why
 from builder.spec.lock import LockedPackage
 from builder.spec.select import Choice, select_target
-from builder.workflows.lock import LockOptions, ensure_lock
+from builder.workflows.lock import ensure_lock
+from builder.workflows.lock_options import LockOptions
 
 
 @click.command("why")

@@ -24,6 +24,7 @@ from builder.spec.fields import Arch
 log = logging.getLogger(__name__)
 
 _EXPIRES = "gpubake.expires"
+_READING_SECONDS = 3600
 _GRACE_SECONDS = 600  # Another run may still be reading the container, and clocks differ.
 
 
@@ -67,7 +68,7 @@ def finished(engine: Engine, job: Job) -> Iterator[tuple[Container, Outcome]]:
         raise BadInput(f"the engine at {engine.host} has no image {job.image}")
     engine.require_emulation(job.arch)
     remove_expired(engine)
-    name = f"gpubake-{uuid.uuid4().hex[:12]}"
+    name = _new_name()
     try:
         with engine.errors(f"run a container of {job.image}"):
             with _uninterrupted():
@@ -78,14 +79,33 @@ def finished(engine: Engine, job: Job) -> Iterator[tuple[Container, Outcome]]:
                 raise engine.failure(f"run a container of {job.image}", "")
             yield container, Outcome(status, *(data.decode(errors="replace") for data in streams))
     finally:
-        with _uninterrupted(), contextlib.suppress(DockerException, OSError):
-            engine.client.api.remove_container(name, force=True, v=True)
+        _remove(engine, name)
+
+
+@contextlib.contextmanager
+def unstarted(engine: Engine, image: str, arch: str, binds: Mapping[str, str] | None = None) -> Iterator[str]:
+    """The name of a container to copy files out of. It needs no emulation. The SDK's errors pass through.
+
+    `binds` has, for each mount point, a folder of the engine's machine to show there, read-only.
+    """
+    api, name = engine.client.api, _new_name()
+    mounts = [Mount(target, source, "bind", read_only=True) for target, source in (binds or {}).items()]
+    settings = api.create_host_config(mounts=mounts, network_mode="none")
+    labels = _labels(_READING_SECONDS)
+    try:
+        with _uninterrupted():
+            api.create_container(
+                image, ["none"], name=name, labels=labels, host_config=settings, platform=f"linux/{arch}"
+            )
+        yield name
+    finally:
+        _remove(engine, name)
 
 
 @contextlib.contextmanager
 def volume(engine: Engine, seconds: float) -> Iterator[str]:
     """The name of an empty volume, for containers that finish within `seconds`."""
-    name = f"gpubake-{uuid.uuid4().hex[:12]}"
+    name = _new_name()
     try:
         with engine.errors("create a volume"), _uninterrupted():
             engine.client.volumes.create(name, labels=_labels(seconds))
@@ -116,6 +136,15 @@ def remove_expired(engine: Engine, *, now: float | None = None) -> int:
                     api.remove_volume(item["Name"])
                     removed += 1
     return removed
+
+
+def _new_name() -> str:
+    return f"gpubake-{uuid.uuid4().hex[:12]}"
+
+
+def _remove(engine: Engine, container: str) -> None:
+    with _uninterrupted(), contextlib.suppress(DockerException, OSError):
+        engine.client.api.remove_container(container, force=True, v=True)
 
 
 def _start(engine: Engine, job: Job, image_id: str, name: str) -> Container:

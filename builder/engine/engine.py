@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound
@@ -21,9 +21,6 @@ from builder.errors import CannotRun, DiskError, EngineError
 from builder.files import cache_dir, write_atomic
 from builder.spec.fields import Arch
 from builder.spec.target import parse_arch
-
-if TYPE_CHECKING:
-    import python_on_whales
 
 LABEL = "gpubake.made"
 """On the images, containers and volumes that gpubake makes for its own use."""
@@ -41,12 +38,6 @@ class Engine:
     command: tuple[str, ...]
     """The `docker` command that talks to this engine and has buildx."""
     private: PrivateEngine | None = None
-
-    @cached_property
-    def whales(self) -> "python_on_whales.DockerClient":
-        import python_on_whales  # Slow to import, and only builds need it.
-
-        return python_on_whales.DockerClient(client_call=list(self.command), client_type="docker")
 
     @cached_property
     def info(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from builder.engine import emulation
 from builder.engine.apt import host_suite
 from builder.engine.process import exclusive, failure
 from builder.engine.programs import docker_client, docker_programs, write_script
-from builder.errors import EngineError
+from builder.errors import EngineError, refuse_newer_format
 from builder.files import cache_dir, write_atomic
 
 log = logging.getLogger(__name__)
@@ -83,11 +83,8 @@ class PrivateEngine:
             version = int(json.loads((self.home / "state.json").read_bytes())["format"])
         except (OSError, ValueError, KeyError, TypeError):
             version = FORMAT
-        if version > FORMAT:
-            raise EngineError(
-                f"the engine in {self.home} is in format {version}, and this gpubake reads up to {FORMAT}",
-                ways_out=["upgrade gpubake", "set GPUBAKE_CACHE_DIR to another folder"],
-            )
+        elsewhere = "set GPUBAKE_CACHE_DIR to another folder"
+        refuse_newer_format(f"the engine in {self.home}", version, FORMAT, elsewhere, error=EngineError)
         start, end = f"{_ISOLATE[0]}\0".encode(), os.fsencode(f"\0{self._config}\0")
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -120,3 +120,8 @@ class Manifest:
             if entry.arch:
                 found.setdefault(entry.arch, entry)
         return found
+
+
+def variables(env: Iterable[str] | None) -> dict[str, str]:
+    """The `Env` of an image's configuration, by name."""
+    return {name: value for name, _, value in (line.partition("=") for line in env or ())}

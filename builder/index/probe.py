@@ -4,16 +4,13 @@ A compressed member cannot be seeked, so each one that is opened costs its downl
 needed. The choice of members depends on the wheel alone.
 """
 
-import io
 import re
 from collections.abc import Iterable, Iterator
 from zipfile import ZipFile, ZipInfo
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.dynamic import DynamicSegment
-from elftools.elf.elffile import ELFFile
-
 from builder.binary.cuda import cuda_major, runtime_major
+from builder.binary.elf import MAGIC, read_elf
+from builder.binary.source import Source
 from builder.index.facts import CudaEvidence
 from builder.spec.environment import marker_values, parse_requirement
 from builder.spec.fields import MACHINES
@@ -99,7 +96,7 @@ def _needed(archive: ZipFile, member: ZipInfo, affordable: bool) -> tuple[list[s
     """The libraries that a member links, and whether it took the whole member to find out."""
     with archive.open(member) as stream:
         data = bytearray(stream.read(_CHUNK))
-        if not data.startswith(b"\x7fELF"):
+        if not data.startswith(MAGIC):
             return [], False
         while len(data) < min(member.file_size, _HEAD_BYTES):
             data += stream.read(_CHUNK)
@@ -108,12 +105,8 @@ def _needed(archive: ZipFile, member: ZipInfo, affordable: bool) -> tuple[list[s
         if len(data) < member.file_size and not affordable:
             return [], False
         data += stream.read()
-    try:
-        segments = ELFFile(io.BytesIO(data)).iter_segments("PT_DYNAMIC")
-        dynamic = [segment for segment in segments if isinstance(segment, DynamicSegment)]
-        return [vars(tag)["needed"] for segment in dynamic for tag in segment.iter_tags("DT_NEEDED")], True
-    except (ELFError, ValueError, OverflowError):
-        return [], True
+    elf = read_elf(Source.of(bytes(data)))
+    return list(elf.needed if elf else ()), True
 
 
 def _string_table(head: bytearray) -> list[str]:

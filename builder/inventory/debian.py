@@ -8,9 +8,13 @@ _DATABASE = "/var/lib/dpkg"
 
 
 def debian_packages(tree: Tree) -> dict[str, str]:
-    """Each installed package's version."""
+    return installed_versions(tree.text(f"{_DATABASE}/status") or "")
+
+
+def installed_versions(status: str) -> dict[str, str]:
+    """Each installed package's version, from dpkg's status file."""
     found = {}
-    for stanza in (tree.text(f"{_DATABASE}/status") or "").split("\n\n"):
+    for stanza in status.split("\n\n"):
         fields = dict(re.findall(r"(?m)^(Package|Status|Version): (.*)$", stanza))
         if len(fields) == 3 and fields["Status"].endswith(" installed"):
             found[fields["Package"]] = fields["Version"]

@@ -128,9 +128,7 @@ def _platform(inventory: Inventory, spec: Spec) -> dict[str, str | None]:
     cuda = environment_cuda(inventory, spec)
     floor = driver_floor(cuda, spec) if cuda else None
     supported = {
-        gpu.sm
-        for gpu in spec.gpus.values()
-        if cuda and "." in cuda and inventory.arch in gpu.arch and Version(gpu.first_cuda) <= Version(cuda)
+        gpu.sm for gpu in spec.gpus.values() if cuda and "." in cuda and gpu.fits(inventory.arch, cuda)
     }
     return {
         "CPU": inventory.arch,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from builder.engine.reference import Reference
+from builder.engine.registry_manifest import variables
 from builder.errors import BadInput
 from builder.inventory.layer import Layer, stack
 from builder.inventory.layer_cache import read_layer
@@ -63,8 +64,7 @@ def settings(config: Any, name: str) -> dict[str, Any]:
         found = _Settings.model_validate(config or {})
     except ValidationError:
         raise BadInput(f"{name} has a configuration that is not an image's") from None
-    env = {key: value for key, _, value in (line.partition("=") for line in found.env or ())}
-    return {"env": env, "labels": found.labels or {}}
+    return {"env": variables(found.env), "labels": found.labels or {}}
 
 
 def parse_json(data: bytes, name: str) -> Any:

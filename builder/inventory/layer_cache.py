@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import logging
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import zstandard
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from builder.errors import DiskError
-from builder.files import cache_dir, write_atomic
+from builder.files import cache_dir, code_checksum, write_atomic
 from builder.inventory.layer import Layer, scan_layer
 from builder.inventory.stream import Stream
 
@@ -64,16 +63,6 @@ def _kept(digest: str, binaries: bool) -> Layer | None:
 
 def _listing_path(image: str) -> Path:
     return cache_dir() / "layers" / f"v{FORMAT}" / f"{image.removeprefix('sha256:')}.json"
-
-
-def code_checksum(*patterns: str) -> str:
-    """Of gpubake's own source, so that nothing that other code worked out is ever trusted."""
-    package = Path(__file__).parents[1]
-    checksum = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
-        if path.is_file() and path.suffix != ".pyc":
-            checksum.update(path.read_bytes())
-    return checksum.hexdigest()
 
 
 @functools.cache

@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from docker.errors import NotFound
 
-from builder.engine.engine import LABEL, Engine
+from builder.engine.containers import unstarted
+from builder.engine.engine import Engine
+from builder.inventory.blobs import open_blobs, open_file
 from builder.inventory.image import SMALL_LAYER_BYTES, Image, settings
 from builder.inventory.layer import Layer
-from builder.inventory.layer_cache import keep_listing, kept_image, read_layer
+from builder.inventory.layer_cache import Listing, keep_listing, kept_image, read_layer
 from builder.inventory.layout import find_image
 from builder.inventory.store import StreamedStore
-from builder.inventory.stream import CHUNK, Stream, members
+from builder.inventory.stream import CHUNK, Stream
 from builder.inventory.tree import MAX_KEPT_BYTES
 from builder.spec.embedded import LABEL_LOCK, LOCK_PATH
 
@@ -28,19 +31,27 @@ class LocalImage(Image):
         )
 
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
-        if kept := kept_image(self._id, binaries=binaries):
-            self.layers, layers = kept
-            yield from layers
-            return
         with self._engine.errors(f"read {self._name}"):
             if not self._engine.containerd_store:
-                yield read_layer(self._id, self._exported, binaries=binaries)
-                return
-            saved = Stream(self._engine.client.api.get_image(self._id, CHUNK), self._name)
-            stored = find_image(StreamedStore(saved, binaries=binaries), self.arch, str(self.arch))
-        self.layers = stored.layers
-        keep_listing(self._id, stored.layers)
-        yield from stored.read_layers(binaries=binaries)
+                return iter([read_layer(self._id, self._exported, binaries=binaries)])
+            found = (
+                kept_image(self._id, binaries=binaries) or self._by_blobs(binaries) or self._saved(binaries)
+            )
+        self.layers, layers = found
+        keep_listing(self._id, self.layers)
+        return iter(layers)
+
+    def _by_blobs(self, binaries: bool) -> tuple[Listing, list[Layer]] | None:
+        with open_blobs(self._engine, self._id, str(self.arch)) as blobs:
+            if blobs is None:
+                return None
+            listing = tuple((each.digest, each.size) for each in blobs.manifest.layers)
+            return listing, [read_layer(d, partial(blobs.open, d), binaries=binaries) for d, _ in listing]
+
+    def _saved(self, binaries: bool) -> tuple[Listing, list[Layer]]:
+        saved = Stream(self._engine.client.api.get_image(self._id, CHUNK), self._name)
+        stored = find_image(StreamedStore(saved, binaries=binaries), self.arch, str(self.arch))
+        return stored.layers, list(stored.read_layers(binaries=binaries))
 
     @contextlib.contextmanager
     def _exported(self) -> Iterator[Stream]:
@@ -49,33 +60,26 @@ class LocalImage(Image):
             yield Stream(self._engine.client.api.export(container, CHUNK), self._name)
 
     def top_lock(self) -> str | None:
-        api = self._engine.client.api
         with self._engine.errors(f"read {self._name}"):
             top = next(
                 (step for step in self._engine.client.images.get(self._id).history() if step["Size"]), None
             )
             if LABEL_LOCK not in self.labels or not top or not _is_ours(top):
                 return None
-            with self._container() as container, contextlib.suppress(NotFound):
-                chunks, _ = api.get_archive(container, LOCK_PATH)
-                return _first_text(Stream(chunks, self._name))
+            with (
+                contextlib.suppress(NotFound),
+                self._container() as container,
+                open_file(self._engine, container, LOCK_PATH, self._name) as file,
+            ):
+                return file.read(MAX_KEPT_BYTES).decode(errors="replace")
         return None
 
     @contextlib.contextmanager
     def runnable(self, engine: Engine) -> Iterator[str]:
         yield self._id
 
-    @contextlib.contextmanager
-    def _container(self) -> Iterator[str]:
-        """It is never started, so it needs no emulation."""
-        api = self._engine.client.api
-        container = api.create_container(
-            self._id, ["none"], labels={LABEL: "1"}, network_disabled=True, platform=f"linux/{self.arch}"
-        )["Id"]
-        try:
-            yield container
-        finally:
-            api.remove_container(container, v=True, force=True)
+    def _container(self) -> contextlib.AbstractContextManager[str]:
+        return unstarted(self._engine, self._id, str(self.arch))
 
 
 def _is_ours(step: dict[str, Any]) -> bool:
@@ -83,9 +87,3 @@ def _is_ours(step: dict[str, Any]) -> bool:
     return bool(
         "COPY /out/ /" in step["CreatedBy"] and step["Created"] == 0 and step["Size"] <= SMALL_LAYER_BYTES
     )
-
-
-def _first_text(stream: Stream) -> str | None:
-    for _, member in members(stream):
-        return stream.read(member.size).decode(errors="replace") if member.size <= MAX_KEPT_BYTES else None
-    return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import IO, Any
 
-from builder.engine.registry_manifest import Descriptor, Manifest
+from builder.engine.registry_manifest import Descriptor, Manifest, variables
 from builder.findings import Finding
 from builder.inventory.stream import Stream, members, reading, unpacked
 
@@ -93,11 +93,11 @@ def _changes(old: dict[str, dict[str, object]], new: dict[str, dict[str, object]
 
 def _flat(config: Mapping[str, Any]) -> dict[str, object]:
     settings = dict(config.get("config") or {})
-    variables = [each.partition("=") for each in settings.pop("Env", None) or ()]
+    env = variables(settings.pop("Env", None))
     labels = settings.pop("Labels", None) or {}
     return {
         "created": config.get("created"),
         **settings,
-        **{f"ENV {name}": value for name, _, value in variables},
+        **{f"ENV {name}": value for name, value in env.items()},
         **{f"LABEL {name}": value for name, value in labels.items()},
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from builder.checks.report import printable, worst_first
-from builder.inventory.diff import compare
+from builder.inventory.diff import code_cell, compare
 from builder.inventory.model import Inventory
 from builder.release.record import Part, Record
 from builder.spec.model import Spec
@@ -36,7 +36,7 @@ def notes(spec: Spec, record: Record, inventories: Mapping[str, Inventory], prev
 
 
 def _code(text: str | None) -> str:
-    return "`" + " ".join(printable(text).replace("`", "'").replace("|", "\\|").split()) + "`" if text else ""
+    return code_cell(printable(text or ""))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:

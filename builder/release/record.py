@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from builder.engine.reference import DIGEST
-from builder.errors import BadInput
+from builder.errors import BadInput, refuse_newer_format
 from builder.files import read_text
 from builder.findings import Finding, has_errors
 from builder.spec.target import Target
@@ -35,11 +35,8 @@ class _Stored(BaseModel):
             return cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
-        if first["loc"] == ("format",) and isinstance(first["input"], int) and first["input"] > FORMAT:
-            raise BadInput(
-                f"{name} is in format {first['input']}, and this gpubake reads formats up to {FORMAT}",
-                ways_out=["upgrade gpubake"],
-            )
+        if first["loc"] == ("format",):
+            refuse_newer_format(name, first["input"], FORMAT)
         key = json.dumps(".".join(map(str, first["loc"]))) + ": " if first["loc"] else ""
         raise BadInput(f"{name} is not a release's {cls.__name__.lower()}", details=[key + first["msg"]])
 

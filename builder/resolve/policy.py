@@ -63,7 +63,6 @@ class Policy:
         for rule in self.rules:
             for name in dict.fromkeys(_subjects(rule)):
                 self._about[name].append(rule)
-        self._needs_cuda = {n for part in spec.components.values() if part.needs_cuda for n in part.packages}
         self._release_versions = {name_of(text): text for text in self._standing_versions()}
         self.listed = {edge.name for _, edge in self.roots() if edge.specifier} if self.as_found else set()
 
@@ -201,7 +200,7 @@ class Policy:
             elif pinning := next((rule for rule in self.limits(name) if rule.pin), None):
                 way_out = f"give it a private runtime in rule {pinning.id}"
             return Objection(f"{facts.cuda[0]}, and this target provides libcudart.so.{major}", None, way_out)
-        if name in self._needs_cuda:
+        if name in self.spec.needs_cuda:
             return Objection(
                 "a CPU-only build; neither its requirements nor its binaries name libcudart",
                 way_out=f"pass a CUDA {major} build with --wheel",

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from builder.spec.fields import Id, Name, OneOrMore, Table
+from builder.spec.fields import Globs, Id, Name, OneOrMore, Table
 from builder.spec.rules import Scope
 
 CheckId = Literal[
@@ -25,7 +25,6 @@ CheckId = Literal[
 ]
 CHECKS: tuple[str, ...] = get_args(CheckId)
 
-Globs = Annotated[tuple[str, ...], OneOrMore]
 Names = Annotated[tuple[Name, ...], OneOrMore]
 
 

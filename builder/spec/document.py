@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from builder.errors import BadInput
+from builder.errors import BadInput, refuse_newer_format
 from builder.spec.positions import Key, Place
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -34,12 +34,7 @@ def parse_document(model: type[Model], text: str, file: str, newest_format: int)
         raise _syntax_error(str(error), text, file) from None
     except RecursionError:
         raise BadInput(f"{file}: its values are nested too deeply") from None
-    version = data.get("format")
-    if isinstance(version, int) and version > newest_format:
-        raise BadInput(
-            f"{file} is in format {version}, and this gpubake reads formats up to {newest_format}",
-            ways_out=["upgrade gpubake"],
-        )
+    refuse_newer_format(file, data.get("format"), newest_format)
     try:
         return model.model_validate(data)
     except ValidationError as error:

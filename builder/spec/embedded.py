@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from builder.errors import BadInput
+from builder.errors import BadInput, refuse_newer_format
 from builder.spec.fields import Name, Sha256, Table
 from builder.spec.target import Target
 
@@ -65,12 +65,7 @@ class ImageFile(Table):
 def parse_image_file(text: str, file: str = IMAGE_PATH) -> ImageFile:
     try:
         data = json.loads(text)
-        version = data.get("format") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > FORMAT:
-            raise BadInput(
-                f"{file} has format {version}, and this gpubake reads format {FORMAT}",
-                ways_out=["upgrade gpubake"],
-            )
+        refuse_newer_format(file, isinstance(data, dict) and data.get("format"), FORMAT)
         return ImageFile.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]

@@ -4,14 +4,13 @@ from typing import Annotated, Self
 
 from pydantic import StringConstraints, model_validator
 
-from builder.spec.fields import OneOrMore, RequirementText, Table
+from builder.spec.fields import OneOrMore, RequirementText, Table, Variable
 
 _PART = r"\.?[A-Za-z0-9_][A-Za-z0-9_.+-]*"
 AbsolutePath = Annotated[str, StringConstraints(pattern=rf"^(/{_PART})+$")]
 RelativePath = Annotated[str, StringConstraints(pattern=rf"^{_PART}(/{_PART})*$")]
 Link = Annotated[str, StringConstraints(pattern=r"^(/[^/.][^/]*)+$")]
 LinkTarget = Annotated[str, StringConstraints(pattern=r"^[^-]")]
-Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Cache(Table):

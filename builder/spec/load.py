@@ -63,6 +63,11 @@ def load_spec(folder: Path) -> Spec:
     return spec
 
 
+def source_files(folder: Path) -> list[Path]:
+    """Every file that `load_spec` reads."""
+    return [*_files(folder), *_files(folder / "releases")]
+
+
 def _files(folder: Path) -> list[Path]:
     """Editors and macOS leave hidden companions beside a file; those are not constraints."""
     return sorted(path for path in folder.glob("*.toml") if not path.name.startswith("."))

@@ -84,6 +84,12 @@ class Spec:
         return next((name for name, part in self.components.items() if package in part.packages), None)
 
     @cached_property
+    def needs_cuda(self) -> frozenset[str]:
+        """The packages of which a build with no CUDA in it is refused."""
+        parts = (part for part in self.components.values() if part.needs_cuda)
+        return frozenset(name for part in parts for name in part.packages)
+
+    @cached_property
     def groups(self) -> Mapping[str, str]:
         """For each package that is one of several variants, the name that they share."""
         return {name_of(choice): name for name, choices in self.variants.items() for choice in choices}

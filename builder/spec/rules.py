@@ -14,6 +14,7 @@ from builder.spec.fields import (
     Requirements,
     RequirementText,
     Table,
+    Variable,
     specifier,
 )
 from builder.spec.target import Target
@@ -102,7 +103,7 @@ class SourceBuild(Table):
     """What the built wheel needs. Locking runs no build, so it cannot be read from the source."""
     build_requires: Requirements = ("setuptools",)
     """What the build needs besides the locked packages."""
-    env: dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    env: dict[Variable, str] = {}
     """Environment variables for the build."""
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """From what the user typed to a Target."""
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
@@ -102,6 +103,14 @@ def parse_cuda(spec: Spec, text: str, *liked: str | None) -> str:
     raise BadInput(f"unknown CUDA version {text!r}; {suggest('', spec.cuda)}")
 
 
+def with_minor(spec: Spec, cuda: str) -> str:
+    """For a CUDA that was found, and so need not be declared. A bare major is taken as `--cuda` takes it."""
+    if "." in cuda:
+        return cuda
+    declared = any(each.startswith(f"{cuda}.") for each in spec.cuda)
+    return parse_cuda(spec, cuda, spec.stack.cuda) if declared else f"{cuda}.0"
+
+
 def _release(text: str) -> str:
     try:
         return str(Version(text))
@@ -115,16 +124,24 @@ def parse_python(text: str) -> str:
     raise BadInput(f"{text!r} is not a Python version such as 3.11")
 
 
+def named_gpu(spec: Spec, choice: Choice) -> str | None:
+    """The declared GPU that was asked for, if one was."""
+    name = re.sub(r"\s", "", (choice.gpu or "").lower())
+    if name in ("", NO_GPU):
+        return None
+    if name not in spec.gpus:
+        raise BadInput(f"unknown GPU {name}; {suggest(name, spec.gpus)}")
+    return name
+
+
 def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
-    name = re.sub(r"\s", "", choice.gpu.lower()) if choice.gpu else None
-    if name and name != NO_GPU:
-        known_names("GPU", (name,), list(spec.gpus))
+    name = named_gpu(spec, choice)
     gpu = spec.gpus.get(name or "")
     if choice.arch:
         arch = parse_arch(choice.arch)
     else:
         arch = gpu.arch[0] if gpu and host_arch() not in gpu.arch else host_arch()
-    if name is None:
+    if not (choice.gpu and choice.gpu.strip()):
         name, gpu = next(((n, g) for n, g in spec.gpus.items() if g.default_for == arch), (None, None))
     if gpu is None:
         return arch, None
@@ -135,7 +152,7 @@ def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
     return arch, name
 
 
-def known_names(kind: str, typed: tuple[str, ...], known: list[str]) -> tuple[str, ...]:
+def known_names(kind: str, typed: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
     names = sorted({name for each in typed for name in each.lower().replace(",", " ").split()})
     for name in names:
         if name not in known:

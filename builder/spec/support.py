@@ -2,10 +2,8 @@
 
 from typing import Annotated, Literal
 
-from builder.spec.fields import Arch, Id, Minor, Name, OneOrMore, Requirements, Table
+from builder.spec.fields import Arch, Globs, Id, Minor, Name, OneOrMore, Requirements, Table
 from builder.spec.image import RelativePath
-
-Globs = Annotated[tuple[str, ...], OneOrMore]
 
 
 class PublishedBuild(Table):

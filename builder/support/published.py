@@ -173,8 +173,7 @@ def locked_packages(lock: Lock, published: Published) -> dict[str, Installed]:
 
 
 def described_by(package: Installed, facts: WheelFacts, spec: Spec) -> Installed:
-    component = spec.components.get(spec.component_of(package.name) or "")
-    without = NO_CUDA if component and component.needs_cuda and not facts.majors else None
+    without = NO_CUDA if package.name in spec.needs_cuda and not facts.majors else None
     return replace(
         package,
         requires=facts.requires,

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from packaging.version import Version
-
 from builder.checks.rules_requirements import edges
 from builder.checks.rules_scope import Setting
 from builder.findings import Finding
@@ -52,7 +50,7 @@ def machine_findings(setting: Setting) -> Iterator[Finding]:
             fix=f"upgrade the driver to {floor} or later",
         )
     gpu = spec.gpus.get(inventory.gpu or "")
-    if gpu and Version(cuda if "." in cuda else f"{cuda}.99") < Version(gpu.first_cuda):
+    if gpu and not gpu.runs(cuda):
         yield Finding(
             check="gpu-arch",
             severity="warning",
@@ -124,8 +122,12 @@ def open_questions(paste: Paste, setting: Setting, command: str) -> Iterator[Fin
 
 def command_to_ask(paste: Paste, findings: list[Finding]) -> str:
     """A list settles what is not shown. Only the files settle which build of a version is installed."""
-    doubted = any(each.severity == "warning" and each.check == "linkage" for each in findings)
-    return ASK_TO_COLLECT if doubted or len(paste.inventory.packages) >= _LONG_LIST else ASK_FOR_LIST
+    long_list = len(paste.inventory.packages) >= _LONG_LIST
+    return ASK_TO_COLLECT if doubts_a_build(findings) or long_list else ASK_FOR_LIST
+
+
+def doubts_a_build(findings: list[Finding]) -> bool:
+    return any(each.severity == "warning" and each.check == "linkage" for each in findings)
 
 
 def _is_whole(paste: Paste, setting: Setting) -> bool:

@@ -176,10 +176,9 @@ class _Repairer:
             Rule(id=f"keep-{name}", reason="it is there", winner=Winner(package=name, paths=("*",)))
             for name in self.broken.packages
         ]
-        needed = {name for part in spec.components.values() if part.needs_cuda for name in part.packages}
         releases = {
             number: each.model_copy(
-                update={"versions": tuple(v for v in each.versions if name_of(v) in needed)}
+                update={"versions": tuple(v for v in each.versions if name_of(v) in spec.needs_cuda)}
             )
             for number, each in spec.releases.items()
         }

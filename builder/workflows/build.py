@@ -13,8 +13,10 @@ from builder.dockerfile.context import Context
 from builder.dockerfile.layers import INSTALLER
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
-from builder.engine.buildx import Build, cache_records, drop_records, exporter, native_arches, run_build
-from builder.engine.engine import LABEL, Engine
+from builder.engine.build_cache import cache_records, drop_records
+from builder.engine.buildx import Build, exporter, native_arches, run_build
+from builder.engine.containers import unstarted
+from builder.engine.engine import Engine
 from builder.engine.registry_push import push_by_digest
 from builder.errors import BadInput, CannotRun, EngineError, NetworkError
 from builder.files import cache_dir, write_atomic
@@ -35,8 +37,6 @@ from builder.workflows.build_system import (
     push_system,
     stored,
 )
-
-__all__ = ["BuildOptions", "Built", "SystemImage", "build_image", "recipe_checksum"]
 
 log = logging.getLogger(__name__)
 
@@ -238,7 +238,5 @@ def _unpack(engine: Engine, digest: str, lock: Lock) -> None:
     """The engine leaves another architecture's image packed until its first container, so make one now."""
     if lock.target.arch != engine.arch:
         log.info("  export: unpacking")
-        with engine.errors("unpack the image"):
-            api = engine.client.api
-            made = api.create_container(digest, labels={LABEL: "1"}, platform=lock.target.platform)
-            api.remove_container(made["Id"], v=True)
+        with engine.errors("unpack the image"), unstarted(engine, digest, lock.target.arch):
+            pass

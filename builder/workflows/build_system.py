@@ -4,8 +4,8 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
-from email.parser import HeaderParser
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from builder.dockerfile.system import BASE, system_dockerfile
@@ -16,12 +16,13 @@ from builder.engine.engine import LABEL, Engine
 from builder.engine.mirror import apt_secrets
 from builder.engine.registry_push import push_by_digest
 from builder.errors import BadInput
+from builder.inventory.debian import installed_versions
 from builder.spec import embedded
 from builder.spec.bases import declared_base, misfit
 from builder.spec.fields import Arch
 from builder.spec.platform import Base
 from builder.spec.project import Project
-from builder.spec.select import Choice, select_base
+from builder.spec.select import Choice, select_base, select_target
 from builder.spec.target import Target
 from builder.workflows.build_memo import Memo, key_of
 from builder.workflows.build_options import BuildOptions, SystemImage
@@ -37,6 +38,20 @@ _READ = """\
 FROM scratch
 COPY --from=system /usr/lib/os-releas[e] /var/lib/dpkg/statu[s] /
 """
+
+
+def target_on_base(
+    project: Project, choice: Choice, engine_for: Callable[[Arch], Engine]
+) -> tuple[Target, Base]:
+    """An engine is asked for only to probe a base that is not declared: a lock that is refused needs none."""
+    spec = project.spec
+    base = select_base(spec, choice)
+    if base is None:
+        arch = select_target(spec, replace(choice, base=None, python=None)).arch
+        engine = engine_for(arch)
+        engine.require_emulation(arch)
+        base = probe_base(engine, str(choice.base), arch, project)
+    return select_target(spec, choice, base), base
 
 
 def base_for(engine: Engine, project: Project, target: Target, typed: str | None) -> Base:
@@ -134,8 +149,7 @@ def described(engine: Engine, system: SystemImage, arch: Arch, options: BuildOpt
         _build(engine, _READ, arch, options, doing=doing, output=output, system=system)
         found = {path.name: path.read_text("utf-8", "replace") for path in Path(scratch).iterdir()}
     release = dict(re.findall(r'^(\w+)="?([^"\n]*)', found.get("os-release", ""), re.M))
-    paragraphs = map(HeaderParser().parsestr, found.get("status", "").split("\n\n"))
-    packages = {p["Package"]: p["Version"] for p in paragraphs if p.get("Status", "").endswith(" installed")}
+    packages = installed_versions(found.get("status", ""))
     values = (release.get("ID", ""), release.get("VERSION_ID", ""), dict(sorted(packages.items())))
     system = system.model_copy(update=dict(zip(facts, values, strict=True)))
     _SYSTEMS.put(key, system)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from builder.checks.aim import Aim, named_gpu, parse_driver, take_aim
+from builder.checks.aim import Aim, parse_driver, take_aim
 from builder.checks.case import Case
 from builder.checks.report import Report, worst_first
 from builder.checks.results import Result, Results
@@ -14,12 +14,12 @@ from builder.checks.static import merge, run_static
 from builder.checks.waivers import waive
 from builder.errors import BadInput, CannotRun
 from builder.findings import Finding, has_errors
-from builder.inventory.subject import Subject, open_subject
+from builder.inventory.opening import open_subject
+from builder.inventory.subject import Subject
 from builder.spec.checks import CHECKS
-from builder.spec.document import suggest
 from builder.spec.fields import ARCHES
 from builder.spec.project import Project
-from builder.spec.select import Choice
+from builder.spec.select import Choice, known_names, named_gpu
 from builder.spec.target import Target, parse_arch
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def check(
     """
     choice, asked = choice or Choice(), _asked([*only, "driver"] if only and gpus else only)
     branch = parse_driver(driver) if driver else None
-    _, gpu = named_gpu(project.spec, choice)
+    gpu = project.spec.gpus.get(named_gpu(project.spec, choice) or "")
     arch = parse_arch(choice.arch) if choice.arch else target.arch if target else None
     with open_subject(subject_text, arch=arch, prefer=gpu.arch[0] if gpu else None, engine=engine) as subject:
         if subject.image and subject.image.arch not in (None, *ARCHES):
@@ -87,9 +87,7 @@ def check(
 
 
 def _asked(only: Collection[str]) -> tuple[str, ...]:
-    typed = {name for each in only for name in each.lower().replace(",", " ").split()}
-    for name in sorted(typed - set(CHECKS)):
-        raise BadInput(f"unknown check {name}; {suggest(name, CHECKS)}")
+    typed = known_names("check", only, CHECKS)
     return tuple(name for name in CHECKS if name in typed or not typed)
 
 

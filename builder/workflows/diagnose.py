@@ -12,7 +12,13 @@ from builder.inventory.paste.model import Paste
 from builder.spec.model import Spec
 from builder.support.infer import infer_target
 from builder.support.published import Published
-from builder.support.questions import command_to_ask, machine_findings, open_questions, paste_findings
+from builder.support.questions import (
+    command_to_ask,
+    doubts_a_build,
+    machine_findings,
+    open_questions,
+    paste_findings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +72,10 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
         message = f"the index {index} did not answer, so shipped knowledge stood in for its wheels"
         findings.append(Finding(check="rules", severity="skipped", message=message, why=error.message))
     command = command_to_ask(paste, findings)
-    doubted = any(each.severity == "warning" and each.check == "linkage" for each in findings)
     questions = list(open_questions(paste, setting, command))
-    asks = (doubted and not inventory.complete) or any(command in each.fix for each in questions)
+    asks = (doubts_a_build(findings) and not inventory.complete) or any(
+        command in each.fix for each in questions
+    )
     return Diagnosis(
         paste=replace(paste, inventory=inventory),
         cuda=setting.cuda,

@@ -8,9 +8,7 @@ from typing import Any
 
 from builder import __version__
 from builder.checks.report import Report
-from builder.engine.base import probe_base
 from builder.engine.connect import connect
-from builder.engine.engine import Engine
 from builder.engine.reference import Reference
 from builder.errors import BadInput
 from builder.files import write_atomic
@@ -18,10 +16,13 @@ from builder.findings import Finding
 from builder.resolve.advice import advice
 from builder.spec.lock import Lock
 from builder.spec.project import Project
-from builder.spec.select import Choice, select_base, select_target
-from builder.workflows.build import BuildOptions, Built, build_image
+from builder.spec.select import Choice
+from builder.workflows.build import build_image
+from builder.workflows.build_options import BuildOptions, Built
+from builder.workflows.build_system import target_on_base
 from builder.workflows.check import check
-from builder.workflows.lock import LockOptions, ensure_lock
+from builder.workflows.lock import ensure_lock
+from builder.workflows.lock_options import LockOptions
 from builder.workflows.render import render_locks
 
 log = logging.getLogger(__name__)
@@ -80,21 +81,14 @@ def make_image(project: Project, choice: Choice, options: ImageOptions | None = 
     options = options or ImageOptions()
     spec = project.spec
     asked = _asked_name(options.tag)
-    engine: Engine | None = None
-    base = select_base(spec, choice)
-    if base is None:  # Otherwise the engine can wait: a lock that is refused needs none.
-        arch = select_target(spec, replace(choice, base=None, python=None)).arch
-        engine = connect()
-        engine.require_emulation(arch)
-        base = probe_base(engine, str(choice.base), arch, project)
-    target = select_target(spec, choice, base)
+    target, base = target_on_base(project, choice, lambda _: connect())
     lock = ensure_lock(project, target, options.lock).lock
     paragraphs = tuple(advice(spec, lock))
     for paragraph in paragraphs:
         log.info("%s", paragraph)
     folder = render_locks(project, [lock], base, one_off=options.lock.one_off)
 
-    engine = engine or connect()
+    engine = connect()
     for limit in engine.limits:
         log.info("In this engine's image store, %s", limit)
     build = replace(options.build, base=base.reference)

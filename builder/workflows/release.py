@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from builder.checks.report import Report
-from builder.engine.base import probe_base
 from builder.engine.registry import Registry
 from builder.errors import BadInput, Stale
 from builder.release.artifacts import artifact
@@ -17,10 +16,12 @@ from builder.resolve.advice import advice
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM
 from builder.spec.lock import Lock
 from builder.spec.project import Project
-from builder.spec.select import Choice, select_base, select_target
+from builder.spec.select import Choice
 from builder.spec.target import Target
-from builder.workflows.build import BuildOptions, SystemImage
-from builder.workflows.lock import LockOptions, check_locks, disagreements, ensure_locks
+from builder.workflows.build_options import BuildOptions, SystemImage
+from builder.workflows.build_system import target_on_base
+from builder.workflows.lock import check_locks, disagreements, ensure_locks
+from builder.workflows.lock_options import LockOptions
 from builder.workflows.release_machines import Machines
 from builder.workflows.release_part import LABEL_REVISION, Job, earlier_part, make_part, plan_job
 from builder.workflows.release_publish import Publication, publish, read_record
@@ -121,12 +122,7 @@ def _families(project: Project, choice: Choice, options: ReleaseOptions) -> list
         raise BadInput("--revision names the commit that a wheel was built from", ways_out=["pass --wheel"])
 
     def select(each: Choice) -> Target:
-        if each.base is None or select_base(spec, each):
-            return select_target(spec, each)
-        arch = select_target(spec, replace(each, base=None, python=None)).arch
-        return select_target(
-            spec, each, probe_base(options.machines.of(arch).engine, each.base, arch, project)
-        )
+        return target_on_base(project, each, lambda arch: options.machines.of(arch).engine)[0]
 
     planned = []
     for name, targets in families(release_choices(spec, choice, select)).items():

@@ -1,11 +1,11 @@
 """Where each architecture is built: its engine, its builder, and room on its disk."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from builder.engine.build_cache import cache_records, drop_records
 from builder.engine.connect import connect
 from builder.engine.engine import Engine
 from builder.spec.fields import Arch
@@ -32,19 +32,12 @@ class Machine:
         if free is None or not self._cached or (needed is not None and free >= needed):
             return False
         log.info("%.1f GB of disk is free, so this release's build cache is dropped", free / 1e9)
-        self._buildx("prune", "--force", "--filter", f"id={'|'.join(sorted(self._cached))}")
+        drop_records(self.engine, self._cached, self.builder)
         self._cached.clear()
         return True
 
     def _records(self) -> set[str]:
-        if self.engine.free_disk() is None:
-            return set()
-        return set(re.findall(r"^ID:\s*(\w+)", self._buildx("du", "--verbose"), re.MULTILINE))
-
-    def _buildx(self, *arguments: str) -> str:
-        builder = [f"--builder={self.builder}"] if self.builder else []
-        whose = f"the builder {self.builder}" if self.builder else "the engine"
-        return self.engine.docker("buildx", *arguments, *builder, doing=f"reach the build cache of {whose}")
+        return set() if self.engine.free_disk() is None else set(cache_records(self.engine, self.builder))
 
 
 @dataclass(frozen=True)
@@ -57,9 +50,8 @@ class Machines:
 
     def names(self, arch: Arch) -> tuple[str | None, str | None]:
         """The Docker context and the builder."""
-        return self.contexts.get(arch, self.contexts.get(None)), self.builders.get(
-            arch, self.builders.get(None)
-        )
+        context, builder = (named.get(arch, named.get(None)) for named in (self.contexts, self.builders))
+        return context, builder
 
     def of(self, arch: Arch) -> Machine:
         context, builder = names = self.names(arch)

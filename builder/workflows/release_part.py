@@ -11,14 +11,16 @@ from builder.engine.reference import Reference
 from builder.engine.registry import Registry
 from builder.errors import BadInput, DiskError
 from builder.files import write_atomic
+from builder.inventory.image import ROOM_PER_STORED_BYTE
 from builder.release.record import Part, SystemRecord, part_path, read_parts
 from builder.release.system import on_system
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.lock import Lock
 from builder.spec.project import Project
 from builder.spec.target import Target
-from builder.workflows.build import BuildOptions, Built, SystemImage, build_image, recipe_checksum
+from builder.workflows.build import build_image, recipe_checksum
 from builder.workflows.build_memo import key_of
+from builder.workflows.build_options import BuildOptions, Built, SystemImage
 from builder.workflows.build_system import base_for, system_key
 from builder.workflows.check import check
 from builder.workflows.release_machines import Machine
@@ -28,8 +30,6 @@ log = logging.getLogger(__name__)
 
 LABEL_REVISION = "org.opencontainers.image.revision"
 
-# To be run, an image is pulled and unpacked: its layers, and about 2.5 bytes for each of theirs.
-_ROOM_PER_PULLED_BYTE = 4
 _CACHE_TAG = "cache"
 _CACHE_EXPORT = ",mode=max,image-manifest=true,oci-mediatypes=true"
 
@@ -112,7 +112,7 @@ def make_part(job: Job, registry: Registry, earlier: Part | None, tag: str | Non
     write_atomic(path, part.text)
 
     image = repository.at(part.digest)
-    job.machine.make_room(_ROOM_PER_PULLED_BYTE * sum(each.size for each in registry.manifest(image).layers))
+    job.machine.make_room(ROOM_PER_STORED_BYTE * sum(each.size for each in registry.manifest(image).layers))
     log.info("Checking %s", image)
     name = str(repository.tagged(tag)) if tag else None
     report = check(job.project, f"docker://{image}", target=job.target, engine=job.machine.engine, tag=name)

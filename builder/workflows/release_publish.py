@@ -8,12 +8,12 @@ from pathlib import Path
 
 from builder.engine.reference import Reference
 from builder.engine.registry import Registry
-from builder.engine.registry_manifest import OCI_INDEX, Content, Descriptor, Manifest
+from builder.engine.registry_manifest import OCI_INDEX, Content, Descriptor, Manifest, variables
 from builder.errors import BadInput, Refused
 from builder.files import write_atomic
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
-from builder.inventory.subject import open_subject
+from builder.inventory.opening import open_subject
 from builder.release import record as records
 from builder.release import sbom
 from builder.release.artifacts import Attached, attach, attached
@@ -182,11 +182,10 @@ def _documents(
 
 def _inventory(registry: Registry, reference: Reference, lock: Lock) -> Inventory:
     image = registry.image(reference, lock.target.arch)
-    variables = (each.partition("=") for each in image.config.get("config", {}).get("Env") or ())
     return replace(
         from_lock(lock),
         base=image.labels.get(LABEL_BASE_DIGEST),
-        env={name: value for name, _, value in variables},
+        env=variables(image.config.get("config", {}).get("Env")),
         layers={layer.digest: layer.size for layer in image.manifest.layers},
     )
 

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -22,9 +21,7 @@ from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock, read_lock
 from builder.spec.project import Project
 from builder.spec.target import Target
-
-if TYPE_CHECKING:
-    from builder.workflows.lock import LockOptions
+from builder.workflows.lock_options import LockOptions
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ _AGREEMENT_ROUNDS = 3
 
 
 def relock(
-    project: Project, due: Mapping[Target, Lock | None], request: Request, options: "LockOptions"
+    project: Project, due: Mapping[Target, Lock | None], request: Request, options: LockOptions
 ) -> dict[Target, Lock]:
     """New locks for the targets in `due`, each given with its previous lock."""
     spec = project.spec
@@ -58,7 +55,7 @@ def relock(
 
 
 def _keeping(
-    project: Project, target: Target, previous: Lock | None, request: Request, options: "LockOptions"
+    project: Project, target: Target, previous: Lock | None, request: Request, options: LockOptions
 ) -> Request:
     """A target keeps its own versions. For what it has not locked yet, it follows its nearest relatives."""
     moving = tuple(map(canonicalize_name, options.upgrade or ()))

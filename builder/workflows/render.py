@@ -18,7 +18,8 @@ from builder.spec.platform import Base
 from builder.spec.project import Project
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import Target
-from builder.workflows.lock import LockOptions, check_locks, ensure_locks, lock_paths
+from builder.workflows.lock import check_locks, ensure_locks, lock_paths
+from builder.workflows.lock_options import LockOptions
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from builder.findings import Finding
 from builder.inventory.diff import Difference, compare
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
+from builder.inventory.opening import open_subject
 from builder.inventory.paste.model import Paste
-from builder.inventory.subject import open_subject
 from builder.resolve.builds import supplied_files
 from builder.resolve.request import Request, inputs_checksum
 from builder.spec.lock import Lock
@@ -30,7 +30,8 @@ from builder.support.obtain import ALLOW_URLS, Missing, Obtained, Obtainer, Pick
 from builder.support.published import Published, locked_packages
 from builder.support.questions import paste_findings
 from builder.support.repair import Repair, smallest_repair
-from builder.workflows.lock import LockOptions, ensure_lock, lock_paths, request_for
+from builder.workflows.lock import ensure_lock, lock_paths
+from builder.workflows.lock_options import LockOptions, request_for
 from builder.workflows.render import render_locks
 from builder.workflows.reproduce_found import find_footing
 from builder.workflows.sources import Source, open_source
@@ -222,7 +223,8 @@ def _shortfall(asked: Inventory, built: Inventory, made: Project) -> Difference:
 def _build(result: Reproduced, made: Project, asked: Inventory, label: str) -> Reproduced:
     # These are slow to import, and --no-build needs no engine.
     from builder.engine.connect import connect
-    from builder.workflows.build import BuildOptions, build_image
+    from builder.workflows.build import build_image
+    from builder.workflows.build_options import BuildOptions
     from builder.workflows.check import check
 
     engine = connect()

@@ -3,8 +3,6 @@
 import logging
 from dataclasses import dataclass, replace
 
-from packaging.version import Version
-
 from builder.errors import BadInput, NetworkError
 from builder.inventory.model import Inventory
 from builder.inventory.paste.model import Paste
@@ -97,6 +95,4 @@ def _gpu(paste: Paste, target: Target, spec: Spec) -> str | None:
     runtimes = [r for r in spec.rules if r.private_runtime and r.private_runtime.package in paste.patched]
     name = next((gpu for rule in runtimes for gpu in rule.when.gpu), paste.inventory.gpu)
     gpu = spec.gpus.get(name or NO_GPU)
-    return (
-        name if gpu and target.arch in gpu.arch and Version(target.cuda) >= Version(gpu.first_cuda) else None
-    )
+    return name if gpu and gpu.fits(target.arch, target.cuda) else None

@@ -14,9 +14,10 @@ from builder.files import read_stream, read_text
 from builder.inventory.collect_script import fingerprint, record_rows, shareable
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
+from builder.inventory.opening import is_subject_path, open_subject
 from builder.inventory.paste.model import Paste
 from builder.inventory.paste.read import MAX_PASTE_BYTES, read_paste
-from builder.inventory.subject import Subject, is_subject_path, open_subject
+from builder.inventory.subject import Subject
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.fields import Arch
 from builder.spec.lock import parse_lock

@@ -7,7 +7,8 @@ from builder.spec.fields import ARCHES
 from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, matrix, select_target
 from builder.spec.target import Target
-from builder.workflows.lock import LockOptions, check_locks, lock_paths
+from builder.workflows.lock import check_locks, lock_paths
+from builder.workflows.lock_options import LockOptions
 
 State = Literal["locked", "stale", "none"]
 
@@ -19,7 +20,7 @@ def list_targets(project: Project) -> dict[Target, State]:
         for version, release in reversed(list(spec.releases.items()))
         for cuda in release.cuda or (spec.stack.cuda,)
         for arch in ARCHES
-        for gpu in (NO_GPU, *(name for name, gpu in spec.gpus.items() if arch in gpu.arch and gpu.runs(cuda)))
+        for gpu in (NO_GPU, *(name for name, gpu in spec.gpus.items() if gpu.fits(arch, cuda)))
         for target in [select_target(spec, Choice(release=version, arch=arch, cuda=cuda, gpu=gpu))]
     }
     return {target: _state(project, target) for target in (*published, *map(Target.as_locked, matrix(spec)))}

@@ -27,8 +27,9 @@ from builder.spec.project import Project
 from builder.spec.select import Choice
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import parse_arch
-from builder.workflows.build import BuildOptions, Built, build_image
-from builder.workflows.lock import LockOptions, request_for
+from builder.workflows.build import build_image
+from builder.workflows.build_options import BuildOptions, Built
+from builder.workflows.lock_options import LockOptions, request_for
 from builder.workflows.release_machines import Machines
 from builder.workflows.release_part import LABEL_REVISION, system_image
 from builder.workflows.release_publish import embedded_lock, read_record

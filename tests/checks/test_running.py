@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from builder.errors import EngineError
-from builder.inventory.subject import open_subject
+from builder.inventory.opening import open_subject
 from builder.spec.project import Project
 from builder.workflows.check import check
 from tests.support.cli import gpubake

@@ -8,8 +8,9 @@ import pytest
 from builder.errors import BadInput
 from builder.spec.embedded import IMAGE_PATH, LOCK_PATH, parse_image_file
 from builder.spec.lock import parse_lock
-from builder.workflows.build import BuildOptions, build_image
-from builder.workflows.lock import LockOptions
+from builder.workflows.build import build_image
+from builder.workflows.build_options import BuildOptions
+from builder.workflows.lock_options import LockOptions
 from tests.support.index import LocalIndex
 from tests.support.stack import SITE, SmallStack
 from tests.support.stack_probe import blobs, layers, python

@@ -13,7 +13,7 @@ import pytest
 from builder.engine import buildx
 from builder.engine.engine import Engine
 from builder.workflows import build
-from builder.workflows.lock import LockOptions
+from builder.workflows.lock_options import LockOptions
 from tests.support.stack_probe import python
 
 pytestmark = pytest.mark.engine

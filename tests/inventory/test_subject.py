@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from builder.engine.engine import Engine
 from builder.errors import BadInput
-from builder.inventory import layer, stream
-from builder.inventory.subject import is_subject_path, open_subject
+from builder.inventory import blobs, layer, stream
+from builder.inventory.opening import is_subject_path, open_subject
 from builder.spec.embedded import LOCK_PATH
 from builder.spec.project import packaged_constraints
 from tests.support.cli import gpubake
@@ -104,22 +104,46 @@ def test_every_kind_of_subject_gives_the_same_inventory(tmp_path, make):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("arch", [ARCH, OTHER_ARCH])
-@pytest.mark.parametrize("containerd_store", [True, False])
-def test_a_local_image_is_read_from_the_engine(tmp_path, engine, monkeypatch, arch, containerd_store):
+@pytest.mark.parametrize("way", ["get_archive", "get_image", "export"])
+def test_a_local_image_is_read_from_the_engine(tmp_path, engine, monkeypatch, arch, way):
     name = f"localhost/gpubake-test/subject:{arch}"
     engine.client.images.load(tar_of(layout_files(*layers(), arches=(arch,), name=name)))
-    if not containerd_store:
+    if way == "export":
         monkeypatch.setattr(Engine, "containerd_store", False)
+    elif way == "get_image":
+        monkeypatch.setattr(blobs, "_BLOBS", "where-containerd-keeps-nothing")
+    for other in {"get_archive", "get_image", "export"} - {way}:
+        monkeypatch.setattr(engine.client.api, other, None)
     try:
         assert_is_the_stack(read(name, engine=engine), arch)
         assert engine.client.containers.list(all=True, filters={"ancestor": name}) == []
-        for call in ("get_image", "export"):
-            monkeypatch.setattr(engine.client.api, call, None)
+        monkeypatch.setattr(engine.client.api, way, None)
         assert_is_the_stack(read(name, engine=engine), arch)  # Now from what was kept.
         with pytest.raises(BadInput, match=f"is an image for {arch}"):
             read(name, engine=engine, arch=({ARCH, OTHER_ARCH} - {arch}).pop())
     finally:
         engine.client.images.remove(name)
+
+
+@pytest.mark.engine
+def test_of_a_changed_local_image_only_the_new_layer_is_fetched(engine, monkeypatch):
+    names = [f"localhost/gpubake-test/subject:{tag}" for tag in ("before", "after")]
+    for name, top in zip(names, ({"/a": "1"}, {"/a": "22"}), strict=True):
+        engine.client.images.load(tar_of(layout_files(*layers(), top, arches=(ARCH,), name=name)))
+    fetched, get_archive = [], engine.client.api.get_archive
+    try:
+        read(names[0], engine=engine)
+        monkeypatch.setattr(engine.client.api, "get_image", None)
+        monkeypatch.setattr(
+            engine.client.api, "get_archive", lambda *a: fetched.append(a[1]) or get_archive(*a)
+        )
+        with open_subject(names[1], engine=engine) as subject:
+            assert subject.tree.node("/a").size == 2
+            layers_fetched = [d for d, _ in subject.layers if any(d[7:] in path for path in fetched)]
+            assert layers_fetched == [subject.layers[-1][0]]
+    finally:
+        for name in names:
+            engine.client.images.remove(name)
 
 
 def test_a_remote_image_is_read_for_either_architecture(tmp_path, registry, monkeypatch):

@@ -257,7 +257,7 @@ def test_the_same_digest_from_empty_caches_and_another_folder(
     elsewhere = shutil.copytree(stack.constraints, tmp_path / "another folder/constraints").parent
     request.getfixturevalue("own_cache")  # Its engine has never built anything.
     flags = ("--repository", repository, *NATIVE, "--compression", "gzip", "--tag", "again")
-    monkeypatch.setattr("builder.workflows.release_part._ROOM_PER_PULLED_BYTE", 10**12)  # A disk too small.
+    monkeypatch.setattr("builder.workflows.release_part.ROOM_PER_STORED_BYTE", 10**12)  # A disk too small.
     again = gpubake("-C", elsewhere, "release", *flags, "--builder", "default")
     assert "Reusing the system image" in again.stderr
     assert "Building sglang" in again.stderr

@@ -19,9 +19,11 @@ from builder.spec.fields import ARCHES, MACHINES
 from builder.spec.project import Project, packaged_constraints
 from builder.spec.select import Choice, select_target
 from builder.spec.target import host_arch
-from builder.workflows.build import BuildOptions, build_image
+from builder.workflows.build import build_image
+from builder.workflows.build_options import BuildOptions
 from builder.workflows.build_system import stored
-from builder.workflows.lock import LockOptions, ensure_lock
+from builder.workflows.lock import ensure_lock
+from builder.workflows.lock_options import LockOptions
 from tests.support.cli import gpubake
 from tests.support.programs import CACHE
 from tests.support.stack_elf import library

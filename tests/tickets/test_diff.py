@@ -8,7 +8,7 @@ from builder.engine.registry import Registry
 from builder.inventory.diff import Change, compare
 from builder.inventory.paste.read import read_paste
 from builder.spec.project import packaged_constraints
-from builder.workflows.build import BuildOptions
+from builder.workflows.build_options import BuildOptions
 from tests.support import pastes
 from tests.support.cli import gpubake
 from tests.support.wheels import make_wheel

@@ -2,12 +2,12 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from builder.binary.cuda import cuda_major, is_renamed
-from builder.errors import BadInput
+from builder.errors import BadInput, refuse_newer_format
 from builder.inventory.builds import NO_CUDA
 from builder.inventory.collect_script import FORMAT, MARK, public_url
 from builder.inventory.paste.host import arch_in, gpu_in, minor, read_aside, read_image, read_variable
@@ -29,6 +29,7 @@ class _Package(BaseModel):
 
 
 class _Collected(BaseModel):
+    format: Literal[1] = Field(alias=MARK)
     python: str
     machine: str
     glibc: str = ""
@@ -104,11 +105,7 @@ def _inspected(draft: Draft, entry: dict[str, Any]) -> None:
 
 
 def _collected(draft: Draft, entry: dict[str, Any], source: str) -> None:
-    if entry[MARK] != FORMAT:
-        raise BadInput(
-            f"{source} is `gpubake collect` output in format {entry[MARK]}, and this gpubake reads {FORMAT}",
-            ways_out=["upgrade gpubake"],
-        )
+    refuse_newer_format(f"the output of `gpubake collect` in {source}", entry[MARK], FORMAT)
     if draft.complete:
         raise BadInput(
             f"{source} holds two outputs of `gpubake collect`", ways_out=["save each in its own file"]

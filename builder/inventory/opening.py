@@ -1,0 +1,88 @@
+"""From what a user typed to a Subject: a folder, an archive, or an image in an engine or a registry."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from builder.engine.reference import ENROOT_SCHEME, Reference
+from builder.errors import BadInput, EngineError, NetworkError
+from builder.inventory.image import Image, RegistryImage
+from builder.inventory.layout import find_image, is_archive, is_layout, open_archive
+from builder.inventory.store import FolderStore
+from builder.inventory.subject import Subject
+from builder.spec.fields import Arch
+from builder.spec.target import host_arch
+
+if TYPE_CHECKING:
+    from builder.engine.engine import Engine
+
+
+def is_subject_path(path: Path) -> bool:
+    """Whether this is a folder or an archive, and not a text file."""
+    return path.is_dir() or (path.is_file() and is_archive(path))
+
+
+@contextlib.contextmanager
+def open_subject(
+    text: str,
+    *,
+    arch: Arch | None = None,
+    prefer: Arch | None = None,
+    binaries: bool = True,
+    engine: "Engine | None" = None,
+) -> Iterator[Subject]:
+    """A path if there is one, else an image in the engine, else one in a registry.
+
+    `arch` chooses among the images of an index. With none given, it is `prefer` or this machine's, if there
+    is such an image. Without `binaries`, no ELF file is parsed.
+    """
+    path, prefer = Path(text), prefer or host_arch()
+    with contextlib.ExitStack() as opened:
+        source: Image | Path
+        if not text.strip() or not os.path.exists(text):  # noqa: PTH110 - Path raises on a name too long.
+            source = _named_image(text, arch, prefer, engine)
+        elif path.is_dir():
+            source = find_image(FolderStore(path), arch, prefer) if is_layout(path) else path
+        elif is_subject_path(path):
+            source = opened.enter_context(open_archive(path, arch, prefer, binaries=binaries))
+        else:
+            raise BadInput(
+                f"{text} is neither a folder nor a tar archive",
+                ways_out=["run `gpubake diagnose` if it is a package list"],
+            )
+        yield Subject(text, source, binaries=binaries)
+
+
+def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | None") -> Image:
+    if text.startswith(("/", ".", "~")) or text.endswith(("/", ".tar", ".tar.gz", ".tgz", ".tar.zst")):
+        raise BadInput(f"{text} does not exist")
+    is_id = bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text))
+    reference = None if is_id else Reference.parse(text)
+    local = None if text.startswith(ENROOT_SCHEME) else _local_image(str(reference or text), engine)
+    if local and arch in (None, local.arch):
+        return local
+    mismatch = f"{text} is an image for {local.arch}, not for {arch}" if local else None
+    if reference is None or (reference.host == "localhost" and not text.startswith(ENROOT_SCHEME)):
+        raise BadInput(mismatch or f"there is no image {text} in the engine")
+    try:
+        return RegistryImage(reference, arch, prefer)
+    except (BadInput, NetworkError) as error:
+        looked = mismatch or f"no folder, file or local image is named {text}"
+        details = [*error.details, *([] if text.startswith(ENROOT_SCHEME) else [looked])]
+        raise type(error)(error.message, details=details, ways_out=error.ways_out) from None
+
+
+def _local_image(name: str, engine: "Engine | None") -> Image | None:
+    # The engine's client is slow to import, and paths do not need it.
+    from builder.engine.connect import connect
+    from builder.inventory.local import LocalImage
+
+    try:
+        engine = engine or connect(set_up=False)
+    except EngineError:
+        return None
+    inspected = engine.image(name)
+    return LocalImage(engine, name, inspected) if inspected else None

@@ -1,0 +1,54 @@
+"""What a lock can be asked, besides its target."""
+
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+from pathlib import Path
+
+from builder.errors import BadInput
+from builder.files import sha256_of
+from builder.resolve.request import Request
+from builder.spec.environment import parse_requirement
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockOptions:
+    upgrade: tuple[str, ...] | None = None
+    """Packages to move to their newest version; empty for all of them."""
+    as_of: datetime | None = None
+    wheels: tuple[Path, ...] = ()
+    require: tuple[str, ...] = ()
+    offline: bool = False
+    ship_facts: bool = False
+    """Whether to bring constraints/facts.jsonl up to date too."""
+
+    @property
+    def one_off(self) -> bool:
+        """Whether the lock holds more than constraints/ says. It then goes under build/."""
+        return bool(self.wheels or self.require)
+
+
+def parse_date(text: str) -> datetime:
+    """A day counts to its end, in UTC."""
+    try:
+        if "T" not in text.upper() and ":" not in text:
+            return datetime.combine(date.fromisoformat(text.strip()), time.max, UTC)
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise BadInput(f"{text!r} is not a date such as 2026-01-31 or 2026-01-31T12:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def request_for(options: LockOptions) -> Request:
+    for text in options.require:
+        requirement = parse_requirement(text)
+        if requirement is None or requirement.url:
+            raise BadInput(f"--require {text!r} is not a requirement such as 'name==1.2'")
+    wheels: list[Path] = []
+    for path in options.wheels:
+        inside = (
+            sorted(each for each in path.rglob("*.whl") if each.name[0] != ".") if path.is_dir() else [path]
+        )
+        if not inside:
+            raise BadInput(f"--wheel {path} holds no wheel")
+        wheels += inside
+    return Request(require=options.require, wheels={p: sha256_of(p) for p in wheels}, as_of=options.as_of)
