@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +12,13 @@ import platformdirs
 from builder.errors import BadInput, DiskError
 
 MAX_TEXT_BYTES = 16 * 2**20
+
+_SLIPS = {
+    "\xa0": "replace the no-break space with a plain one",
+    "[\u2018\u2019\u201c\u201d]": "replace the curly quotes with straight ones",
+    "^```": "remove the Markdown fence",
+    r"\r.": "save it with Unix or Windows line endings",
+}
 
 
 def cache_dir() -> Path:
@@ -36,6 +44,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
             return read_stream(stream, str(path), limit)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def typing_slips(lines: str) -> list[str]:
+    """For lines that do not parse, how to undo what a chat window or a word processor did to them."""
+    return [advice for pattern, advice in _SLIPS.items() if re.search(pattern, lines, re.MULTILINE)]
 
 
 def sha256_of(path: Path) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import StringConstraints
 
 from builder.engine import containers
 from builder.engine.bootstrap import stand_in
@@ -20,7 +19,7 @@ from builder.engine.registry import Registry, Unreachable
 from builder.errors import BadInput
 from builder.files import cache_dir, read_text, write_atomic
 from builder.spec.document import parse_document
-from builder.spec.fields import Arch, Table
+from builder.spec.fields import Arch, Table, spelled
 from builder.spec.platform import Base
 from builder.spec.project import Project
 
@@ -45,7 +44,7 @@ _PYTHONS = {"bookworm": "3.11", "trixie": "3.13", "jammy": "3.10", "noble": "3.1
 
 class _BasesLock(Table):
     format: Literal[1] = 1
-    digests: dict[str, Annotated[str, StringConstraints(pattern=f"^{DIGEST}$")]] = {}
+    digests: dict[str, Annotated[str, spelled(f"^{DIGEST}$", "a digest such as sha256:...")]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,17 +7,13 @@ from dataclasses import dataclass, field
 import yaml
 
 from builder.errors import BadInput
+from builder.files import typing_slips
 from builder.release.mentions import Found, Unpinnable, read_value
 
 MAX_DEPTH = 200
 
 _ACTION = r"\{\{-? ?/\*(?:(?!\{\{-? ?/\*)[\s\S])*?\*/ ?-?\}\}|\{[{%](?:(?!\{[{%])[^\r\n])*?[}%]\}"
 _NUMBER_OR_SWITCH = re.compile(r"\d+|true|false|yes|no", re.IGNORECASE)
-_SLIPS = {
-    "\xa0": "replace the no-break space with a plain one",
-    r"^ *\t": "indent with spaces",
-    "^```": "remove the Markdown fence",
-}
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
@@ -46,7 +42,7 @@ def find_in_yaml(text: str, name: str, keys: Collection[str]) -> Iterator[Found]
         near = "\n".join(text.splitlines()[max(0, line - 2) : line])
         raise BadInput(
             f"{name}:{line}: this is neither YAML nor a Dockerfile: {error.problem}",
-            ways_out=[advice for pattern, advice in _SLIPS.items() if re.search(pattern, near, re.MULTILINE)],
+            ways_out=["indent with spaces"] if re.search(r"(?m)^ *\t", near) else typing_slips(near),
         ) from None
     except yaml.YAMLError as error:
         raise BadInput(f"{name}: this is not YAML: {str(error).splitlines()[0]}") from None

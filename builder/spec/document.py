@@ -10,6 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from builder.errors import BadInput, refuse_newer_format
+from builder.files import typing_slips
+from builder.spec.fields import PATTERN_MEANINGS
 from builder.spec.positions import Key, Place
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -53,8 +55,8 @@ def _syntax_error(message: str, text: str, file: str) -> BadInput:
     bare = re.search(r"[=\[,]\s*(\d+\.\d+\.[\w.+]+)", re.sub(r'"[^"]*"', "", line))
     return BadInput(
         f"{file}:{number}: {message[: position.start()] if position else message}",
-        details=[line[:200]] if line else [],
-        ways_out=[f'quote the version: "{bare[1]}"'] if bare else [],
+        details=line[:200].splitlines()[:1],
+        ways_out=[f'quote the version: "{bare[1]}"'] if bare else typing_slips(lines[number - 1]),
     )
 
 
@@ -80,6 +82,8 @@ def _invalid(problem: ErrorDetails, model: type[BaseModel], root: Place) -> BadI
             f"{place}: {path} is a number, and TOML cannot tell 13.10 from 13.1",
             ways_out=[f'quote it: "{written}"'],
         )
+    if meaning := PATTERN_MEANINGS.get(problem.get("ctx", {}).get("pattern", "")):
+        return BadInput(f"{place}: {path}: {value!r} is not {meaning}")
     shown = f" (found {value!r})" if isinstance(value, str) and problem["type"] != "value_error" else ""
     return BadInput(f"{place}: {path}: {problem['msg'].removeprefix('Value error, ')}{shown}")
 

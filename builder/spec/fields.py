@@ -28,6 +28,15 @@ class Table(BaseModel):
     )
 
 
+PATTERN_MEANINGS: dict[str, str] = {}
+
+
+def spelled(pattern: str, meaning: str) -> StringConstraints:
+    """The JSON Schema gives editors the pattern. An error message gives its meaning."""
+    PATTERN_MEANINGS[pattern] = meaning
+    return StringConstraints(pattern=pattern)
+
+
 def _parses(parse: Callable[[str], object], error: type[ValueError], example: str) -> AfterValidator:
     def validate(text: str) -> str:
         try:
@@ -55,16 +64,22 @@ def specifier(text: str) -> SpecifierSet:
 
 OneOrMore = BeforeValidator(_as_list)
 
-Id = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9._-]*$")]
-Minor = Annotated[str, StringConstraints(pattern=r"^[0-9]+\.[0-9]+$")]
-Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
-Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Id = Annotated[
+    str, spelled(r"^[a-z0-9][a-z0-9._-]*$", "a name of lower-case letters, digits, '.', '_' and '-'")
+]
+Minor = Annotated[str, spelled(r"^[0-9]+\.[0-9]+$", "a version of two parts, such as '13.0'")]
+Sha256 = Annotated[str, spelled(r"^[0-9a-f]{64}$", "a sha256 of 64 lower-case hex digits")]
+Variable = Annotated[str, spelled(r"^[A-Za-z_][A-Za-z0-9_]*$", "an environment variable's name")]
 Globs = Annotated[tuple[str, ...], OneOrMore]
 Name = Annotated[
-    str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$"), AfterValidator(canonicalize_name)
+    str,
+    spelled(r"^[A-Za-z0-9][A-Za-z0-9._-]*$", "a package's name, with no version"),
+    AfterValidator(canonicalize_name),
 ]
 NameGlob = Annotated[
-    str, StringConstraints(pattern=r"^[A-Za-z0-9*][A-Za-z0-9*._-]*$"), AfterValidator(canonicalize_name)
+    str,
+    spelled(r"^[A-Za-z0-9*][A-Za-z0-9*._-]*$", "a package's name, in which * may stand for any text"),
+    AfterValidator(canonicalize_name),
 ]
 VersionText = Annotated[str, _parses(Version, InvalidVersion, "a version such as '1.2.3'")]
 Range = Annotated[str, _parses(specifier, InvalidSpecifier, "a version range such as '>=1.2,<2'")]

@@ -2,15 +2,23 @@
 
 from typing import Annotated, Self
 
-from pydantic import StringConstraints, model_validator
+from pydantic import model_validator
 
-from builder.spec.fields import OneOrMore, RequirementText, Table, Variable
+from builder.spec.fields import OneOrMore, RequirementText, Table, Variable, spelled
 
 _PART = r"\.?[A-Za-z0-9_][A-Za-z0-9_.+-]*"
-AbsolutePath = Annotated[str, StringConstraints(pattern=rf"^(/{_PART})+$")]
-RelativePath = Annotated[str, StringConstraints(pattern=rf"^{_PART}(/{_PART})*$")]
-Link = Annotated[str, StringConstraints(pattern=r"^(/[^/.][^/]*)+$")]
-LinkTarget = Annotated[str, StringConstraints(pattern=r"^[^-]")]
+AbsolutePath = Annotated[
+    str,
+    spelled(rf"^(/{_PART})+$", "an absolute path such as /opt/venv, with no spaces and no slash at the end"),
+]
+RelativePath = Annotated[
+    str,
+    spelled(
+        rf"^{_PART}(/{_PART})*$", "a relative path such as torch/lib, with no spaces and no slash at the end"
+    ),
+]
+Link = Annotated[str, spelled(r"^(/[^/.][^/]*)+$", "an absolute path")]
+LinkTarget = Annotated[str, spelled(r"^[^-]", "a path that does not start with '-'")]
 
 
 class Cache(Table):
@@ -19,7 +27,9 @@ class Cache(Table):
 
 
 class Layer(Table):
-    name: Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$")]
+    name: Annotated[
+        str, spelled(r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$", "a name of lower-case words joined by '-'")
+    ]
     packages: Annotated[tuple[str, ...], OneOrMore] = ()
     """Names or globs. The longest match wins. The one layer that lists none takes all the rest."""
     download_cache: bool = True

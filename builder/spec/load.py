@@ -37,7 +37,7 @@ def load_spec(folder: Path) -> Spec:
             declare(("rules", rule.id), root.at("rules", number))
             rules.append(rule)
 
-    for path in _files(folder):
+    for path in toml_files(folder):
         document, root = _read(Document, path, folder)
         add_rules(document.rules, root)
         for table in ("stack", *_OPTIONAL):
@@ -49,7 +49,7 @@ def load_spec(folder: Path) -> Spec:
                 declare((table, name), root.at(table, name))
                 tables[table][name] = value
 
-    for version, path in sorted((_release_of(path), path) for path in _files(folder / "releases")):
+    for version, path in sorted((_release_of(path), path) for path in toml_files(folder / "releases")):
         release, root = _read(ReleaseDocument, path, folder)
         declare(("releases", str(version)), root)
         tables["releases"][str(version)] = release
@@ -65,12 +65,12 @@ def load_spec(folder: Path) -> Spec:
 
 def source_files(folder: Path) -> list[Path]:
     """Every file that `load_spec` reads."""
-    return [*_files(folder), *_files(folder / "releases")]
+    return [*toml_files(folder), *toml_files(folder / "releases")]
 
 
-def _files(folder: Path) -> list[Path]:
+def toml_files(folder: Path) -> list[Path]:
     """Editors and macOS leave hidden companions beside a file; those are not constraints."""
-    return sorted(path for path in folder.glob("*.toml") if not path.name.startswith("."))
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".toml")
 
 
 def _read(model: type[Model], path: Path, folder: Path) -> tuple[Model, Place]:

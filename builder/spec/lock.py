@@ -5,17 +5,15 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import StringConstraints
-
 from builder.files import read_text
 from builder.spec.document import parse_document
-from builder.spec.fields import Arch, Id, Name, Sha256, Table, VersionText
+from builder.spec.fields import Arch, Id, Name, Sha256, Table, VersionText, spelled
 from builder.spec.rules import SourceBuild
 from builder.spec.target import Target
 
 FORMAT = 1
 
-FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$")]
+FileName = Annotated[str, spelled(r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$", "a file's name, without a folder")]
 
 
 class LockedFile(Table):

@@ -3,7 +3,7 @@
 from typing import Annotated, Self
 
 from packaging.version import Version
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
 from builder.spec.fields import (
     Arch,
@@ -16,6 +16,7 @@ from builder.spec.fields import (
     Table,
     Variable,
     specifier,
+    spelled,
 )
 from builder.spec.target import Target
 
@@ -82,7 +83,7 @@ class Replace(Table):
 
 class PrivateRuntime(Table):
     package: Name
-    library: Annotated[str, StringConstraints(pattern=r"^lib[A-Za-z0-9_-]+\.so\.[0-9]+$")]
+    library: Annotated[str, spelled(r"^lib[A-Za-z0-9_-]+\.so\.[0-9]+$", "a soname such as libcudart.so.12")]
     """The soname that the package links, such as libcudart.so.12."""
     donor: RequirementText | None = None
     """The wheel to take that library from. Leave it out if the package carries a renamed copy already."""
@@ -97,8 +98,13 @@ class Winner(Table):
 class SourceBuild(Table):
     package: RequirementText
     """What to build: an exact version for git, any range for sdists."""
-    git: Annotated[str, StringConstraints(pattern=r"^(https?|git)://[^@\s#]+$")] | None = None
-    commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")] | None = None
+    git: (
+        Annotated[
+            str, spelled(r"^(https?|git)://[^@\s#]+$", "an http(s) or git URL with no login and no '#'")
+        ]
+        | None
+    ) = None
+    commit: Annotated[str, spelled(r"^[0-9a-f]{40}$", "a whole commit hash, in lower case")] | None = None
     requires: Requirements = ()
     """What the built wheel needs. Locking runs no build, so it cannot be read from the source."""
     build_requires: Requirements = ("setuptools",)

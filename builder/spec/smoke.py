@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
-from builder.spec.fields import Id, Name, Table
+from builder.spec.fields import Id, Name, Table, spelled
 
-Module = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$")]
+Module = Annotated[str, spelled(r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$", "a module's name such as torch.cuda")]
 
 
 class Question(Table):

@@ -16,6 +16,7 @@ from builder.inventory.builds import driver_floor
 from builder.inventory.model import Inventory
 from builder.inventory.paste.model import UNLISTED
 from builder.spec.fields import name_of
+from builder.spec.load import toml_files
 from builder.spec.model import FORMAT, Spec
 from builder.spec.platform import Base
 from builder.spec.project import Project
@@ -79,7 +80,7 @@ def write_project(folder: Path, spec: Spec, copy: Copy) -> Project:
     constraints = folder / "constraints"
     local = {name: pick.path for name, pick in copy.picks.items() if pick.path}
     texts = {f"{FOUND}.toml": _HEADER + tomlkit.dumps(_found(spec, copy, sorted(local)))}
-    for path in sorted(spec.folder.glob("[!.]*.toml")):
+    for path in toml_files(spec.folder):
         document = _without_repairs(tomlkit.parse(read_text(path)), copy)
         document.pop("stack", None)
         _anchor_folders(document, spec)

@@ -40,10 +40,24 @@ def message(project, text, name="rules.toml"):
         ("[cuda.13.1]\ndriver = 580", 'quote the version: [cuda."13.1"]'),
         ("format = 2", "is in format 2"),
         (RULE + "pin = \u201ca==1\u201d", "rules.toml:6"),
+        (RULE + "pin = \u201ca==1\u201d", "replace the curly quotes"),
+        (RULE + 'pin =\xa0"a==1"', "replace the no-break space"),
+        ("```toml" + RULE + 'pin = "a"\n```', "remove the Markdown fence"),
+        ('# Rules\r[[rules]]\rid = "one"', "save it with Unix or Windows line endings"),
+        (
+            '[[rules]]\nid = "My rule"',
+            "rules.id: 'My rule' is not a name of lower-case letters",
+        ),
+        (RULE + 'together = ["a==1", "b"]', "'a==1' is not a package's name, with no version"),
     ],
 )
 def test_a_mistake_gets_its_file_line_and_a_suggestion(project, text, expected):
     assert expected in message(project, text)
+
+
+def test_a_file_counts_whatever_the_case_of_its_extension(project):
+    project.write("RULES.TOML", RULE + 'pin = "a==1"')
+    assert [rule.id for rule in Project(project.root).spec.rules] == ["one"]
 
 
 @pytest.mark.parametrize(
