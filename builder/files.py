@@ -69,7 +69,7 @@ def code_checksum(*patterns: str) -> str:
     return checksum.hexdigest()
 
 
-def write_atomic(path: Path, content: str | bytes | bytearray) -> bool:
+def write_atomic(path: Path, content: str | bytes) -> bool:
     """Replace `path` whole or not at all, keeping its mode. Returns whether the content changed."""
     data = content.encode() if isinstance(content, str) else content
     path = path.resolve()

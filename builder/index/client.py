@@ -39,7 +39,7 @@ class Client:
         page = self._memo.get(
             (index, where, package), lambda: read_page(self.http, index, self.http.register(where), package)
         )
-        return list(page.files(may_fit))
+        return list(page.files(index, package, may_fit))
 
     def identify(self, file: IndexFile) -> tuple[str, int]:
         """A file's sha256 and size."""

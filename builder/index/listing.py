@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import urljoin
 
 import msgspec
@@ -28,7 +29,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False, rename="kebab"):
     filename: str
     url: str = ""
     hashes: Hashes = Hashes()
-    size: int | None = None
+    size: Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)] | None = None
     yanked: bool | str | None = False
     requires_python: str | None = None
     upload_time: str | None = None

@@ -1,13 +1,14 @@
 """One package's page on an index, and the copy of it that is kept.
 
-One target's pages list some hundred thousand files. So they are decoded by msgspec, and an entry gets no
-further attention until its tags are known to fit.
+One target's pages list some hundred thousand files, nearly all for other platforms. So a page is kept with
+its files grouped by their tags. While it stays the same, only the groups that fit are ever decoded.
 """
 
 import hashlib
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
@@ -21,115 +22,119 @@ from builder.index.settings import index_cache_dir
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 _MAX_PAGE_BYTES = 256 * 2**20
 _CHUNK = 2**18
+_CRC_BYTES = 4
 
-_Answer = tuple[str, list[Entry]]
-"""Where the page was found, after redirects, and what it lists."""
+_GROUP = msgspec.msgpack.Decoder(list[tuple[int, Entry]])
 
 
 class _Body(msgspec.Struct):
     files: list[Entry]
 
 
-@dataclass(frozen=True)
-class Page:
-    index: str
-    package: str
+class Page(msgspec.Struct, frozen=True):
     url: str
-    entries: list[Entry]
+    """After redirects."""
+    groups: dict[str, msgspec.Raw]
+    """By what follows the version in their names, the files, each with its position on the page."""
+    etag: str | None = None
+    sha256: str = ""
+    """Of the answer that it was read from."""
 
-    def files(self, may_fit: Callable[[str], bool] | None = None) -> Iterator[IndexFile]:
-        """`may_fit` is given what follows the version in a wheel's name, and spares parsing the others."""
-        entries = self.entries
-        if may_fit:
-            entries = [entry for entry in entries if may_fit(entry.filename.split("-", 2)[-1])]
-        for entry in entries:
-            if (parsed := parse_filename(entry.filename)) and parsed[0] == self.package:
-                yield IndexFile(self.index, *parsed, self.url, entry)
+    def files(self, index: str, package: str, may_fit: Callable[[str], bool] | None) -> Iterator[IndexFile]:
+        """`may_fit` is given what follows the version in a file's name."""
+        fitting = (_GROUP.decode(group) for end, group in self.groups.items() if not may_fit or may_fit(end))
+        for _, entry in sorted((each for group in fitting for each in group), key=itemgetter(0)):
+            if (parsed := parse_filename(entry.filename)) and parsed[0] == package:
+                yield IndexFile(index, *parsed, self.url, entry)
 
 
 def read_page(http: Http, index: str, url: str, package: str) -> Page:
-    """Asks the index every time, since a page can change. The last answer is kept, for --offline too."""
+    """Asks the index every time, since a page can change. --offline takes the last answer."""
     address = f"{url.rstrip('/')}/{package}/"
-    kept = _Kept(index_cache_dir() / "pages-1" / hashlib.sha256(address.encode()).hexdigest())
-    what = f"the page for {package} on the index {index}"
-    answer = kept.read() if http.offline else None
-    return Page(
-        index, package, *(answer or http.attempt(what, lambda: _ask(http, address, kept, kept.etag())))
-    )
+    name = hashlib.sha256(address.encode()).hexdigest()
+    path = index_cache_dir() / "pages-2" / name
+    kept = _load(path)
+    if http.offline and (page := kept or _load_format_1(index_cache_dir() / "pages-1" / name)):
+        return page
+    page = http.attempt(f"the page for {package} on the index {index}", lambda: _ask(http, address, kept))
+    if page is not kept:
+        data = msgspec.msgpack.encode(page)
+        write_atomic(path, _crc(data) + data)
+    return page
 
 
-@dataclass(frozen=True)
-class _Kept:
-    """A line with the page's URL, then its JSON. If it had an ETag, that and a CRC follow the URL."""
-
-    path: Path
-
-    def etag(self) -> str | None:
-        try:
-            with self.path.open("rb") as file:
-                return file.readline(2**16).split(b"\t")[1].decode("ascii")
-        except (OSError, IndexError, ValueError):
-            return None
-
-    def read(self) -> _Answer | None:
-        try:
-            header, _, body = self.path.read_bytes().partition(b"\n")
-            url, *stamps = header.decode().split("\t")
-            return None if stamps and stamps[-1] != _crc(url, body) else (url, _entries(body))
-        except (OSError, ValueError, WrongAnswer):
-            return None
-
-    def write(self, url: str, etag: str | None, body: bytearray) -> None:
-        """Uses up `body`. An index may vouch for this copy for years, so damage to it has to show."""
-        fields = [url, etag, _crc(url, body)] if etag and etag.isascii() and etag.isprintable() else [url]
-        body[:0] = "\t".join(fields).encode() + b"\n"
-        write_atomic(self.path, body)
+def _crc(data: bytes | memoryview) -> bytes:
+    """An index may vouch for a kept page for years, so damage to it has to show."""
+    return zlib.crc32(data).to_bytes(_CRC_BYTES)
 
 
-def _crc(url: str, body: bytes | bytearray) -> str:
-    return f"{zlib.crc32(body, zlib.crc32(url.encode())):08x}"
+def _load(path: Path) -> Page | None:
+    try:
+        whole = memoryview(path.read_bytes())
+        crc, data = whole[:_CRC_BYTES], whole[_CRC_BYTES:]
+        return msgspec.msgpack.decode(data, type=Page) if crc == _crc(data) else None
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
-def _ask(http: Http, url: str, kept: _Kept, etag: str | None) -> _Answer:
-    condition = {"If-None-Match": etag} if etag else {}
+def _load_format_1(path: Path) -> Page | None:
+    """A line with the URL, and then the JSON."""
+    try:
+        url, _, body = path.read_bytes().partition(b"\n")
+        return Page(url.decode(), _grouped(_json_entries(body)))
+    except (OSError, ValueError, WrongAnswer):
+        return None
+
+
+def _ask(http: Http, url: str, kept: Page | None) -> Page:
+    condition = {"If-None-Match": kept.etag} if kept and kept.etag else {}
     with http.get(url, stream=True, Accept=_ACCEPT, **condition) as response:
-        body = None if etag and response.status_code == 304 else _body(response)
-    if body is None:
-        return kept.read() or _ask(http, url, kept, None)
-    entries = _entries(body)
-    kept.write(response.url, response.headers.get("ETag") if response.ok else None, body)
-    return response.url, entries
+        if kept and response.status_code == 304:
+            return kept
+        if response.status_code == 404:
+            return Page(response.url, {})
+        response.raise_for_status()
+        chunks, sha256 = _download(response)
+    etag = response.headers.get("ETag")
+    if kept and (kept.url, kept.etag, kept.sha256) == (response.url, etag, sha256):
+        return kept
+    body, is_json = b"".join(chunks), "json" in response.headers.get("Content-Type", "")
+    entries = _json_entries(body) if is_json else _html_entries(body, response.url)
+    return Page(response.url, _grouped(entries), etag, sha256)
 
 
-def _body(response: requests.Response) -> bytearray:
-    """As JSON, whatever form it came in."""
-    if response.status_code == 404:
-        return bytearray(b'{"files": []}')
-    response.raise_for_status()
-    body = bytearray()
+def _download(response: requests.Response) -> tuple[list[bytes], str]:
+    chunks, checksum, size = [], hashlib.sha256(), 0
     for chunk in response.raw.stream(_CHUNK, decode_content=True):
-        body += chunk
-        if len(body) > _MAX_PAGE_BYTES:
+        if (size := size + len(chunk)) > _MAX_PAGE_BYTES:
             raise WrongAnswer(f"it is larger than the limit of {_MAX_PAGE_BYTES // 2**20} MiB")
-    is_json = "json" in response.headers.get("Content-Type", "")
-    return body if is_json else bytearray(_html_as_json(bytes(body), response.url))
+        chunks.append(chunk)
+        checksum.update(chunk)
+    return chunks, checksum.hexdigest()
 
 
-def _entries(body: bytes | bytearray) -> list[Entry]:
+def _grouped(entries: list[Entry]) -> dict[str, msgspec.Raw]:
+    groups = defaultdict(list)
+    for numbered in enumerate(entries):
+        groups[numbered[1].filename.split("-", 2)[-1]].append(numbered)
+    return {end: msgspec.Raw(msgspec.msgpack.encode(group)) for end, group in groups.items()}
+
+
+def _json_entries(body: bytes) -> list[Entry]:
     try:
         return msgspec.json.decode(body, type=_Body).files
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise WrongAnswer(f"the answer is not a package index's page ({error})") from None
 
 
-def _html_as_json(body: bytes, url: str) -> bytes:
+def _html_entries(body: bytes, url: str) -> list[Entry]:
     from pypi_simple import ProjectPage, UnsupportedRepoVersionError  # Slow to import.
 
     try:
         packages = ProjectPage.from_html("", body, url).packages
     except UnsupportedRepoVersionError as error:
         raise WrongAnswer(str(error)) from None
-    entries = [
+    return [
         Entry(
             filename=package.filename,
             url=package.url,
@@ -139,4 +144,3 @@ def _html_as_json(body: bytes, url: str) -> bytes:
         )
         for package in packages
     ]
-    return msgspec.json.encode(_Body(entries))

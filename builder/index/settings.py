@@ -5,6 +5,7 @@ constraints would change a lock unseen.
 """
 
 import configparser
+import importlib.util
 import os
 import re
 import sys
@@ -22,11 +23,15 @@ def index_variable(index: str) -> str:
 
 
 def main_index_url() -> str:
-    if url := os.environ.get(index_variable("pypi")) or _pip_setting("index-url"):
-        return url
-    from pypi_simple import PYPI_SIMPLE_ENDPOINT  # Slow to import, and seldom needed behind a mirror.
+    return os.environ.get(index_variable("pypi")) or _pip_setting("index-url") or _default_index_url()
 
-    return PYPI_SIMPLE_ENDPOINT
+
+def _default_index_url() -> str:
+    """pypi-simple's constant, read from its source: importing that package would add a tenth to a solve."""
+    package = importlib.util.find_spec("pypi_simple")
+    assert package and package.origin
+    (url,) = re.findall(r'(?m)^PYPI_SIMPLE_ENDPOINT\b.* = "(.+)"', read_text(Path(package.origin)))
+    return str(url)
 
 
 def certificate() -> Path | None:

@@ -14,7 +14,7 @@ from docker.errors import APIError
 from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
 from builder.engine.registry_manifest import Manifest
-from builder.inventory.stream import CHUNK, Stream, members, reading
+from builder.inventory.stream import CHUNK, Stream, members, read_ahead, reading
 
 _SYSTEM_CONTAINERD = "/var/lib/containerd"
 _BLOBS = "io.containerd.content.v1.content/blobs"
@@ -51,8 +51,11 @@ class Blobs:
     @contextlib.contextmanager
     def open(self, digest: str) -> Iterator[Stream]:
         path = f"{_MOUNT}/{digest.replace(':', '/')}"
-        with open_file(self.engine, self.container, path, f"the engine's blob {digest[:19]}") as file:
-            yield file.checked(digest)
+        with (
+            open_file(self.engine, self.container, path, f"the engine's blob {digest[:19]}") as file,
+            contextlib.closing(read_ahead(file.checked(digest).read)) as chunks,
+        ):
+            yield Stream(chunks, file.name)
 
     def _manifest(self, digest: str) -> Manifest:
         with self.open(digest) as blob:

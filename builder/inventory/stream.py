@@ -7,7 +7,8 @@ import hashlib
 import lzma
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, cast
 
@@ -16,6 +17,7 @@ import zstandard
 from builder.errors import BadInput
 
 CHUNK = 2**21
+_AHEAD = 8
 MAX_RATIO = 200
 FREE_BYTES = 2**30
 """An archive may unpack to this much, or to MAX_RATIO times its size. A GPU image packs about 3 to 1."""
@@ -112,19 +114,27 @@ def unpacked(packed: Stream) -> Stream:
 
 
 def _unpack(reader: IO[bytes], packed: Stream) -> Iterator[bytes]:
-    """A second thread unpacks the next chunk while this one is looked at."""
     total = 0
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(reader.read, CHUNK)
-        while chunk := pending.result():
-            total += len(chunk)
-            if total > max(FREE_BYTES, MAX_RATIO * packed.tell()):
-                raise BadInput(
-                    f"{packed.name} unpacks to more than {MAX_RATIO} times its size, "
-                    "and is refused as a decompression bomb"
-                )
-            pending = pool.submit(reader.read, CHUNK)
+    for chunk in read_ahead(reader.read):
+        total += len(chunk)
+        if total > max(FREE_BYTES, MAX_RATIO * packed.tell()):
+            raise BadInput(
+                f"{packed.name} unpacks to more than {MAX_RATIO} times its size, "
+                "and is refused as a decompression bomb"
+            )
+        yield chunk
+
+
+def read_ahead(read: Callable[[int], bytes]) -> Generator[bytes, None, None]:
+    """Another thread reads the next few chunks while this one is looked at."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        pending = deque(pool.submit(read, CHUNK) for _ in range(_AHEAD))
+        while chunk := pending.popleft().result():
+            pending.append(pool.submit(read, CHUNK))
             yield chunk
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,6 @@ class Table(BaseModel):
         extra="forbid",
         alias_generator=lambda name: name.rstrip("_").replace("_", "-"),
         populate_by_name=True,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
 

@@ -1,6 +1,10 @@
 """JSON Schemas of the constraints files, for editors."""
 
+import ast
+import inspect
 import json
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
@@ -27,8 +31,24 @@ class _ForToml(GenerateJsonSchema):
             key: value for key, value in found.items() if key != "default" or isinstance(value, str | int)
         }
 
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        """Describes each key. pydantic can, but would then parse the models' source at every start."""
+        found, model = super().model_schema(schema), schema["cls"]
+        for name, text in _docstrings(model):
+            found["properties"][model.model_fields[name].alias]["description"] = text
+        return found
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+def _docstrings(model: type[Table]) -> Iterator[tuple[str, str]]:
+    for each in (each for each in model.__mro__ if issubclass(each, Table)):
+        (definition,) = ast.parse(inspect.getsource(each)).body
+        for statements in pairwise(ast.iter_child_nodes(definition)):
+            match statements:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    yield name, inspect.cleandoc(text)
 
 
 def schema_files() -> dict[str, str]:

@@ -63,7 +63,11 @@ def _keeping(
     names = [each.model_copy(update={"arch": arch}).name for each in (plain, target) for arch in ARCHES]
     paths = [project.constraints / "locks" / f"{name}.toml" for name in dict.fromkeys(names)]
     relatives = [previous] if previous else [read_lock(path) for path in paths if path.is_file()]
-    request = replace(request, expected=tuple(p.name for lock in relatives[-1:] for p in lock.packages))
+    # A package with a wheel for each platform has a long page, which had better not be the last to start.
+    expected = sorted(
+        relatives[-1].packages if relatives else (), key=lambda p: p.filename.endswith("-any.whl")
+    )
+    request = replace(request, expected=tuple(package.name for package in expected))
     if options.upgrade == () or options.as_of:
         return request
     files = [file for lock in relatives for file in lock.files if file.name not in moving]

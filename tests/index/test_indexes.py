@@ -1,10 +1,13 @@
 import hashlib
+import json
+import os
 import random
 import signal
 import subprocess
 import sys
 import threading
 
+import pypi_simple
 import pytest
 
 from builder.index import http, settings
@@ -235,10 +238,22 @@ def test_a_kept_page_that_is_damaged_and_still_parses_is_not_believed(project, i
     index.etags = True
     wheel = index.add("app", "1")
     project.lock()
-    (page,) = (p for p in settings.index_cache_dir().glob("pages-*/*") if b"app-1" in p.read_bytes())
+    (page,) = (p for p in settings.index_cache_dir().glob("pages-2/*") if b"app-1" in p.read_bytes())
     page.write_bytes(page.read_bytes().replace(b"app-1", b"app-3"))
     (package,) = project.lock("--upgrade")["packages"]
     assert package["filename"] == wheel.name
+
+
+def test_offline_reads_the_pages_that_were_kept_in_format_1(project, index):
+    index.add("app", "1")
+    expected = project.lock()["packages"]
+    folder = settings.index_cache_dir()
+    (folder / "pages-2").rename(folder / "pages-1")
+    for name in ("app", "uv"):
+        url = f"{index.url}{name}/"
+        page = json.dumps({"files": list(index.entries(name))})
+        (folder / "pages-1" / hashlib.sha256(url.encode()).hexdigest()).write_text(f"{url}\n{page}")
+    assert project.lock("--upgrade", "--offline")["packages"] == expected
 
 
 def test_the_main_index_comes_from_pips_settings(tmp_path, monkeypatch):
@@ -249,3 +264,10 @@ def test_the_main_index_comes_from_pips_settings(tmp_path, monkeypatch):
     assert settings.main_index_url() == "http://127.0.0.1:1/%20a"
     monkeypatch.setenv("PIP_INDEX_URL", "http://127.0.0.1:2/")
     assert settings.main_index_url() == "http://127.0.0.1:2/"
+
+
+def test_with_no_setting_the_main_index_is_the_librarys_default(monkeypatch):
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    for name in ("PIP_INDEX_URL", "GPUBAKE_INDEX_PYPI"):
+        monkeypatch.delenv(name, raising=False)
+    assert settings.main_index_url() == pypi_simple.PYPI_SIMPLE_ENDPOINT
