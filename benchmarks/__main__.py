@@ -60,6 +60,7 @@ def main(
         "builder.benchmarks",
         "builder.engine",
         "builder.workflows.build",
+        "builder.workflows.build_passes",
         "builder.workflows.build_system",
     ):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -1,24 +1,18 @@
 """From a lock to an image. It runs no check and moves no tag."""
 
 import logging
-import re
 import shutil
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from builder.dockerfile.context import Context
-from builder.dockerfile.layers import INSTALLER
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
-from builder.engine.build_cache import cache_records, drop_records
-from builder.engine.buildx import Build, exporter, native_arches, run_build
-from builder.engine.containers import unstarted
+from builder.engine.buildx import Build, exporter, native_arches
 from builder.engine.engine import Engine
-from builder.engine.registry_push import push_by_digest
-from builder.errors import BadInput, CannotRun, EngineError, NetworkError
+from builder.errors import BadInput, EngineError, NetworkError
 from builder.files import cache_dir, write_atomic
 from builder.index.indexes import Indexes
 from builder.spec import embedded
@@ -29,6 +23,7 @@ from builder.spec.project import Project
 from builder.spec.target import parse_arch
 from builder.workflows.build_memo import Memo, key_of
 from builder.workflows.build_options import BuildOptions, Built, SystemImage
+from builder.workflows.build_passes import Passes
 from builder.workflows.build_secrets import index_secrets, uses_loopback
 from builder.workflows.build_system import (
     base_for,
@@ -42,7 +37,7 @@ log = logging.getLogger(__name__)
 
 # A byte of wheel unpacks to about 2.5. At the peak there are two such trees, the layers and uv's cache.
 _ROOM_PER_BYTE = 6.5
-_WORTH_DROPPING = 200 * 2**20
+_LARGE = 200 * 2**20
 
 
 class _Loaded(Table):
@@ -87,7 +82,7 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
         embedded.LABEL_SYSTEM: system.digest,
         **options.labels,
     }
-    loads = not (options.push_to or options.export)
+    loads = options.loads
     key = key_of(
         context.checksum, labels, options.compression, options.builder, engine.host, engine.version, loads
     )
@@ -123,10 +118,10 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
                 cache_to=options.cache_to,
                 no_cache=options.no_cache,
             )
-            lean = fresh_bytes > _WORTH_DROPPING and not (options.builder or options.cache_to)
-            digest = _run(project, lock, engine, build, options, lean=lean)
+            passes = Passes(project, lock, engine, build, options)
+            large = fresh_bytes > _LARGE and not (options.builder or options.cache_to)
+            digest = passes.staged() if large else passes.single()
         if loads:
-            _unpack(engine, digest, lock)
             _BUILDS.put(
                 key, _Loaded(digest=digest, buildkit=buildkit, wheels=tuple(p.sha256 for p in lock.packages))
             )
@@ -175,34 +170,6 @@ def _bytes_to_install(engine: Engine, lock: Lock, options: BuildOptions) -> int:
     return sum(package.size for package in lock.packages if package.sha256 not in present)
 
 
-def _run(
-    project: Project, lock: Lock, engine: Engine, build: Build, options: BuildOptions, *, lean: bool
-) -> str:
-    """With `lean`, layers are made first and exported after, so that their staged copies can go meanwhile."""
-    logs = project.build / "logs"
-    doing = f"build {lock.target}"
-    dropping = threading.Thread(target=_drop_staged_copies, args=(engine,), daemon=True)
-    if lean:
-        staging = replace(build, output={"type": "cacheonly"})
-        run_build(engine, staging, doing=doing, log_file=logs / f"{lock.target.name}.log")
-        dropping.start()
-        build = replace(build, no_cache=False, show_cached=False)
-    log_file = logs / f"{lock.target.name}{'-export' * lean}.log"
-
-    def run(output: Mapping[str, str]) -> str:
-        return run_build(engine, replace(build, output=output), doing=doing, log_file=log_file)
-
-    if options.push_to:
-        digest = push_by_digest(engine, options.builder, options.push_to, options.compression, run)
-    else:
-        digest = run(build.output)
-    if lean:
-        dropping.join()
-        # A prune also costs BuildKit the installer's stage. Left so, every layer would later miss the cache.
-        run_build(engine, replace(build, output={"type": "cacheonly"}, target=INSTALLER), doing=doing)
-    return digest
-
-
 def _output(engine: Engine, options: BuildOptions) -> dict[str, str]:
     if options.export:
         return exporter("oci", options.compression, dest=str(options.export.resolve()), tar="false")
@@ -223,20 +190,3 @@ def _on_disk(context: Context, indexes: Indexes, key: str) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _drop_staged_copies(engine: Engine) -> None:
-    """Each layer is cached twice: where it was installed, and as copied into the image. One is enough."""
-    staged = re.compile(r"mount / from exec .*^install-wheels .*^layer seal$", re.S | re.M)
-    with suppress(CannotRun):  # It only saves room.
-        drop_records(
-            engine, [name for name, record in cache_records(engine).items() if staged.search(record)]
-        )
-
-
-def _unpack(engine: Engine, digest: str, lock: Lock) -> None:
-    """The engine leaves another architecture's image packed until its first container, so make one now."""
-    if lock.target.arch != engine.arch:
-        log.info("  export: unpacking")
-        with engine.errors("unpack the image"), unstarted(engine, digest, lock.target.arch):
-            pass

@@ -55,6 +55,11 @@ class BuildOptions:
     no_cache: bool = False
     """Whether to build every layer again. The system image stays."""
 
+    @property
+    def loads(self) -> bool:
+        """Whether the image ends up in the engine."""
+        return not (self.push_to or self.export)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Built:

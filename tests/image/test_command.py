@@ -174,7 +174,7 @@ def test_a_disk_that_fills_during_the_build_is_named(stack, own_cache, monkeypat
 
 def test_a_damaged_memo_or_a_removed_image_only_costs_a_build(stack, engine, monkeypatch):
     make_unique(stack)
-    monkeypatch.setattr(build, "_WORTH_DROPPING", 0)
+    monkeypatch.setattr(build, "_LARGE", 0)
     first = stack.build(engine)
     stack.index.requests.clear()
     for path in build._BUILDS.folder.glob("*.json"):
