@@ -42,7 +42,7 @@ class Solving:
         both = (lambda: self._ours(folder, ["lock", "--upgrade"]), lambda: self._peer(folder, [self.target]))
         for warm_up in both:
             warm_up()
-        ours, peer = self._alternate(*both)
+        ours, peer = self._alternate(*both, times=3)  # The two are close, and each run is short.
         yield Figure("lock --upgrade, warm cache", ours.seconds, "s", peer.seconds, PEER, 1)
 
     def matrix(self) -> Iterator[Figure]:
@@ -59,9 +59,9 @@ class Solving:
             1.5,
         )
 
-    def _alternate(self, *contenders: Callable[[], Usage]) -> list[Usage]:
+    def _alternate(self, *contenders: Callable[[], Usage], times: int = 1) -> list[Usage]:
         """In turns, so that a slow minute of the index falls on all of them."""
-        rounds = [[contender() for contender in contenders] for _ in range(self.runs)]
+        rounds = [[contender() for contender in contenders] for _ in range(self.runs * times)]
         return [median(each) for each in zip(*rounds, strict=True)]
 
     def _folder(self) -> Path:

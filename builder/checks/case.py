@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -96,18 +96,14 @@ class Case:
         if self.lead is None:
             return None
         tag = re.search(rf"{re.escape(self.lead.name)}(\d)(\d+)", name)
-        if not tag and any(self.wheel_with(each) == self.lead.name for each in self.binaries[path].needed):
+        if not tag and any(
+            self.spec.checks.wheel_with(each) == self.lead.name for each in self.binaries[path].needed
+        ):
             tag = _VERSION_SUFFIX.search(name)
         return ".".join(tag.groups()) if tag else None
 
     def fits_lead(self, version: str) -> bool:
         return bool(self.lead and re.match(rf"{re.escape(version)}(?!\d)", self.lead.version))
-
-    def wheel_with(self, library: str) -> str | None:
-        return _listed(library, self.spec.checks.wheels)
-
-    def deb_with(self, library: str) -> str | None:
-        return _listed(library, self.spec.checks.apt)
 
     def meant_for(self, path: str) -> str | None:
         """The other Python, torch or CUDA that a file is for, if its package has another to use."""
@@ -129,7 +125,3 @@ class Case:
             path.removesuffix(name) + f"{stem}_cu{target.cuda_major}{dot}{suffix}",
         )
         return "another CUDA" if any(t != path and self.subject.tree.exists(t) for t in twins) else None
-
-
-def _listed(library: str, table: Mapping[str, str]) -> str | None:
-    return next((package for glob, package in table.items() if among(library, [glob])), None)

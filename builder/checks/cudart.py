@@ -9,7 +9,9 @@ from builder.checks.case import Case
 from builder.checks.report import some
 from builder.findings import Finding, Severity
 from builder.inventory.builds import major_of
-from builder.spec.rules import Rule
+from builder.spec.lock import Lock
+from builder.spec.model import Spec
+from builder.spec.target import Target
 
 
 def check_cudart(case: Case) -> Iterator[Finding]:
@@ -66,24 +68,19 @@ def _wrong_runtimes(case: Case, by_name: dict[int, list[str]]) -> Finding:
     )
 
 
-def _declaring_rule(case: Case, package: str, major: int) -> str | None:
-    lock, library = case.subject.inventory.lock, f"libcudart.so.{major}"
-    locked = (
-        each.rule
-        for each in (lock.private_runtimes if lock else ())
-        if each.package == package and each.library == library
-    )
-    ruled = (rule.id for rule in case.spec.rules_for(case.aim.target) if _declares(rule, package, library))
-    return next(locked, None) or next(ruled, None)
-
-
-def _declares(rule: Rule, package: str, library: str) -> bool:
-    runtime = rule.private_runtime
-    return runtime is not None and (runtime.package, runtime.library) == (package, library)
+def declaring_rule(spec: Spec, target: Target, lock: Lock | None, package: str, major: int) -> str | None:
+    """The rule that gives a package a private runtime of this major: the lock's, or else the target's."""
+    declared = [(each.rule, each.package, each.library) for each in (lock.private_runtimes if lock else ())]
+    declared += [
+        (rule.id, runtime.package, runtime.library)
+        for rule in spec.rules_for(target)
+        if (runtime := rule.private_runtime)
+    ]
+    return next((rule for rule, *what in declared if what == [package, f"libcudart.so.{major}"]), None)
 
 
 def _private_copy(case: Case, package: str, major: int, files: list[str]) -> Finding:
-    rule = _declaring_rule(case, package, major)
+    rule = declaring_rule(case.spec, case.aim.target, case.subject.inventory.lock, package, major)
     severity: Severity = "warning" if rule else "error"
     declared = f", as rule {rule} declares" if rule else ""
     native = f"install a build of {package or 'it'} for CUDA {case.major}"

@@ -188,11 +188,11 @@ def _how_to_get(linking: Linking, libraries: list[str]) -> str:
     case, installed = linking.case, linking.case.subject.distributions
     ways: dict[str, list[str]] = defaultdict(list)
     for name in libraries:
-        if package := case.deb_with(name):
+        if package := case.spec.checks.deb_with(name):
             ways["apt-get install {}"].append(package)
         elif name in linking.copies:
             ways["put {} on LD_LIBRARY_PATH"].append(posixpath.dirname(linking.copies[name][0]))
-        elif package := case.wheel_with(name):
+        elif package := case.spec.checks.wheel_with(name):
             ways["install a CUDA build of {}" if package in installed else "pip install {}"].append(package)
         else:
             ways["install what `apt-file search` names for {}"].append(name)

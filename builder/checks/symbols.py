@@ -90,7 +90,7 @@ def _missing_symbols(
 
 def _lacks_sibling(linking: Linking, process: Process) -> bool:
     """Whether a wheel's library is missing. Its symbols are missing too, and `linkage` has the cause."""
-    return any(linking.case.wheel_with(name) for _, name in process.missing)
+    return any(linking.case.spec.checks.wheel_with(name) for _, name in process.missing)
 
 
 def _numerically(version: str) -> list[int]:

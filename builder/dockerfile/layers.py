@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from posixpath import dirname
-from urllib.parse import urlsplit
 
 from packaging.version import Version
 
@@ -31,7 +30,7 @@ from builder.dockerfile.shell import Arguments, Command, Comment, Include, State
 from builder.dockerfile.sources import BUILT, source_stage_name
 from builder.dockerfile.system import TOOLS
 from builder.errors import BadInput
-from builder.index.settings import index_variable
+from builder.index.settings import index_variable, public_address
 from builder.spec import embedded
 from builder.spec.lock import Lock, LockedFile, LockedPackage
 from builder.spec.stack import MAIN_INDEX
@@ -234,8 +233,7 @@ class Stages:
             raise BadInput(
                 f"the lock takes {file.name} from the index {file.index}, which constraints/ does not declare"
             )
-        url = urlsplit(index.url.replace("{cuda}", self.lock.target.cuda_tag))
-        return url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
+        return public_address(index.url.replace("{cuda}", self.lock.target.cuda_tag))
 
     def _give_up(self, step: _Step, package: LockedPackage) -> None:
         for number, clash in enumerate(c for c in self.lock.clashes if package.name in c.losers):

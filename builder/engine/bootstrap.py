@@ -3,7 +3,6 @@
 The packages are laid out here and set up in a container, so it takes no root and works on a remote engine.
 """
 
-import hashlib
 import io
 import logging
 import tarfile
@@ -18,7 +17,8 @@ from builder.engine.apt import open_archive
 from builder.engine.engine import LABEL, Engine
 from builder.engine.mirror import public_sources
 from builder.engine.process import draft_of, exclusive, run
-from builder.files import cache_dir
+from builder.errors import BadInput
+from builder.files import cache_dir, sha256_of
 from builder.spec.fields import ARCHES, Arch
 
 log = logging.getLogger(__name__)
@@ -81,17 +81,12 @@ def _folder(suite: str, arch: Arch) -> Path:
 def _load(engine: Engine, archive: Path, name: str) -> bool:
     """False if the archive is missing or damaged."""
     try:
-        intact = archive.with_suffix(".sha256").read_bytes() == _checksum(archive)
-    except OSError:
+        intact = archive.with_suffix(".sha256").read_bytes() == sha256_of(archive).encode()
+    except (OSError, BadInput):
         return False
     if intact:
         engine.docker("load", f"--input={archive}", doing=f"load {name}")
     return intact
-
-
-def _checksum(path: Path) -> bytes:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest().encode()
 
 
 def _bootstrap(engine: Engine, suite: str, arch: Arch, name: str, folder: Path) -> None:
@@ -117,7 +112,7 @@ def _bootstrap(engine: Engine, suite: str, arch: Arch, name: str, folder: Path) 
             engine.remove_image(unpacked)
         import_tree(engine, tree, name, arch)
     engine.docker("save", f"--output={folder / 'image.tar'}", name, doing=f"save {name}")
-    (folder / "image.sha256").write_bytes(_checksum(folder / "image.tar"))
+    (folder / "image.sha256").write_text(sha256_of(folder / "image.tar"))
 
 
 def import_tree(engine: Engine, tree: Path, name: str, arch: Arch) -> None:

@@ -5,9 +5,9 @@ import ssl
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from builder.engine.apt import configured_sources, debian_mirror
+from builder.index.settings import public_address
 
 APT_SECRETS = {
     "apt-config": "/etc/apt/apt.conf.d/99mirror",
@@ -45,11 +45,7 @@ def apt_secrets(suite: str | None) -> dict[str, bytes]:
 
 def public_sources(suite: str) -> str:
     """A sources.list that may be kept in an image: the mirror's addresses without their credentials."""
-    parts = ((urlsplit(address), name) for address, name in _sources(suite))
-    return "".join(
-        f"deb {url._replace(netloc=url.netloc.rpartition('@')[2], query='').geturl()} {name} main\n"
-        for url, name in parts
-    )
+    return "".join(f"deb {public_address(address)} {name} main\n" for address, name in _sources(suite))
 
 
 def _sources(suite: str) -> list[tuple[str, str]]:

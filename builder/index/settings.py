@@ -10,6 +10,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import platformdirs
 
@@ -32,6 +33,12 @@ def _default_index_url() -> str:
     assert package and package.origin
     (url,) = re.findall(r'(?m)^PYPI_SIMPLE_ENDPOINT\b.* = "(.+)"', read_text(Path(package.origin)))
     return str(url)
+
+
+def public_address(url: str) -> str:
+    """Without its login and its query, either of which may be a credential."""
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
 
 
 def certificate() -> Path | None:

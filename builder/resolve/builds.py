@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from packaging.requirements import Requirement
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from builder.errors import BadInput, NetworkError
 from builder.index.facts import WheelFacts
 from builder.index.indexes import Indexes
 from builder.index.listing import IndexFile, local_file
 from builder.index.memo import Memo
+from builder.inventory.builds import parsed
 from builder.resolve.policy import Edge, Objection, Policy
 from builder.resolve.request import Request
 from builder.spec.environment import allows_python
@@ -50,14 +51,6 @@ def supplied_files(request: Request) -> dict[str, list[IndexFile]]:
     return dict(found)
 
 
-def _version(text: str) -> Version | None:
-    """What is preferred may come from a paste, where a version need not follow PEP 440."""
-    try:
-        return Version(text)
-    except InvalidVersion:
-        return None
-
-
 class Builds:
     def __init__(self, policy: Policy, indexes: Indexes, request: Request) -> None:
         self.policy = policy
@@ -72,7 +65,7 @@ class Builds:
         found = policy.as_found
         self._hashes = request.prefer_hashes | set(found.hashes.values() if found else ())
         self._as_of = request.as_of or (found.as_of if found else None)
-        self._prefer = {name: _version(text) for name, text in request.prefer.items()}
+        self._prefer = {name: parsed(text) for name, text in request.prefer.items()}
         self._cuda_tag = policy.target.cuda_tag
         self._memo = Memo()
 

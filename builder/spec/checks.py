@@ -1,6 +1,8 @@
 """What the static checks know about a stack."""
 
 import datetime
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -105,3 +107,13 @@ class Checks(Table):
     jit: JitTools = JitTools()
     downloads: tuple[Download, ...] = ()
     waivers: tuple[Waiver, ...] = ()
+
+    def wheel_with(self, library: str) -> str | None:
+        return _listed(library, self.wheels)
+
+    def deb_with(self, library: str) -> str | None:
+        return _listed(library, self.apt)
+
+
+def _listed(library: str, table: Mapping[str, str]) -> str | None:
+    return next((package for glob, package in table.items() if fnmatchcase(library, glob)), None)

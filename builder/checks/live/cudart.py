@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
 from builder.binary.cuda import cuda_major, is_renamed
+from builder.checks.cudart import declaring_rule
 from builder.checks.live.session import Result, Session
 from builder.checks.report import some
 from builder.findings import Finding
@@ -95,14 +96,7 @@ def _unreachable(
 
 
 def _private_copy(session: Session, file: str, major: int, package: str | None) -> Finding:
-    lock = session.inventory.lock
-    declared = [(each.rule, each.package, each.library) for each in (lock.private_runtimes if lock else ())]
-    declared += [
-        (rule.id, runtime.package, runtime.library)
-        for rule in session.spec.rules_for(session.target)
-        if (runtime := rule.private_runtime)
-    ]
-    rule = next((rule for rule, *what in declared if what == [package, f"libcudart.so.{major}"]), None)
+    rule = declaring_rule(session.spec, session.target, session.inventory.lock, package or "", major)
     wanted = session.target.cuda_major
     undeclared = f"install its CUDA {wanted} build, or declare a private-runtime for it in a rule"
     return Finding(

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from builder.binary.cuda import cuda_major
@@ -163,9 +162,9 @@ def _how_to_get(session: Session, soname: str, package: str) -> str:
     wanted, known = session.target.cuda_major, session.spec.checks
     if cuda_major(soname) not in (None, wanted):
         return f"install a build of {package} for CUDA {wanted}"
-    for name in (name for glob, name in known.apt.items() if fnmatchcase(soname, glob)):
+    if name := known.deb_with(soname):
         return f"apt-get install {name}"
-    for name in (name for glob, name in known.wheels.items() if fnmatchcase(soname, glob)):
+    if name := known.wheel_with(soname):
         there = name in session.inventory.packages
         return f"put the libraries of {name} on LD_LIBRARY_PATH" if there else f"pip install {name}"
     return f"install what provides {soname}, or add its folder to LD_LIBRARY_PATH"
