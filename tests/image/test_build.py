@@ -35,7 +35,10 @@ def test_the_same_lock_gives_the_same_digest_and_a_bump_changes_one_layer(stack,
     lock = parse_lock(python(engine, first.reference, f"print(open({LOCK_PATH!r}).read())"), LOCK_PATH)
     with LocalIndex(tmp_path / "mirror") as mirror, pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPUBAKE_INDEX_PYPI", mirror.url)
-        elsewhere = SmallStack(tmp_path / "elsewhere", mirror, stack.base).project
+        other = SmallStack(tmp_path / "elsewhere", mirror, stack.base)
+        image = other.constraints / "image.toml"  # Nor does the installer's cache make a difference.
+        image.write_text(image.read_text().replace("download-cache = false", "download-cache = true"))
+        elsewhere = other.project
         options = BuildOptions(no_cache=True, compression="gzip")
         as_gzip = build_image(elsewhere, lock, engine, options)
         exported = build_image(elsewhere, lock, engine, BuildOptions(export=tmp_path / "layout"))
