@@ -40,7 +40,7 @@ def main(
     """Runs gpubake and its peers side by side, and exits 1 if a row misses its limit.
 
     Disk and network are metered for the whole machine, so it should be doing nothing else. The build rows
-    need about 40 GB free.
+    need about 50 GB free.
 
     \b
     solve    one target from empty caches, against uv pip compile
