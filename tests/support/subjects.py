@@ -11,6 +11,7 @@ import tarfile
 import tempfile
 import zipfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ GPUS = {"amd64": {90: "h100", 100: "b200", 103: "b300"}, "arm64": {90: "gh200", 
 NATIVE = f"cp311-cp311-manylinux_2_28_{MACHINES[ARCH]}"
 SITE = "/opt/venv/lib/python3.11/site-packages"
 SYSTEM = f"/usr/lib/{MACHINES[ARCH]}-linux-gnu"
-PACKERS = {"": bytes, "gzip": gzip.compress, "zstd": zstandard.compress}
+PACKERS = {"": bytes, "gzip": partial(gzip.compress, mtime=0), "zstd": zstandard.compress}
 
 
 @dataclass(frozen=True)
