@@ -29,6 +29,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False, rename="kebab"):
     filename: str
     url: str = ""
     hashes: Hashes = Hashes()
+    # Listings are kept as msgpack, whose integers have 64 bits.
     size: Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)] | None = None
     yanked: bool | str | None = False
     requires_python: str | None = None

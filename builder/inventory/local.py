@@ -67,11 +67,12 @@ class LocalImage(Image):
             if LABEL_LOCK not in self.labels or not top or not _is_ours(top):
                 return None
             with (
-                contextlib.suppress(NotFound),
                 self._container() as container,
+                contextlib.suppress(NotFound),
                 open_file(self._engine, container, LOCK_PATH, self._name) as file,
             ):
-                return file.read(MAX_KEPT_BYTES).decode(errors="replace")
+                data = file.read(MAX_KEPT_BYTES + 1)
+                return data.decode(errors="replace") if len(data) <= MAX_KEPT_BYTES else None
         return None
 
     @contextlib.contextmanager

@@ -40,9 +40,10 @@ def find_in_yaml(text: str, name: str, keys: Collection[str]) -> Iterator[Found]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         near = "\n".join(text.splitlines()[max(0, line - 2) : line])
+        tabs = ["indent with spaces"] if re.search(r"(?m)^ *\t", near) else []
         raise BadInput(
             f"{name}:{line}: this is neither YAML nor a Dockerfile: {error.problem}",
-            ways_out=["indent with spaces"] if re.search(r"(?m)^ *\t", near) else typing_slips(near),
+            ways_out=[*typing_slips(near), *tabs],
         ) from None
     except yaml.YAMLError as error:
         raise BadInput(f"{name}: this is not YAML: {str(error).splitlines()[0]}") from None

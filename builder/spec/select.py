@@ -141,7 +141,7 @@ def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
         arch = parse_arch(choice.arch)
     else:
         arch = gpu.arch[0] if gpu and host_arch() not in gpu.arch else host_arch()
-    if not (choice.gpu and choice.gpu.strip()):
+    if not choice.gpu:
         name, gpu = next(((n, g) for n, g in spec.gpus.items() if g.default_for == arch), (None, None))
     if gpu is None:
         return arch, None

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -81,14 +82,15 @@ def make_image(project: Project, choice: Choice, options: ImageOptions | None = 
     options = options or ImageOptions()
     spec = project.spec
     asked = _asked_name(options.tag)
-    target, base = target_on_base(project, choice, lambda _: connect())
+    connected = cache(connect)
+    target, base = target_on_base(project, choice, lambda _: connected())
     lock = ensure_lock(project, target, options.lock).lock
     paragraphs = tuple(advice(spec, lock))
     for paragraph in paragraphs:
         log.info("%s", paragraph)
     folder = render_locks(project, [lock], base, one_off=options.lock.one_off)
 
-    engine = connect()
+    engine = connected()
     for limit in engine.limits:
         log.info("In this engine's image store, %s", limit)
     build = replace(options.build, base=base.reference)
