@@ -14,12 +14,12 @@ from docker.errors import APIError
 from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
 from builder.engine.registry_manifest import Manifest
+from builder.inventory.store import MAX_DOCUMENT_BYTES
 from builder.inventory.stream import CHUNK, Stream, members, read_ahead, reading
 
 _SYSTEM_CONTAINERD = "/var/lib/containerd"
 _BLOBS = "io.containerd.content.v1.content/blobs"
 _MOUNT = "/gpubake-blobs"
-_MAX_MANIFEST_BYTES = 16 * 2**20
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ class Blobs:
 
     def _manifest(self, digest: str) -> Manifest:
         with self.open(digest) as blob:
-            return Manifest.parse(blob.read(_MAX_MANIFEST_BYTES), blob.name)
+            return Manifest.parse(blob.read(MAX_DOCUMENT_BYTES), blob.name)
 
 
 @contextlib.contextmanager

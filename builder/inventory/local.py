@@ -1,4 +1,4 @@
-"""An image in an engine's store. It is read in one pass, with no copy on disk."""
+"""An image in an engine's store. It is read as a stream, with no copy on disk."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,11 +34,10 @@ class LocalImage(Image):
         with self._engine.errors(f"read {self._name}"):
             if not self._engine.containerd_store:
                 return iter([read_layer(self._id, self._exported, binaries=binaries)])
-            found = (
-                kept_image(self._id, binaries=binaries) or self._by_blobs(binaries) or self._saved(binaries)
-            )
-        self.layers, layers = found
-        keep_listing(self._id, self.layers)
+            kept = kept_image(self._id, binaries=binaries)
+            self.layers, layers = kept or self._by_blobs(binaries) or self._saved(binaries)
+        if not kept:
+            keep_listing(self._id, self.layers)
         return iter(layers)
 
     def _by_blobs(self, binaries: bool) -> tuple[Listing, list[Layer]] | None:

@@ -18,7 +18,7 @@ from builder.inventory.stream import Stream, is_compressed, is_tar, member_path,
 from builder.inventory.tree import MAX_FILES
 
 MAX_DOCUMENTS = 4096
-_MAX_DOCUMENT_BYTES = 16 * 2**20
+MAX_DOCUMENT_BYTES = 16 * 2**20
 _BLOB = re.compile(r"/blobs/sha256/([0-9a-f]{64})")
 
 
@@ -36,11 +36,11 @@ class Store(ABC):
     def open(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
 
     def document(self, path: str) -> bytes:
-        if self.require(path) > _MAX_DOCUMENT_BYTES:
-            limit = _MAX_DOCUMENT_BYTES // 2**20
+        if self.require(path) > MAX_DOCUMENT_BYTES:
+            limit = MAX_DOCUMENT_BYTES // 2**20
             raise BadInput(f"{self.name}{path} is larger than the limit of {limit} MiB")
         with reading(self.name), self._stream(path) as stream:
-            return stream.read(_MAX_DOCUMENT_BYTES)
+            return stream.read(MAX_DOCUMENT_BYTES)
 
     def layer(self, path: str, *, binaries: bool) -> Layer:
         self.require(path)
@@ -137,7 +137,7 @@ class StreamedStore(Store):
         if is_compressed(start) or is_tar(start):
             digest = digest_in(path)
             self._layers[path] = read_layer(digest, lambda: contextlib.nullcontext(part), binaries=binaries)
-        elif self._sizes[path] + sum(map(len, self._documents.values())) <= 4 * _MAX_DOCUMENT_BYTES:
+        elif self._sizes[path] + sum(map(len, self._documents.values())) <= 4 * MAX_DOCUMENT_BYTES:
             self._documents[path] = part.read(self._sizes[path])
 
     def size(self, path: str) -> int | None:

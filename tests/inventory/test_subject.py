@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from builder.engine.engine import Engine
 from builder.errors import BadInput
-from builder.inventory import blobs, layer, stream
+from builder.inventory import blobs, layer, local, stream
 from builder.inventory.opening import is_subject_path, open_subject
 from builder.spec.embedded import LOCK_PATH
 from builder.spec.project import packaged_constraints
@@ -144,6 +144,16 @@ def test_of_a_changed_local_image_only_the_new_layer_is_fetched(engine, monkeypa
     finally:
         for name in names:
             engine.client.images.remove(name)
+
+
+@pytest.mark.engine
+def test_an_embedded_lock_past_the_limit_is_ignored_and_not_cut_short(stack, engine, monkeypatch):
+    lock = stack.lock()
+    with open_subject(stack.build(engine).reference, engine=engine) as subject:
+        monkeypatch.setattr(local, "MAX_KEPT_BYTES", len(lock.text.encode()))
+        assert subject.untouched_lock() == lock
+        monkeypatch.setattr(local, "MAX_KEPT_BYTES", len(lock.text.encode()) - 1)
+        assert subject.untouched_lock() is None
 
 
 def test_a_remote_image_is_read_for_either_architecture(tmp_path, registry, monkeypatch):

@@ -133,6 +133,11 @@ def test_bad_files(tmp_path, content, message):
     assert message in result.stderr
 
 
+def test_every_slip_near_the_fault_is_named(tmp_path):
+    said = gpubake("pin", saved(tmp_path / "file.yaml", "image: a\n\tb:\xa0c: [\n")).stderr
+    assert "replace the no-break space" in said and "indent with spaces" in said
+
+
 def test_a_file_with_nothing_to_pin_says_so(tmp_path):
     assert "names no image" in gpubake("pin", saved(tmp_path / "a.yaml", "picture: x:1")).stderr
     assert (

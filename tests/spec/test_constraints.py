@@ -116,6 +116,11 @@ def test_spellings_of_one_target(tmp_path, arch, cuda):
     assert target.name == "v0.5.22-cu130-gb200-arm64"
 
 
+@pytest.mark.parametrize(("typed", "gpu"), [(None, "gb200"), ("", "gb200"), ("  ", None), ("None", None)])
+def test_only_a_gpu_that_is_left_out_is_the_default(tmp_path, typed, gpu):
+    assert select_target(Project(tmp_path).spec, Choice(arch="arm64", gpu=typed)).gpu == gpu
+
+
 @pytest.mark.parametrize(
     ("choice", "expected"),
     [
