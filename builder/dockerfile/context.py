@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from builder.dockerfile.model import Bind
+from builder.dockerfile.model import Bind, Dockerfile
 from builder.dockerfile.shell import Var
 from builder.spec.fields import Arch
 from builder.spec.lock import LockedFile
@@ -22,6 +22,8 @@ class Context:
     """Generated files, by their path in the context."""
     files: dict[str, LockedFile] = field(default_factory=dict)
     """Wheels and sdists that no index serves to the build, by the path that they must be copied to."""
+    dockerfile: Dockerfile = field(init=False)
+    """What the text of that name was written from."""
 
     def text(self, arch: Arch, name: str, content: str) -> Bind:
         """Adds one architecture's copy of a file. A step that mounts it is rebuilt only if it changes."""

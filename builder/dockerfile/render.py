@@ -84,7 +84,8 @@ def render(
     copied = ["venv", *(f"layer-{name}" for _, name in order), "metadata"]
     stages += shared({arch: _image(each.layout, copied) for arch, each in arches.items()})
     header = _header([each.lock for each in arches.values()], context)
-    context.texts["Dockerfile"] = str(Dockerfile(header, (Arg(BASE, base.reference),), tuple(stages)))
+    context.dockerfile = Dockerfile(header, (Arg(BASE, base.reference),), tuple(stages))
+    context.texts["Dockerfile"] = str(context.dockerfile)
     return context
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections import defaultdict, deque
+from collections.abc import Collection
 from pathlib import Path
 
 from builder.engine.engine import Engine
@@ -23,13 +24,13 @@ _NETWORK = re.compile(
 class Progress:
     """Logs a line for each step, and a sign of life in between."""
 
-    def __init__(self, show_cached: bool) -> None:
-        self._show_cached = show_cached
+    def __init__(self, show_cached: bool, stages: Collection[str] | None) -> None:
+        self._show_cached, self._stages = show_cached, stages
         self.lines: list[str] = []
         self._names: dict[str, str] = {}
         self._said: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=40))
         self._failed: str | None = None
-        self._shown = time.monotonic()
+        self._shown, self._last = time.monotonic(), ""
 
     def read(self, line: str) -> None:
         self.lines.append(line)
@@ -38,7 +39,7 @@ class Progress:
         number, text = match.groups()
         if step := _STEP.match(text):
             if number not in self._names and not step[1]:
-                self._show("export: compressing layers")  # BuildKit says nothing more until it is done.
+                self._show("export", "compressing layers")  # BuildKit says nothing more until it is done.
             self._names.setdefault(number, step[1] or "export")
             return
         name = self._names.get(number)
@@ -46,16 +47,16 @@ class Progress:
             self._failed = self._failed or number
         elif text == "CACHED":
             if name and self._show_cached:
-                self._show(f"{name}: cached")
+                self._show(name, "cached")
         elif text.startswith("DONE "):
             if name:
-                self._show(f"{name}: done in {text.split()[1]}")
+                self._show(name, f"done in {text.split()[1]}")
         elif text.startswith("unpacking to ") and not text.endswith("done"):
-            self._show("export: unpacking")
+            self._show("export", "unpacking")
         elif text not in ("", "...", "CANCELED"):
             self._said[number].append(text)
             if time.monotonic() - self._shown > _QUIET_SECONDS:
-                self._show(f"{name}: {text.strip()[:90]}" if name else text[:100])
+                self._show(name, text.strip()[:90])
 
     def failure(self, engine: Engine, doing: str, log_file: Path | None) -> Exception:
         name = self._names.get(self._failed or "")
@@ -71,6 +72,9 @@ class Progress:
         kind = NetworkError if type(error) is EngineError and _NETWORK.search(output) else type(error)
         return kind(error.message, details=details, ways_out=error.ways_out)
 
-    def _show(self, text: str) -> None:
-        self._shown = time.monotonic()
-        log.info("  %s", text)
+    def _show(self, name: str | None, text: str) -> None:
+        line = f"{name}: {text}" if name else text
+        # BuildKit repeats a step's last line when another build shares the step.
+        if line != self._last and (self._stages is None or name in self._stages):
+            self._shown, self._last = time.monotonic(), line
+            log.info("  %s", line)

@@ -8,8 +8,9 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -38,7 +39,38 @@ class Build:
     cache_from: tuple[str, ...] = ()
     cache_to: tuple[str, ...] = ()
     no_cache: bool = False
+    uncached: tuple[str, ...] = ()
+    """Stages to build again, although the others may come from the cache."""
     show_cached: bool = True
+    shown: frozenset[str] | None = None
+    """The stages whose progress is logged. By default all, and the export."""
+
+
+class Cancel:
+    """Lets one thread end the builds that others run, and any that they start later."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[int] = set()
+        self._set = False
+
+    def set(self) -> None:
+        with self._lock:
+            self._set = True
+            for pid in self._running:
+                _kill(pid)
+
+    @contextmanager
+    def covering(self, pid: int) -> Iterator[None]:
+        with self._lock:
+            self._running.add(pid)
+            if self._set:
+                _kill(pid)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running.remove(pid)
 
 
 def exporter(kind: str, compression: Compression, **attributes: str) -> dict[str, str]:
@@ -48,15 +80,17 @@ def exporter(kind: str, compression: Compression, **attributes: str) -> dict[str
     return {"type": kind, **encoding, **{key.replace("_", "-"): value for key, value in attributes.items()}}
 
 
-def run_build(engine: Engine, build: Build, *, doing: str, log_file: Path | None = None) -> str:
+def run_build(
+    engine: Engine, build: Build, *, doing: str, log_file: Path | None = None, cancel: Cancel | None = None
+) -> str:
     """`doing` completes "cannot ...". The digest is empty for an exporter that makes no image."""
-    progress = Progress(build.show_cached)
+    progress = Progress(build.show_cached, build.shown)
     with tempfile.TemporaryDirectory(prefix="gpubake-") as scratch:
         metadata = Path(scratch, "metadata.json")
         secrets, descriptors = _secrets(build.secrets, Path(scratch))
         command = [*engine.command, *_arguments(build), *secrets, f"--metadata-file={metadata}", "--", "."]
         try:
-            status = _run(command, build.context, progress)
+            status = _run(command, build.context, progress, cancel or Cancel())
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -67,7 +101,7 @@ def run_build(engine: Engine, build: Build, *, doing: str, log_file: Path | None
         if status:
             raise progress.failure(engine, doing, log_file)
         digest = str(json.loads(metadata.read_bytes()).get("containerimage.digest", ""))
-    if build.output["type"] in ("image", "docker") and "push" not in build.output:
+    if build.output["type"] in ("image", "docker") and not build.output.keys() & {"push", "store"}:
         engine.remember(digest)
     return digest
 
@@ -76,8 +110,7 @@ def native_arches(engine: Engine, builder: str | None) -> list[str]:
     """The architectures that the builder's nodes run without emulation."""
     if builder is None:
         return [engine.arch]
-    said = engine.docker("buildx", "inspect", "--bootstrap", builder, doing=f"inspect the builder {builder}")
-    return re.findall(r"^Platforms:\s*linux/(\w+)", said, re.M) or [engine.arch]
+    return re.findall(r"^Platforms:\s*linux/(\w+)", engine.inspect_builder(builder), re.M) or [engine.arch]
 
 
 def _arguments(build: Build) -> list[str]:
@@ -96,6 +129,7 @@ def _arguments(build: Build) -> list[str]:
         *([f"--builder={build.builder}"] if build.builder else []),
         *([f"--network={build.network}"] if build.network else []),
         *(["--no-cache"] if build.no_cache else []),
+        *(f"--no-cache-filter={stage}" for stage in build.uncached),
     ]
 
 
@@ -114,7 +148,7 @@ def _secrets(secrets: Mapping[str, bytes | Path], scratch: Path) -> tuple[list[s
     return options, descriptors
 
 
-def _run(command: list[str], folder: Path, progress: Progress) -> int:
+def _run(command: list[str], folder: Path, progress: Progress, cancel: Cancel) -> int:
     environment = {**os.environ, "BUILDX_GIT_INFO": "false", "BUILDX_METADATA_PROVENANCE": "disabled"}
     environment.pop("BUILDX_GIT_LABELS", None)
     with subprocess.Popen(
@@ -129,11 +163,16 @@ def _run(command: list[str], folder: Path, progress: Progress) -> int:
         process_group=0,
     ) as process:
         try:
-            for line in process.stdout or ():
-                progress.read(redact(line.rstrip()))
+            with cancel.covering(process.pid):
+                for line in process.stdout or ():
+                    progress.read(redact(line.rstrip()))
             return process.wait()
         except BaseException:
-            # `docker` and its buildx plugin are two processes. BuildKit cancels once they have gone.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process.pid)
             raise
+
+
+def _kill(pid: int) -> None:
+    """`docker` and its buildx plugin are two processes. BuildKit cancels once they have gone."""
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)

@@ -78,15 +78,24 @@ class Engine:
         """Whether it shares this machine's kernel and disks."""
         return self.host.startswith("unix://") and "Docker Desktop" not in self.info["OperatingSystem"]
 
+    def inspect_builder(self, builder: str | None) -> str:
+        """What `buildx inspect` says of it, or of the one that is in use."""
+        named, doing = (
+            ([builder], f"inspect the builder {builder}") if builder else ([], "inspect the builder")
+        )
+        return self.docker("buildx", "inspect", "--bootstrap", *named, doing=doing)
+
     def buildkit_version(self, builder: str | None = None) -> str:
-        found = re.search(r"^BuildKit(?: version)?:\s*(\S+)", self._inspect(builder), re.M | re.I)
+        found = re.search(r"^BuildKit(?: version)?:\s*(\S+)", self.inspect_builder(builder), re.M | re.I)
         # Debian's engine does not number the BuildKit inside it, so the engine's own version stands for it.
         return found[1] if found and not found[1].startswith("v0.0.0") else f"docker-{self.version}"
 
     def can_run(self, arch: Arch) -> bool:
         if arch == self.arch or (self.is_local and emulation.registered(self._owner, arch)):
             return True
-        return not self.private and bool(re.search(rf"^Platforms:.*linux/{arch}", self._inspect(None), re.M))
+        return not self.private and bool(
+            re.search(rf"^Platforms:.*linux/{arch}", self.inspect_builder(None), re.M)
+        )
 
     def require_emulation(self, arch: Arch) -> None:
         """Makes sure that containers of `arch` can run, natively or not."""
@@ -182,7 +191,3 @@ class Engine:
     @property
     def _owner(self) -> str:
         return (self.private or PrivateEngine()).name
-
-    def _inspect(self, builder: str | None) -> str:
-        named = [builder] if builder else []
-        return self.docker("buildx", "inspect", "--bootstrap", *named, doing="inspect the builder")

@@ -27,8 +27,7 @@ def push_by_digest(
     build: Callable[[dict[str, str]], str],
 ) -> str:
     """`build` runs BuildKit with the exporter that it is given, and returns the digest."""
-    said = engine.docker("buildx", "inspect", *filter(None, [builder]), doing="inspect the builder")
-    if not re.search(r"^Driver:\s*docker\s*$", said, re.MULTILINE):
+    if not re.search(r"^Driver:\s*docker\s*$", engine.inspect_builder(builder), re.MULTILINE):
         return build(exporter("image", compression, name=repository, push="true", push_by_digest="true"))
     # buildx has no push-by-digest for an engine's own builder, so the layers pass through this machine.
     with layout_folder() as layout:

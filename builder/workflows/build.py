@@ -10,6 +10,7 @@ from pathlib import Path
 from builder.dockerfile.context import Context
 from builder.dockerfile.render import render
 from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
+from builder.engine.build_cache import keeps
 from builder.engine.buildx import Build, exporter, native_arches
 from builder.engine.engine import Engine
 from builder.errors import BadInput, EngineError, NetworkError
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 # A byte of wheel unpacks to about 2.5. At the peak there are two such trees, the layers and uv's cache.
 _ROOM_PER_BYTE = 6.5
+_CACHED_PER_BYTE = 4.5  # Of that, all but the unpacked image.
 _LARGE = 200 * 2**20
 
 
@@ -82,12 +84,17 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
         embedded.LABEL_SYSTEM: system.digest,
         **options.labels,
     }
-    loads = options.loads
     key = key_of(
-        context.checksum, labels, options.compression, options.builder, engine.host, engine.version, loads
+        context.checksum,
+        labels,
+        options.compression,
+        options.builder,
+        engine.host,
+        engine.version,
+        options.loads,
     )
     with _BUILDS.turn(key, "the same image"):
-        kept = _BUILDS.get(key) if loads and not (options.no_cache or options.cache_to) else None
+        kept = _BUILDS.get(key) if options.loads and not (options.no_cache or options.cache_to) else None
         if kept and engine.image(kept.digest):
             return Built(
                 reference=kept.digest,
@@ -99,7 +106,7 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
             )
         buildkit = engine.buildkit_version(options.builder)
         fresh_bytes = _bytes_to_install(engine, lock, options)
-        if loads or not options.builder:
+        if options.loads or not options.builder:
             engine.require_disk(int(fresh_bytes * _ROOM_PER_BYTE))
         tools = _tools(engine, project, lock, local, options)
         log.info("Building %s from %d packages", lock.target, len(lock.packages))
@@ -119,9 +126,11 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
                 no_cache=options.no_cache,
             )
             passes = Passes(project, lock, engine, build, options)
-            large = fresh_bytes > _LARGE and not (options.builder or options.cache_to)
-            digest = passes.staged() if large else passes.single()
-        if loads:
+            if fresh_bytes <= _LARGE or options.builder or options.cache_to:
+                digest = passes.single()
+            else:
+                digest = passes.in_parts(context) if _keeps_parts(engine, fresh_bytes) else passes.staged()
+        if options.loads:
             _BUILDS.put(
                 key, _Loaded(digest=digest, buildkit=buildkit, wheels=tuple(p.sha256 for p in lock.packages))
             )
@@ -168,6 +177,14 @@ def _bytes_to_install(engine: Engine, lock: Lock, options: BuildOptions) -> int:
     recent = [] if options.no_cache else _BUILDS.newest(8)
     present = {wheel for each in recent if engine.image(each.digest) for wheel in each.wheels}
     return sum(package.size for package in lock.packages if package.sha256 not in present)
+
+
+def _keeps_parts(engine: Engine, fresh_bytes: int) -> bool:
+    """Whether layers that are made apart can be joined, and will still be in the build cache by then."""
+    free = engine.free_disk()
+    left = None if free is None else free - int(fresh_bytes * _ROOM_PER_BYTE)
+    cached = int(fresh_bytes * _CACHED_PER_BYTE)
+    return engine.containerd_store and keeps(engine.inspect_builder(None), cached, left)
 
 
 def _output(engine: Engine, options: BuildOptions) -> dict[str, str]:

@@ -1,19 +1,24 @@
-"""Calling BuildKit for one image: once if it is small, and otherwise in passes that save disk."""
+"""Calling BuildKit for one image: once if it is small, and otherwise in passes that save time and disk."""
 
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
+from builder.dockerfile.context import Context
 from builder.dockerfile.layers import INSTALLER
+from builder.dockerfile.parts import Part, divide, with_parts
 from builder.engine.build_cache import cache_records, drop_records
-from builder.engine.buildx import Build, run_build
+from builder.engine.buildx import Build, Cancel, exporter, run_build
 from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
 from builder.engine.registry_push import push_by_digest
-from builder.errors import CannotRun
+from builder.errors import GpubakeError
+from builder.files import write_atomic
 from builder.spec.lock import Lock
 from builder.spec.project import Project
 from builder.workflows.build_options import BuildOptions
@@ -22,17 +27,19 @@ log = logging.getLogger(__name__)
 
 _NO_OUTPUT = {"type": "cacheonly"}
 _STAGED_COPY = re.compile(r"mount / from exec .*^install-wheels .*^layer seal$", re.S | re.M)
+_FEWEST_AT_ONCE = 4  # A part spends much of its time waiting for the network or the disk.
 
 
 @dataclass(frozen=True)
 class Passes:
-    """`single` and `staged` give the same digest. An image that is loaded can run when they return."""
+    """All three ways give the same digest. An image that is loaded can run when they return."""
 
     project: Project
     lock: Lock
     engine: Engine
     build: Build
     options: BuildOptions
+    _cancel: Cancel = field(default_factory=Cancel, init=False)
 
     def single(self) -> str:
         return self._export(self.build, "")
@@ -40,46 +47,120 @@ class Passes:
     def staged(self) -> str:
         """Layers are made first and exported after, so that their staged copies can go meanwhile."""
         self._run(replace(self.build, output=_NO_OUTPUT), "")
-        again = replace(self.build, no_cache=False, show_cached=False)
-        with _meanwhile(lambda: self._drop_staged_copies(again)):
-            return self._export(again, "-export")
+        with _meanwhile(self._tidy):
+            return self._export(self._again, "-export")
+
+    def in_parts(self, context: Context) -> str:
+        """The engine unpacks on one core, so the lower layers are unpacked while the upper ones are made."""
+        parts = divide(context.dockerfile, context.checksum)
+        write_atomic(self.build.context / "Dockerfile", str(with_parts(context.dockerfile, parts)))
+        self._run(replace(self.build, output=_NO_OUTPUT, target=INSTALLER), f"-{INSTALLER}")
+        with self._making(parts) as jobs, _meanwhile(lambda: self._tidy(jobs)), ExitStack() as partial_images:
+            for ready, _ in groupby(_ready_until_all_are(jobs)):
+                if ready and self.options.loads:
+                    partial_images.enter_context(self._unpacked(parts[ready - 1]))
+            return self._export(self._again, "-export")
+
+    @contextmanager
+    def _making(self, parts: Sequence[Part]) -> Iterator[list[Future[None]]]:
+        """Lowest first. Those that are not made by the end of the block are given up."""
+        pool = ThreadPoolExecutor(max(_FEWEST_AT_ONCE, self.engine.info["NCPU"]))
+        try:
+            yield [pool.submit(self._make, part) for part in parts]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            self._cancel.set()
+            pool.shutdown()
+
+    def _make(self, part: Part) -> None:
+        """Installs and compresses its layers, into the build cache alone."""
+        build = replace(
+            self.build,
+            target=part.alone.name,
+            output=exporter("image", self.options.compression, store="false"),
+            no_cache=False,
+            uncached=(*part.stages, part.alone.name) if self.build.no_cache else (),
+            shown=part.stages,
+        )
+        self._run(build, f"-{part.name}")
+
+    @contextmanager
+    def _unpacked(self, part: Part) -> Iterator[None]:
+        """An image that ends with this part. The whole one will find its layers in the engine."""
+        log.info("  unpacking up to %s", part.name)
+        digest = self._run(replace(self._again, target=part.so_far.name, shown=frozenset()), "-unpack")
+        try:
+            self._unpack(digest)
+            yield
+        finally:
+            self.engine.remove_image(digest)
+
+    @property
+    def _again(self) -> Build:
+        return replace(self.build, no_cache=False, show_cached=False)
 
     def _export(self, build: Build, log_suffix: str) -> str:
         def run(output: Mapping[str, str]) -> str:
             return self._run(replace(build, output=output), log_suffix)
 
-        engine, options, arch = self.engine, self.options, self.lock.target.arch
+        options = self.options
         if options.push_to:
-            return push_by_digest(engine, options.builder, options.push_to, options.compression, run)
+            return push_by_digest(self.engine, options.builder, options.push_to, options.compression, run)
         digest = run(build.output)
-        # The engine leaves another architecture's image packed until its first container.
-        if options.loads and arch != engine.arch:
-            with engine.errors("unpack the image"), unstarted(engine, digest, arch):
-                log.info("  export: unpacked")
+        if options.loads:
+            self._unpack(digest)
         return digest
+
+    def _unpack(self, digest: str) -> None:
+        """The engine leaves another architecture's image packed until its first container."""
+        arch = self.lock.target.arch
+        if arch != self.engine.arch:
+            with self.engine.errors("unpack the image"), unstarted(self.engine, digest, arch):
+                pass
 
     def _run(self, build: Build, log_suffix: str) -> str:
         target = self.lock.target
         log_file = self.project.build / "logs" / f"{target.name}{log_suffix}.log"
-        return run_build(self.engine, build, doing=f"build {target}", log_file=log_file)
+        return run_build(self.engine, build, doing=f"build {target}", log_file=log_file, cancel=self._cancel)
 
-    def _drop_staged_copies(self, build: Build) -> None:
+    def _tidy(self, jobs: Sequence[Future[None]] = ()) -> None:
+        for _ in _ready_until_all_are(jobs):
+            self._drop_staged_copies()
+        self._drop_staged_copies()
+        # A prune also makes BuildKit forget the installer's stage, which the next change would need.
+        self._run(replace(self._again, output=_NO_OUTPUT, target=INSTALLER, shown=frozenset()), "-tidy")
+
+    def _drop_staged_copies(self) -> None:
         """Each layer is cached twice: where it was installed, and as copied into the image. One is enough."""
         records = cache_records(self.engine)
         drop_records(self.engine, [name for name, record in records.items() if _STAGED_COPY.search(record)])
-        # A prune also costs BuildKit the installer's stage. Left so, every layer would later miss the cache.
-        self._run(replace(build, output=_NO_OUTPUT, target=INSTALLER), "-installer")
+
+
+def _ready_until_all_are(jobs: Sequence[Future[None]]) -> Iterator[int]:
+    """Each time that more jobs have ended, how many of the first ones have. A job's failure is raised."""
+    pending = set(jobs)
+    while pending:
+        done, pending = wait(pending, return_when=FIRST_COMPLETED)
+        for job in done:
+            job.result()
+        if pending:
+            yield min(map(jobs.index, pending))
 
 
 @contextmanager
 def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
-    """For work that only saves room or time: its failure is none, and an interrupt does not wait for it."""
+    """For work that only saves room or time. If it fails the build goes on, and Ctrl-C does not wait."""
+    failures: list[Exception] = []
 
     def run() -> None:
-        with suppress(CannotRun, OSError):
+        try:
             work()
+        except (GpubakeError, OSError) as error:
+            failures.append(error)
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     yield
     thread.join()
+    for failure in failures:
+        log.warning("The build cache was not tidied: %s", failure)

@@ -172,16 +172,14 @@ def test_a_disk_that_fills_during_the_build_is_named(stack, own_cache, monkeypat
     assert result.exit_code == 3 and "the disk is full" in result.stderr, result.stderr
 
 
-def test_a_damaged_memo_or_a_removed_image_only_costs_a_build(stack, engine, monkeypatch):
+def test_a_damaged_memo_or_a_removed_image_only_costs_a_build(stack, engine):
     make_unique(stack)
-    monkeypatch.setattr(build, "_LARGE", 0)
     first = stack.build(engine)
     stack.index.requests.clear()
     for path in build._BUILDS.folder.glob("*.json"):
         if first.digest in path.read_text():
             path.write_text('{"digest": ')
     assert stack.build(engine) == first
-    # The staged copies went during the first build, and the layers were still cached.
     assert not [path for path in stack.index.requests if "sglang" in path]
     assert engine.remove_image(first.digest)
     assert stack.build(engine) == first and engine.image(first.digest)
