@@ -3,9 +3,11 @@
 Their stages only fill BuildKit's cache for the image's own, so no rendered Dockerfile has them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
+from builder.dockerfile.context import Context
 from builder.dockerfile.layers import INSTALLER
 from builder.dockerfile.model import Bind, Copy, Dockerfile, Run, Stage, Workdir
 from builder.dockerfile.system import SYSTEM
@@ -13,7 +15,7 @@ from builder.dockerfile.system import SYSTEM
 
 @dataclass(frozen=True)
 class Part:
-    """Neighbouring layers. It has more than one only if a stage of one reads a stage of another."""
+    """Neighbouring layers of an image."""
 
     name: str
     """That of its top layer's stage."""
@@ -25,46 +27,56 @@ class Part:
     """The image as far up as its last layer."""
 
 
-def divide(dockerfile: Dockerfile, checksum: str) -> list[Part]:
-    """The Dockerfile is for one architecture. `checksum` is one that no other image has."""
-    *stages, image = dockerfile.stages
-    by_name = {stage.name: stage for stage in stages if stage.name not in (INSTALLER, SYSTEM)}
-    copies = [each for each in image.instructions if isinstance(each, Copy)]
-    runs: list[tuple[int, set[str]]] = []  # Each one's first layer, and its stages.
-    for start, copy in enumerate(copies):
-        needed = _needed(str(copy.stage), by_name)
+def divide(context: Context) -> list[Part]:
+    """For one architecture. Layers share a part only if a stage of one reads a stage of another."""
+    runs: list[tuple[int, frozenset[str]]] = []  # Each one's first layer, and its stages.
+    for start, layer in enumerate(_layers(context)):
+        needed = _needed(context, [layer])
         while any(needed & earlier for _, earlier in runs):
             start, earlier = runs.pop()
             needed |= earlier
         runs.append((start, needed))
-    ends = [*(start for start, _ in runs[1:]), len(copies)]
-    return [
-        Part(
-            name=str(copies[end - 1].stage),
-            stages=frozenset(needed),
-            # BuildKit installs a cached layer again, just to hash it, unless it remembers linking that layer
-            # to something. Any prune makes it forget the links to a base image, but not those to this folder.
-            alone=Stage(f"part-{start}", "scratch", (Workdir(f"/{checksum}-{start}"), *copies[start:end])),
-            so_far=Stage(f"first-{end}", SYSTEM, tuple(copies[:end])),
-        )
-        for (start, needed), end in zip(runs, ends, strict=True)
-    ]
+    starts = [start for start, _ in runs]
+    return [_part(context, *span) for span in pairwise([*starts, len(_layers(context))])]
 
 
-def with_parts(dockerfile: Dockerfile, parts: Sequence[Part]) -> Dockerfile:
+def undivided(context: Context) -> Part:
+    return _part(context, 0, len(_layers(context)))
+
+
+def with_parts(context: Context, parts: Sequence[Part]) -> Dockerfile:
     """The image is still the last stage, and so the default."""
-    *stages, image = dockerfile.stages
+    *stages, image = context.dockerfile.stages
     added = (stage for part in parts for stage in (part.alone, part.so_far))
-    return replace(dockerfile, stages=(*stages, *added, image))
+    return replace(context.dockerfile, stages=(*stages, *added, image))
 
 
-def _needed(name: str, stages: Mapping[str, Stage]) -> set[str]:
-    found, waiting = set(), [name]
+def _part(context: Context, start: int, end: int) -> Part:
+    layers = _layers(context)[:end]
+    # BuildKit installs a cached layer again, only to hash it, unless it remembers linking that layer to
+    # something. Any prune makes it forget the links to a base image, but not those to this empty folder.
+    # No other part or image has that folder: one that it had seen under another layer has the same cost.
+    anchor = Workdir(f"/{context.checksum}-{start}")
+    return Part(
+        name=str(layers[-1].stage),
+        stages=_needed(context, layers[start:]),
+        alone=Stage(f"part-{start}", "scratch", (anchor, *layers[start:])),
+        so_far=Stage(f"first-{end}", SYSTEM, tuple(layers)),
+    )
+
+
+def _layers(context: Context) -> list[Copy]:
+    return [each for each in context.dockerfile.stages[-1].instructions if isinstance(each, Copy)]
+
+
+def _needed(context: Context, layers: Sequence[Copy]) -> frozenset[str]:
+    stages = {each.name: each for each in context.dockerfile.stages if each.name not in (INSTALLER, SYSTEM)}
+    found, waiting = set(), [str(layer.stage) for layer in layers]
     while waiting:
         if (name := waiting.pop()) in stages and name not in found:
             found.add(name)
             waiting += _read_by(stages[name])
-    return found
+    return frozenset(found)
 
 
 def _read_by(stage: Stage) -> Iterator[str]:

@@ -125,11 +125,11 @@ def build_image(project: Project, lock: Lock, engine: Engine, options: BuildOpti
                 cache_to=options.cache_to,
                 no_cache=options.no_cache,
             )
-            passes = Passes(project, lock, engine, build, options)
+            passes = Passes(project, lock, context, engine, build, options)
             if fresh_bytes <= _LARGE or options.builder or options.cache_to:
                 digest = passes.single()
             else:
-                digest = passes.in_parts(context) if _keeps_parts(engine, fresh_bytes) else passes.staged()
+                digest = passes.in_parts() if _keeps_parts(engine, fresh_bytes) else passes.staged()
         if options.loads:
             _BUILDS.put(
                 key, _Loaded(digest=digest, buildkit=buildkit, wheels=tuple(p.sha256 for p in lock.packages))

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from builder.dockerfile.context import Context
 from builder.dockerfile.layers import INSTALLER
-from builder.dockerfile.parts import Part, divide, with_parts
+from builder.dockerfile.parts import Part, divide, undivided, with_parts
 from builder.engine.build_cache import cache_records, drop_records
 from builder.engine.buildx import Build, Cancel, exporter, run_build
 from builder.engine.containers import unstarted
@@ -36,6 +36,7 @@ class Passes:
 
     project: Project
     lock: Lock
+    context: Context
     engine: Engine
     build: Build
     options: BuildOptions
@@ -46,20 +47,27 @@ class Passes:
 
     def staged(self) -> str:
         """Layers are made first and exported after, so that their staged copies can go meanwhile."""
-        self._run(replace(self.build, output=_NO_OUTPUT), "")
+        whole = undivided(self.context)
+        self._add_stages([whole])
+        # The classic store links no layers, so there only the image's own stage fills the cache for it.
+        target = whole.alone.name if self.engine.containerd_store else None
+        self._run(replace(self.build, output=_NO_OUTPUT, target=target), "")
         with _meanwhile(self._tidy):
             return self._export(self._again, "-export")
 
-    def in_parts(self, context: Context) -> str:
+    def in_parts(self) -> str:
         """The engine unpacks on one core, so the lower layers are unpacked while the upper ones are made."""
-        parts = divide(context.dockerfile, context.checksum)
-        write_atomic(self.build.context / "Dockerfile", str(with_parts(context.dockerfile, parts)))
+        parts = divide(self.context)
+        self._add_stages(parts)
         self._run(replace(self.build, output=_NO_OUTPUT, target=INSTALLER), f"-{INSTALLER}")
         with self._making(parts) as jobs, _meanwhile(lambda: self._tidy(jobs)), ExitStack() as partial_images:
             for ready, _ in groupby(_ready_until_all_are(jobs)):
                 if ready and self.options.loads:
                     partial_images.enter_context(self._unpacked(parts[ready - 1]))
             return self._export(self._again, "-export")
+
+    def _add_stages(self, parts: Sequence[Part]) -> None:
+        write_atomic(self.build.context / "Dockerfile", str(with_parts(self.context, parts)))
 
     @contextmanager
     def _making(self, parts: Sequence[Part]) -> Iterator[list[Future[None]]]:

@@ -10,10 +10,10 @@ from builder.spec.project import Project
 ROOT = Path(__file__).parents[2]
 
 
-def dockerfile_of(name):
+def context_of(name):
     spec = Project(ROOT).spec
     lock = read_lock(ROOT / f"constraints/locks/{name}.toml")
-    return render(spec, [lock], spec.bases[spec.stack.base], lambda _: False).dockerfile
+    return render(spec, [lock], spec.bases[spec.stack.base], lambda _: False)
 
 
 def copied(stage):
@@ -29,8 +29,9 @@ def copied(stage):
     ],
 )
 def test_a_layer_is_a_part_unless_another_reads_it(name, top):
-    dockerfile = dockerfile_of(name)
-    layers, parts = copied(dockerfile.stages[-1]), divide(dockerfile, "abc")
+    context = context_of(name)
+    dockerfile, parts = context.dockerfile, divide(context)
+    layers = copied(dockerfile.stages[-1])
     assert [copied(part.alone) for part in parts] == [*([each] for each in layers[: -len(top)]), top]
     assert [copied(part.so_far) for part in parts[:2]] == [layers[:1], layers[:2]]
     assert copied(parts[-1].so_far) == layers
@@ -39,6 +40,6 @@ def test_a_layer_is_a_part_unless_another_reads_it(name, top):
     assert sorted(stage for part in parts for stage in part.stages) == sorted(
         stage.name for stage in dockerfile.stages if stage.name not in shared
     )
-    whole = with_parts(dockerfile, parts)
+    whole = with_parts(context, parts)
     assert whole.stages[-1] == dockerfile.stages[-1]
     assert len({stage.name for stage in whole.stages}) == len(dockerfile.stages) + 2 * len(parts)

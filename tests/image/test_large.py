@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from builder.engine.build_cache import cache_records
-from builder.workflows import build, build_passes
+from builder.workflows import build
 from builder.workflows.build_options import BuildOptions
 from builder.workflows.lock_options import LockOptions
 from tests.support.runs import spawn, wait_until
@@ -63,29 +63,24 @@ def test_lower_layers_are_unpacked_first_and_the_digest_is_the_same(
     assert in_one_pass.digest == built.digest and "torch" in str(fetched(large))
 
 
-def test_layers_stay_cached_when_another_image_is_built_in_between(large, engine, monkeypatch, tmp_path):
+@pytest.mark.parametrize("cache_is_kept", [True, False])
+def test_layers_stay_cached_when_another_image_is_built_in_between(
+    large, engine, monkeypatch, tmp_path, cache_is_kept
+):
+    monkeypatch.setattr(build, "keeps", lambda *_: cache_is_kept)
     exported = large.build(engine, "amd64", BuildOptions(export=tmp_path / "layout"))
+    assert bool(list(large.folder.glob("build/logs/*-layer-torch.log"))) == cache_is_kept  # Made in parts.
     system = exported.system.context.removeprefix("docker-image://")
     derive(engine, system, "COPY --link other /other", {"other": str(uuid.uuid4())})
     fetched(large)
     monkeypatch.setattr(build, "_LARGE", 2**60)
     assert large.build(engine, "amd64").digest == exported.digest and fetched(large) == []
-    for number in range(2):
-        bumped = large.add_sglang(body=f"bumped = {number}")
-        large.lock("amd64", LockOptions(upgrade=()))
-        fetched(large)
-        large.build(engine, "amd64")
-        assert fetched(large) == [bumped.name]
 
-
-def test_an_engine_that_would_not_keep_the_parts_gets_the_image_whole(large, engine, monkeypatch):
-    monkeypatch.setattr(build, "keeps", lambda *_: False)
-    monkeypatch.setattr(build_passes, "divide", None)
-    first = large.build(engine)
+    bumped = large.add_sglang(body="bumped = True")
+    large.lock("amd64", LockOptions(upgrade=()))
     fetched(large)
-    assert engine.remove_image(first.digest)
-    monkeypatch.setattr(build, "_LARGE", 2**60)
-    assert large.build(engine) == first and fetched(large) == []
+    large.build(engine, "amd64")
+    assert fetched(large) == [bumped.name]
 
 
 def test_a_part_that_fails_ends_the_others(large, engine):
