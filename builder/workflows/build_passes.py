@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _NO_OUTPUT = {"type": "cacheonly"}
 _STAGED_COPY = re.compile(r"mount / from exec .*^install-wheels .*^layer seal$", re.S | re.M)
+_PARTIAL = "localhost/gpubake/partial"
 _FEWEST_AT_ONCE = 4  # A part spends much of its time waiting for the network or the disk.
 
 
@@ -60,11 +61,15 @@ class Passes:
         parts = divide(self.context)
         self._add_stages(parts)
         self._run(replace(self.build, output=_NO_OUTPUT, target=INSTALLER), f"-{INSTALLER}")
-        with self._making(parts) as jobs, _meanwhile(lambda: self._tidy(jobs)), ExitStack() as partial_images:
-            for ready, _ in groupby(_ready_until_all_are(jobs)):
-                if ready and self.options.loads:
-                    partial_images.enter_context(self._unpacked(parts[ready - 1]))
-            return self._export(self._again, "-export")
+        try:
+            with self._making(parts) as jobs, _meanwhile(lambda: self._tidy(jobs)):
+                for ready, _ in groupby(_ready_until_all_are(jobs)):
+                    if ready and self.options.loads:
+                        self._load_up_to(parts[ready - 1])
+                return self._export(self._again, "-export")
+        finally:
+            for part in parts:  # All of them, since a run that was killed may have left others.
+                self.engine.remove_image(self._partial_name(part))
 
     def _add_stages(self, parts: Sequence[Part]) -> None:
         write_atomic(self.build.context / "Dockerfile", str(with_parts(self.context, parts)))
@@ -92,16 +97,16 @@ class Passes:
         )
         self._run(build, f"-{part.name}")
 
-    @contextmanager
-    def _unpacked(self, part: Part) -> Iterator[None]:
-        """An image that ends with this part. The whole one will find its layers in the engine."""
+    def _load_up_to(self, part: Part) -> None:
+        """An image that ends with this part. The whole one will find those layers unpacked."""
         log.info("  unpacking up to %s", part.name)
-        digest = self._run(replace(self._again, target=part.so_far.name, shown=frozenset()), "-unpack")
-        try:
-            self._unpack(digest)
-            yield
-        finally:
-            self.engine.remove_image(digest)
+        output = {**self.build.output, "name": self._partial_name(part)}
+        build = replace(self._again, target=part.so_far.name, output=output, shown=frozenset())
+        self._unpack(self._run(build, "-unpack"))
+
+    def _partial_name(self, part: Part) -> str:
+        """The context's folder is named after all the build's inputs, and only one run has it at a time."""
+        return f"{_PARTIAL}:{self.build.context.name}-{part.so_far.name}"
 
     @property
     def _again(self) -> Build:

@@ -1,6 +1,8 @@
 """The small stack, built in the passes that a large image takes."""
 
 import signal
+import subprocess
+import sys
 import threading
 import uuid
 
@@ -10,7 +12,7 @@ from builder.engine.build_cache import cache_records
 from builder.workflows import build
 from builder.workflows.build_options import BuildOptions
 from builder.workflows.lock_options import LockOptions
-from tests.support.runs import spawn, wait_until
+from tests.support.runs import wait_until
 from tests.support.stack import derive
 
 pytestmark = pytest.mark.engine
@@ -29,6 +31,10 @@ def fetched(stack):
     names = [path.rpartition("/")[2] for path in stack.index.requests if path.endswith(".whl")]
     stack.index.requests.clear()
     return sorted(name for name in names if not name.startswith("uv-"))
+
+
+def partial_images(engine):
+    return engine.client.api.images("localhost/gpubake/partial")
 
 
 def hold_sglang(stack, until):
@@ -51,10 +57,8 @@ def test_lower_layers_are_unpacked_first_and_the_digest_is_the_same(
     wheels = fetched(large)
     assert len(wheels) == len(set(wheels)) >= len(lock.packages)
     assert f"unpacking up to layer-{below}" in caplog.text and "WARNING" not in caplog.text
-    same_lock = {"label": f"gpubake.lock.checksum={lock.checksum}"}
-    with_parts = [each["Id"] for each in engine.client.api.images(filters=same_lock)]
+    assert partial_images(engine) == []
     venv = large.project.spec.image.venv
-    assert [each for each in with_parts if "gpubake.venv" not in engine.image(each)["Config"]["Labels"]] == []
     steps = [text for text in cache_records(engine).values() if "mount / from exec" in text and venv in text]
     assert steps and not [text for text in steps if "install-wheels" in text]
 
@@ -98,28 +102,20 @@ def test_a_part_that_fails_ends_the_others(large, engine):
     assert result.exit_code == 3 and "(at layer-cuda)" in result.stderr and not any(gave_up), result.stderr
 
 
-def test_ctrl_c_leaves_no_partial_image_and_the_next_run_keeps_the_finished_layers(large, engine):
-    code = f"""
-from pathlib import Path
-from builder.engine.connect import connect
-from builder.spec.lock import read_lock
-from builder.spec.project import Project
-from builder.workflows import build
-build._LARGE = -1
-folder = Path({str(large.folder)!r})
-build.build_image(Project(folder), read_lock(next(folder.glob("constraints/locks/*.toml"))), connect())
-"""
-    same_lock = {"label": f"gpubake.lock.checksum={large.lock('amd64').checksum}"}
-    before, resume = len(engine.client.api.images(filters=same_lock)), threading.Event()
+def test_a_stopped_run_keeps_its_finished_layers_and_its_partial_images_go(large, engine):
+    large.lock("amd64")
+    code = "from builder.workflows import build; build._LARGE = -1; import builder.__main__"
+    command = [sys.executable, "-c", code, "-C", large.folder, "image", "--arch", "amd64"]
+    resume = threading.Event()
     hold_sglang(large, lambda: resume.wait(120))
-    with spawn(code) as process:
-        assert any("unpacking up to layer-mooncake" in line for line in process.stderr)
-        wait_until(lambda: len(engine.client.api.images(filters=same_lock)) > before)
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
+    for number, status, left in ((signal.SIGKILL, -9, True), (signal.SIGINT, 130, False)):
+        fetched(large)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            assert any("unpacking up to layer-mooncake" in line for line in process.stderr)
+            wait_until(lambda: "first-6" in str(partial_images(engine)))
+            process.send_signal(number)
+            _, errors = process.communicate(timeout=60)
+        assert process.returncode == status and "Traceback" not in errors
+        assert bool(partial_images(engine)) == left
     resume.set()
-    assert process.returncode == 130 and "Traceback" not in errors
-    assert len(engine.client.api.images(filters=same_lock)) == before
-    fetched(large)
-    large.build(engine, "amd64")
     assert [name for name in fetched(large) if not name.startswith("sglang-0")] == []
