@@ -30,7 +30,7 @@ doctor clean: $(VENV)/.run
 	@$(GPUBAKE) $@ $(ARGS)
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -49,7 +49,7 @@ def test_colour_only_on_a_terminal_and_not_with_no_color(terminal, no_color, col
 def test_make_passes_each_variable_as_one_word():
     awkward = "a b'$(touch x)\"`;"
     command = ["make", "--no-print-directory", "-o", ".venv/.run", "GPUBAKE=printf '%s\\n'", "image"]
-    environment = {**os.environ, "PYTHON": "/usr/bin/python", "MAKEFLAGS": ""}
+    environment = {**os.environ, "PYTHON": "/usr/bin/python", "MAKEFLAGS": "", "ARGS": ""}
     run = subprocess.run(
         [*command, "ARCH=arm64", f"BASE={awkward}"], cwd=ROOT, env=environment, capture_output=True, text=True
     )

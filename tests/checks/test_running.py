@@ -49,6 +49,7 @@ def test_an_image_is_brought_into_the_engine_without_its_tags_and_removed(tmp_pa
 
 def test_without_an_engine_the_live_checks_are_skipped(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    monkeypatch.delenv("GPUBAKE_ENGINE", raising=False)
     result = gpubake("check", image(tmp_path, runtime(13)), "--json", "--only", "cudart,imports")
     assert json.loads(result.stdout)["checks"] == {"cudart": "passed", "imports": "skipped"}
     assert (result.exit_code, "no Docker engine runs" in result.stdout) == (0, True)

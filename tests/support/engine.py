@@ -23,7 +23,7 @@ from tests.support.registry import HTPASSWD, LocalRegistry
 
 @pytest.fixture(scope="session")
 def engine():
-    """The engine that the product would take, able to run both architectures. It is left running."""
+    """The engine that the product would take, able to run both architectures."""
     found = connect()
     for arch in ARCHES:
         found.require_emulation(arch)
@@ -64,19 +64,33 @@ def compiler_base(base_registry):
 
 
 @contextlib.contextmanager
-def throwaway_cache():
+def throwaway_cache(shared=()):
     """A cache folder with no engine yet. It shares the fetched programs, and its engine is removed after."""
     assert not private.obstacle(), f"this test starts an engine of its own, but {private.obstacle()}"
-    folder = Path(tempfile.mkdtemp(prefix="throwaway-", dir=CACHE.parent)).resolve()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPUBAKE_CACHE_DIR", str(CACHE))
         docker_programs()
-    (folder / "programs").symlink_to(CACHE / "programs")
+    folder = Path(tempfile.mkdtemp(prefix="throwaway-", dir=CACHE.parent)).resolve()
+    for name in ("programs", *shared):
+        (CACHE / name).mkdir(exist_ok=True)
+        (folder / name).symlink_to(CACHE / name)
     try:
         yield folder
     finally:
         PrivateEngine(folder / "engine").remove()
         shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_this_worker():
+    """Tests prune an engine and count what it holds, so processes that run side by side share none."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or private.obstacle():
+        yield
+        return
+    with throwaway_cache(shared=("apt", "bases")) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUBAKE_CACHE_DIR", str(folder))
+        patch.setenv("GPUBAKE_ENGINE", "private")
+        yield
 
 
 @pytest.fixture
