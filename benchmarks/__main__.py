@@ -31,7 +31,9 @@ ROWS = (*_SOLVING, "scaling", *building.ROWS)
     help="The project.",
 )
 @click.option("--base", metavar="REF", help="A local base. By default, one made from the Debian mirror.")
-@click.option("--runs", default=3, type=click.IntRange(1), help="How often to repeat each quick row.")
+@click.option(
+    "--runs", default=3, type=click.IntRange(1), help="How often to repeat cold and the quick rows."
+)
 @click.option("--keep-peer", is_flag=True, help=f"Leave the peer's image as {building.KEPT_PEER}.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 def main(
@@ -87,7 +89,7 @@ def _figures(
     if "scaling" in rows:
         yield from scaling(scratch, runs)
     if set(rows) & set(building.ROWS):
-        yield from building.Building(project, scratch, base, keep_peer).figures(rows)
+        yield from building.Building(project, scratch, base, keep_peer).figures(rows, runs)
 
 
 def _line(figure: Figure) -> str:

@@ -1,4 +1,4 @@
-"""Builds, against a hand-written Dockerfile. Each build is made once, and serves every row that needs it."""
+"""Builds, against a hand-written Dockerfile. One build serves every row that can share it."""
 
 import logging
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 import tomlkit
 
 from benchmarks import peer
-from benchmarks.measure import GPUBAKE, Figure, Usage, measured, run
+from benchmarks.measure import GPUBAKE, Figure, Usage, measured, median, run
 from builder.engine import containers
 from builder.engine.bootstrap import stand_in
 from builder.engine.build_cache import cache_records, drop_records
@@ -51,7 +51,7 @@ class Building:
         self.seen: dict[str, Usage] = {}
         self.pushed: dict[str, int] = {}
 
-    def figures(self, rows: Collection[str]) -> Iterator[Figure]:
+    def figures(self, rows: Collection[str], runs: int) -> Iterator[Figure]:
         """One full image at a time: ours, the other architecture's, then the peer's."""
         seen, bumps = self.seen, self._bumps() if "bump" in rows else {}
         self._ours(rows, bumps)
@@ -76,7 +76,7 @@ class Building:
             other = next(arch for arch in ARCHES if arch != self.engine.arch)
             yield Figure(
                 f"Cold build for {other}",
-                self._cross(other).seconds,
+                self._cold(self._lock(other)).seconds,
                 "s",
                 cold.seconds,
                 f"the {self.engine.arch} build",
@@ -88,6 +88,24 @@ class Building:
             yield Figure("Cold build", cold.seconds, "s", usage.seconds, f"{peer.NAME} with zstd")
         if "cold" in rows or bumps:
             yield from self._against_peer(bumps)
+        if "cold" in rows:
+            yield from self._cold_in_turns(runs)
+
+    def _cold_in_turns(self, runs: int) -> Iterator[Figure]:
+        """One build can take a fifth longer than the next, so the medians decide."""
+        ours, theirs = [self.seen["cold"]], [self.seen["peer"]]
+        for number in range(runs):
+            if number:
+                ours.append(self._cold(self.lock))
+                with self._cold_project() as (project, images):
+                    theirs.append(self._peer(project, images, self.lock, peer.DEFAULT_EXPORT, cold=True))
+            yield Figure(
+                f"Cold build, run {number + 1}", ours[-1].seconds, "s", theirs[-1].seconds, peer.NAME
+            )
+        yield Figure("Cold build, median", median(ours).seconds, "s", median(theirs).seconds, peer.NAME, 0.75)
+        if self.disk:
+            mine, other = (max(usage.disk for usage in side) / 1e9 for side in (ours, theirs))
+            yield Figure("  highest peak disk", mine, "GB", other, peer.NAME)
 
     def _ours(self, rows: Collection[str], bumps: dict[str, Lock]) -> None:
         options = BuildOptions(base=self.base)
@@ -117,10 +135,9 @@ class Building:
                     images.append(build_image(project, lock, self.engine, options).digest)
                 self.pushed[name] = self._to_push(images[-1], before)
 
-    def _cross(self, arch: Arch) -> Usage:
-        lock = self._lock(arch)
+    def _cold(self, lock: Lock) -> Usage:
         self._system(lock)
-        with self._cold_project() as (project, images), measured() as usage:
+        with self._cold_project() as (project, images), measured(self.disk) as usage:
             images.append(
                 build_image(project, lock, self.engine, BuildOptions(base=self.base, no_cache=True)).digest
             )
@@ -128,10 +145,7 @@ class Building:
 
     def _against_peer(self, bumps: dict[str, Lock]) -> Iterator[Figure]:
         with self._cold_project() as (project, images):
-            usage = self._peer(project, images, self.lock, peer.DEFAULT_EXPORT, cold=True)
-            yield Figure("Cold build", self.seen["cold"].seconds, "s", usage.seconds, peer.NAME, 0.75)
-            if self.disk:
-                yield Figure("  peak disk", self.seen["cold"].disk / 1e9, "GB", usage.disk / 1e9, peer.NAME)
+            self.seen["peer"] = self._peer(project, images, self.lock, peer.DEFAULT_EXPORT, cold=True)
             if bumps:
                 # Whatever is bumped, the peer rebuilds its one layer, so once is enough. Its old image and
                 # layer are no use to it, and go first to make room; uv's cache stays.

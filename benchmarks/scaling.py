@@ -42,19 +42,20 @@ def scaling(scratch: Path, runs: int) -> Iterator[Figure]:
         ("files, to check", 5000, _checking),
     )
     for what, size, prepare in cases:
-        times = []
-        for count in (size, 10 * size):
-            work = prepare(Path(tempfile.mkdtemp(dir=scratch)), count)
-            work()  # Imports and the page cache.
-            times.append(min(_seconds(work) for _ in range(runs)))
-        yield Figure(f"{10 * size} {what}", times[1], "s", times[0], f"{size} of them", _LIMIT)
+        small, large = (prepare(Path(tempfile.mkdtemp(dir=scratch)), count) for count in (size, 10 * size))
+        small(), large()  # Imports and the page cache.
+        # In turns and for equally long, or only the small one could fit into a quiet moment of the machine.
+        times = [(_seconds(small, 10), _seconds(large, 1)) for _ in range(runs)]
+        little, much = map(min, zip(*times, strict=True))
+        yield Figure(f"{10 * size} {what}", much, "s", little, f"{size} of them", _LIMIT)
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    """Processor time, which other work on the machine does not stretch."""
+def _seconds(work: Callable[[], object], repeats: int) -> float:
+    """Processor time for one of them."""
     started = time.process_time()
-    work()
-    return time.process_time() - started
+    for _ in range(repeats):
+        work()
+    return (time.process_time() - started) / repeats
 
 
 def _project(folder: Path, rules: str = "") -> Path:
