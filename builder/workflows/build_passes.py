@@ -1,4 +1,9 @@
-"""Calling BuildKit for one image: once if it is small, and otherwise in passes that save time and disk."""
+"""Calling BuildKit for one image: once if it is small, and otherwise in passes that save time and disk.
+
+Any prune makes BuildKit forget all that it has built on the system image. If it does so between the linking
+of two layers, the lower links stay known but empty, and the next change installs those layers again. So
+prunes take turns with the calls that link layers to the system image, and the export comes last.
+"""
 
 import logging
 import re
@@ -28,6 +33,7 @@ log = logging.getLogger(__name__)
 _NO_OUTPUT = {"type": "cacheonly"}
 _STAGED_COPY = re.compile(r"mount / from exec .*^install-wheels .*^layer seal$", re.S | re.M)
 _PARTIAL = "localhost/gpubake/partial"
+_UNTIDY = "The build cache was not tidied: %s"
 _FEWEST_AT_ONCE = 4  # A part spends much of its time waiting for the network or the disk.
 
 
@@ -47,14 +53,13 @@ class Passes:
         return self._export(self.build, "")
 
     def staged(self) -> str:
-        """Layers are made first and exported after, so that their staged copies can go meanwhile."""
+        """Layers are made first and exported after, so that their staged copies can go in between."""
         whole = undivided(self.context)
         self._add_stages([whole])
         # The classic store links no layers, so there only the image's own stage fills the cache for it.
         target = whole.alone.name if self.engine.containerd_store else None
         self._run(replace(self.build, output=_NO_OUTPUT, target=target), "")
-        with _meanwhile(self._tidy):
-            return self._export(self._again, "-export")
+        return self._finish()
 
     def in_parts(self) -> str:
         """The engine unpacks on one core, so the lower layers are unpacked while the upper ones are made."""
@@ -62,11 +67,13 @@ class Passes:
         self._add_stages(parts)
         self._run(replace(self.build, output=_NO_OUTPUT, target=INSTALLER), f"-{INSTALLER}")
         try:
-            with self._making(parts) as jobs, _meanwhile(lambda: self._tidy(jobs)):
+            with self._making(parts) as jobs:
                 for ready, _ in groupby(_ready_until_all_are(jobs)):
-                    if ready and self.options.loads:
-                        self._load_up_to(parts[ready - 1])
-                return self._export(self._again, "-export")
+                    if ready > 1:  # The first is only the empty venv.
+                        self._drop_staged_copies()
+                        if self.options.loads:
+                            self._load_up_to(parts[ready - 1])
+                return self._finish()
         finally:
             for part in parts:  # All of them, since a run that was killed may have left others.
                 self.engine.remove_image(self._partial_name(part))
@@ -112,6 +119,13 @@ class Passes:
     def _again(self) -> Build:
         return replace(self.build, no_cache=False, show_cached=False)
 
+    def _finish(self) -> str:
+        self._drop_staged_copies()
+        # The prune has made BuildKit forget the installer's stage, which the next change would need.
+        installer = replace(self._again, output=_NO_OUTPUT, target=INSTALLER, shown=frozenset())
+        with _meanwhile(lambda: self._run(installer, "-tidy")):
+            return self._export(self._again, "-export")
+
     def _export(self, build: Build, log_suffix: str) -> str:
         def run(output: Mapping[str, str]) -> str:
             return self._run(replace(build, output=output), log_suffix)
@@ -136,17 +150,13 @@ class Passes:
         log_file = self.project.build / "logs" / f"{target.name}{log_suffix}.log"
         return run_build(self.engine, build, doing=f"build {target}", log_file=log_file, cancel=self._cancel)
 
-    def _tidy(self, jobs: Sequence[Future[None]] = ()) -> None:
-        for _ in _ready_until_all_are(jobs):
-            self._drop_staged_copies()
-        self._drop_staged_copies()
-        # A prune also makes BuildKit forget the installer's stage, which the next change would need.
-        self._run(replace(self._again, output=_NO_OUTPUT, target=INSTALLER, shown=frozenset()), "-tidy")
-
     def _drop_staged_copies(self) -> None:
         """Each layer is cached twice: where it was installed, and as copied into the image. One is enough."""
-        records = cache_records(self.engine)
-        drop_records(self.engine, [name for name, record in records.items() if _STAGED_COPY.search(record)])
+        try:
+            records = cache_records(self.engine).items()
+            drop_records(self.engine, [name for name, record in records if _STAGED_COPY.search(record)])
+        except GpubakeError as error:
+            log.warning(_UNTIDY, error)
 
 
 def _ready_until_all_are(jobs: Sequence[Future[None]]) -> Iterator[int]:
@@ -161,8 +171,8 @@ def _ready_until_all_are(jobs: Sequence[Future[None]]) -> Iterator[int]:
 
 
 @contextmanager
-def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
-    """For work that only saves room or time. If it fails the build goes on, and Ctrl-C does not wait."""
+def _meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """For work that only saves time later. If it fails the build goes on, and Ctrl-C does not wait."""
     failures: list[Exception] = []
 
     def run() -> None:
@@ -176,4 +186,4 @@ def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
     yield
     thread.join()
     for failure in failures:
-        log.warning("The build cache was not tidied: %s", failure)
+        log.warning(_UNTIDY, failure)

@@ -9,7 +9,8 @@ import uuid
 import pytest
 
 from builder.engine.build_cache import cache_records
-from builder.workflows import build
+from builder.errors import EngineError
+from builder.workflows import build, build_passes
 from builder.workflows.build_options import BuildOptions
 from builder.workflows.lock_options import LockOptions
 from tests.support.runs import wait_until
@@ -85,6 +86,40 @@ def test_layers_stay_cached_when_another_image_is_built_in_between(
     fetched(large)
     large.build(engine, "amd64")
     assert fetched(large) == [bumped.name]
+
+
+@pytest.mark.parametrize("cache_is_kept", [True, False])
+def test_no_prune_overlaps_the_linking_of_layers(large, engine, monkeypatch, cache_is_kept):
+    """The harm, that the next bump reinstalls every layer, shows only if a prune ends between two links."""
+    events = []
+
+    def record(owner, name, event):
+        work = getattr(owner, name)
+
+        def run(*arguments):
+            events.append(event)
+            result = work(*arguments)
+            events.append("end")
+            return result
+
+        monkeypatch.setattr(owner, name, run)
+
+    monkeypatch.setattr(build, "keeps", lambda *_: cache_is_kept)
+    record(build_passes, "drop_records", "prune")
+    record(build_passes.Passes, "_load_up_to", "unpack")
+    record(build_passes.Passes, "_export", "export")
+    hold_sglang(large, lambda: wait_until(lambda: "unpack" in events or not cache_is_kept))
+    large.build(engine, "amd64")
+    assert set(events[1::2]) == {"end"} and events[::2][-2:] == ["prune", "export"], events
+
+
+def test_a_prune_that_fails_costs_only_a_warning(large, engine, monkeypatch, caplog):
+    def refuse(*_):
+        raise EngineError("cannot prune")
+
+    monkeypatch.setattr(build_passes, "drop_records", refuse)
+    assert engine.image(large.build(engine, "amd64").digest)
+    assert "The build cache was not tidied: cannot prune" in caplog.text
 
 
 def test_a_part_that_fails_ends_the_others(large, engine):
