@@ -108,15 +108,10 @@ class Building:
             yield Figure("  highest peak disk", mine, "GB", other, peer.NAME)
 
     def _ours(self, rows: Collection[str], bumps: dict[str, Lock]) -> None:
-        options = BuildOptions(base=self.base)
         self._system(self.lock)
         with self._cold_project() as (project, images):
             with measured(self.disk) as self.seen["cold"]:
-                images.append(
-                    build_image(
-                        project, self.lock, self.engine, BuildOptions(base=self.base, no_cache=True)
-                    ).digest
-                )
+                images.append(self._build(project, self.lock, cold=True))
             gpubake = [*GPUBAKE, "-C", project.root]
             if "static" in rows:  # Before `image`, which would leave what it read in the cache.
                 self.seen["static"] = run([*gpubake, "check", "--static", "--fresh", images[0]], fine=(0, 1))
@@ -132,16 +127,17 @@ class Building:
             before = self._blobs(images[0]) if bumps else {}
             for name, lock in bumps.items():
                 with measured() as self.seen[name]:
-                    images.append(build_image(project, lock, self.engine, options).digest)
+                    images.append(self._build(project, lock, cold=False))
                 self.pushed[name] = self._to_push(images[-1], before)
 
     def _cold(self, lock: Lock) -> Usage:
         self._system(lock)
         with self._cold_project() as (project, images), measured(self.disk) as usage:
-            images.append(
-                build_image(project, lock, self.engine, BuildOptions(base=self.base, no_cache=True)).digest
-            )
+            images.append(self._build(project, lock, cold=True))
         return usage
+
+    def _build(self, project: Project, lock: Lock, *, cold: bool) -> str:
+        return build_image(project, lock, self.engine, BuildOptions(base=self.base, no_cache=cold)).digest
 
     def _against_peer(self, bumps: dict[str, Lock]) -> Iterator[Figure]:
         with self._cold_project() as (project, images):
