@@ -3,7 +3,7 @@
 import logging
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,15 +31,16 @@ class Client:
         self.store = FactStore(shipped_facts)
         self._memo = Memo()
 
-    def listing(
+    def releases(
         self, index: str, where: str | Path, package: str, may_fit: Callable[[str], bool] | None = None
-    ) -> list[IndexFile]:
+    ) -> Iterator[list[IndexFile]]:
+        """Files in batches, each of older public versions than the one before. The index is asked now."""
         if isinstance(where, Path):
-            return self._memo.get((index, where), lambda: list_folder(index, where)).get(package, [])
+            return iter([self._memo.get((index, where), lambda: list_folder(index, where)).get(package, [])])
         page = self._memo.get(
             (index, where, package), lambda: read_page(self.http, index, self.http.register(where), package)
         )
-        return list(page.files(index, package, may_fit))
+        return page.releases(index, package, may_fit)
 
     def identify(self, file: IndexFile) -> tuple[str, int]:
         """A file's sha256 and size."""

@@ -1,8 +1,10 @@
 """The indexes as one target sees them. A package is only ever looked for where constraints/ ties it."""
 
 import os
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -77,8 +79,12 @@ class Indexes:
 
     def listing(self, index: str, package: str, *, any_platform: bool = True) -> list[IndexFile]:
         """The wheels and sdists of a package on one index. Asking only for wheels that may fit is quicker."""
+        return list(chain.from_iterable(self.releases(index, package, any_platform=any_platform)))
+
+    def releases(self, index: str, package: str, *, any_platform: bool = True) -> Iterator[list[IndexFile]]:
+        """The same in batches, newest first, each decoded when it is reached."""
         try:
-            return self.client.listing(
+            return self.client.releases(
                 index, self._where(index), package, None if any_platform else self._may_fit
             )
         except NetworkError as error:
@@ -118,9 +124,9 @@ class Indexes:
 
     def locate(self, locked: LockedFile) -> IndexFile:
         """A locked file's entry on its index."""
-        for file in self.client.listing(
-            locked.index, self._where(locked.index), locked.name, locked.filename.endswith
-        ):
+        where = self._where(locked.index)
+        releases = self.client.releases(locked.index, where, locked.name, locked.filename.endswith)
+        for file in chain.from_iterable(releases):
             if file.filename == locked.filename:
                 sha256 = self.client.identify(file)[0] if isinstance(file.location, Path) else file.sha256
                 if sha256 in (None, locked.sha256):

@@ -100,6 +100,22 @@ def parse_filename(filename: str) -> tuple[str, Version, str | None] | None:
 _normal = cache(canonicalize_name)
 
 
+def version_text(filename: str) -> str:
+    """What `parse_filename` would take for the version, at a fraction of its cost."""
+    if filename.endswith(".whl"):
+        return filename.partition("-")[2].partition("-")[0]
+    match = _SDIST.fullmatch(filename)
+    return match[2] if match else ""
+
+
+@cache
+def public_version(text: str) -> Version | None:
+    try:
+        return Version(text.partition("+")[0])
+    except InvalidVersion:
+        return None
+
+
 def local_file(index: str, path: Path) -> IndexFile | None:
     parsed = parse_filename(path.name)
     return parsed and IndexFile(index, *parsed, path, Entry(path.name))

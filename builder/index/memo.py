@@ -3,9 +3,10 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from itertools import count, islice
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -30,6 +31,34 @@ class Memo:
             # A signal that lands just before a wait begins is not acted on until that wait ends.
             wait([result], timeout=0.2)
         return result.result()
+
+
+class Replay(Generic[T]):
+    """An iterator that any thread can walk from its start. Each item is made once, when first reached."""
+
+    def __init__(self, source: Iterator[T]) -> None:
+        self._source = source
+        self._items: list[T] = []
+        self._failure: BaseException | None = None
+        self._lock = threading.Lock()
+
+    def __iter__(self) -> Iterator[T]:
+        for position in count():
+            if position == len(self._items):
+                self._advance()
+                if position == len(self._items):
+                    return
+            yield self._items[position]
+
+    def _advance(self) -> None:
+        """A source that has failed must not look as if it had ended."""
+        with self._lock:
+            try:
+                self._items += islice(self._source, 1)
+            except BaseException as error:
+                self._failure = error
+            if self._failure:
+                raise self._failure
 
 
 class Ahead:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -13,7 +13,7 @@ from builder.errors import BadInput, NetworkError
 from builder.index.facts import WheelFacts
 from builder.index.indexes import Indexes
 from builder.index.listing import IndexFile, local_file
-from builder.index.memo import Memo
+from builder.index.memo import Memo, Replay
 from builder.inventory.builds import parsed
 from builder.resolve.policy import Edge, Objection, Policy
 from builder.resolve.request import Request
@@ -51,6 +51,13 @@ def supplied_files(request: Request) -> dict[str, list[IndexFile]]:
     return dict(found)
 
 
+def _from_git(name: str, recipes: list[Rule]) -> Iterator[Build]:
+    for rule in recipes:
+        if rule.build and rule.build.git:
+            exact = next(iter(Requirement(rule.build.package).specifier)).version
+            yield Build(name, Version(exact), None, rule)
+
+
 class Builds:
     def __init__(self, policy: Policy, indexes: Indexes, request: Request) -> None:
         self.policy = policy
@@ -83,16 +90,20 @@ class Builds:
         for source in self.sources(name):
             yield from self.on(source, name)
 
-    def on(self, source: str, name: str) -> list[Build]:
+    def on(self, source: str, name: str) -> Iterable[Build]:
+        """By merit. The index is asked now, and old releases are read only if the iteration gets to them."""
         return self._memo.get(
-            (source, name), lambda: sorted(self._list(source, name), key=self.merit, reverse=True)
+            (source, name), lambda: Replay(self._by_merit(name, self._batches(source, name)))
         )
 
-    def listing(self, source: str, name: str, *, any_platform: bool = True) -> list[IndexFile]:
+    def listing(self, source: str, name: str) -> list[IndexFile]:
+        return list(chain.from_iterable(self._releases(source, name, any_platform=True)))
+
+    def _releases(self, source: str, name: str, *, any_platform: bool) -> Iterable[list[IndexFile]]:
         if source in (SUPPLIED, GIT):
-            return self.supplied.get(name, [])
+            return [self.supplied.get(name, [])]
         try:
-            return self.indexes.listing(source, name, any_platform=any_platform)
+            return self.indexes.releases(source, name, any_platform=any_platform)
         except NetworkError as error:
             if source == self.sources(name)[0]:
                 raise
@@ -112,15 +123,31 @@ class Builds:
             version,
         )
 
-    def _list(self, source: str, name: str) -> Iterator[Build]:
+    def _by_merit(self, name: str, batches: Iterable[Iterable[Build]]) -> Iterator[Build]:
+        """Sorts without reading on: only the preferred version can beat a newer, final, unyanked one."""
+        preferred = self._prefer.get(name)
+        reached = preferred is None
+        good: list[Build] = []
+        last_resorts: list[Build] = []
+        for batch in batches:
+            for build in batch:
+                is_preferred, unyanked, final, *_ = self.merit(build)
+                (good if is_preferred or (unyanked and final) else last_resorts).append(build)
+                reached |= preferred is not None and build.version <= preferred
+            if reached:
+                yield from sorted(good, key=self.merit, reverse=True)
+                good.clear()
+        yield from sorted(good + last_resorts, key=self.merit, reverse=True)
+
+    def _batches(self, source: str, name: str) -> Iterable[Iterable[Build]]:
+        """Each has older public versions than the one before."""
         recipes = [rule for rule in self.policy.about(name) if rule.build and source != SUPPLIED]
         if source == GIT:
-            for rule in recipes:
-                if rule.build and rule.build.git:
-                    exact = next(iter(Requirement(rule.build.package).specifier)).version
-                    yield Build(name, Version(exact), None, rule)
-            return
-        listed = self.listing(source, name, any_platform=bool(recipes))
+            return [list(_from_git(name, recipes))]
+        releases = self._releases(source, name, any_platform=bool(recipes))
+        return (self._among(listed, name, recipes) for listed in releases)
+
+    def _among(self, listed: list[IndexFile], name: str, recipes: list[Rule]) -> Iterator[Build]:
         fitting = self.indexes.best_first(listed)
         for version, files in groupby(fitting, lambda file: file.version):
             if not (recipes and self.policy.source_build(name, version)):

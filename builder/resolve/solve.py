@@ -30,7 +30,8 @@ def solve(spec: Spec, target: Target, indexes: Indexes, request: Request | None 
     policy = Policy(spec, target, request.require, supplied_files(request).keys())
     builds = Builds(policy, indexes, request)
     with Ahead(CONNECTIONS) as ahead:
-        ahead.start(lambda: indexes.files(name_of(spec.image.installer)))
+        installer = name_of(spec.image.installer)
+        ahead.start(lambda: indexes.releases(indexes.names_for(installer)[0], installer))
         uses = _search(Graph(builds, ahead))
     for (index, name), error in builds.unreachable.items():
         log.warning("%s was locked without the index %s, which may have a better fit: %s", name, index, error)

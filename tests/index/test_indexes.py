@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
 
+import msgspec
 import pypi_simple
 import pytest
 
@@ -238,7 +240,7 @@ def test_a_kept_page_that_is_damaged_and_still_parses_is_not_believed(project, i
     index.etags = True
     wheel = index.add("app", "1")
     project.lock()
-    (page,) = (p for p in settings.index_cache_dir().glob("pages-2/*") if b"app-1" in p.read_bytes())
+    (page,) = (p for p in settings.index_cache_dir().glob("pages-3/*") if b"app-1" in p.read_bytes())
     page.write_bytes(page.read_bytes().replace(b"app-1", b"app-3"))
     (package,) = project.lock("--upgrade")["packages"]
     assert package["filename"] == wheel.name
@@ -248,11 +250,29 @@ def test_offline_reads_the_pages_that_were_kept_in_format_1(project, index):
     index.add("app", "1")
     expected = project.lock()["packages"]
     folder = settings.index_cache_dir()
-    (folder / "pages-2").rename(folder / "pages-1")
+    (folder / "pages-3").rename(folder / "pages-1")
     for name in ("app", "uv"):
         url = f"{index.url}{name}/"
         page = json.dumps({"files": list(index.entries(name))})
         (folder / "pages-1" / hashlib.sha256(url.encode()).hexdigest()).write_text(f"{url}\n{page}")
+    assert project.lock("--upgrade", "--offline")["packages"] == expected
+
+
+def test_offline_reads_the_pages_that_were_kept_in_format_2(project, index):
+    index.add("app", "1")
+    index.add("app", "2", tag=AMD64)
+    index.add("app", "1.5")
+    expected = project.lock()["packages"]
+    folder = settings.index_cache_dir()
+    (folder / "pages-3").rename(folder / "pages-2")
+    for name in ("app", "uv"):
+        url = f"{index.url}{name}/"
+        groups = {}
+        for position, entry in enumerate(index.entries(name)):
+            groups.setdefault(entry["filename"].split("-", 2)[-1], []).append((position, entry))
+        data = msgspec.msgpack.encode({"url": url, "groups": groups, "etag": None, "sha256": ""})
+        path = folder / "pages-2" / hashlib.sha256(url.encode()).hexdigest()
+        path.write_bytes(zlib.crc32(data).to_bytes(4) + data)
     assert project.lock("--upgrade", "--offline")["packages"] == expected
 
 
