@@ -246,33 +246,30 @@ def test_a_kept_page_that_is_damaged_and_still_parses_is_not_believed(project, i
     assert package["filename"] == wheel.name
 
 
-def test_offline_reads_the_pages_that_were_kept_in_format_1(project, index):
-    index.add("app", "1")
-    expected = project.lock()["packages"]
-    folder = settings.index_cache_dir()
-    (folder / "pages-3").rename(folder / "pages-1")
-    for name in ("app", "uv"):
-        url = f"{index.url}{name}/"
-        page = json.dumps({"files": list(index.entries(name))})
-        (folder / "pages-1" / hashlib.sha256(url.encode()).hexdigest()).write_text(f"{url}\n{page}")
-    assert project.lock("--upgrade", "--offline")["packages"] == expected
+def page_in_format_1(url, entries):
+    return f"{url}\n{json.dumps({'files': list(entries)})}".encode()
 
 
-def test_offline_reads_the_pages_that_were_kept_in_format_2(project, index):
+def page_in_format_2(url, entries):
+    groups = {}
+    for position, entry in enumerate(entries):
+        groups.setdefault(entry["filename"].split("-", 2)[-1], []).append((position, entry))
+    data = msgspec.msgpack.encode({"url": url, "groups": groups, "etag": None, "sha256": ""})
+    return zlib.crc32(data).to_bytes(4) + data
+
+
+@pytest.mark.parametrize(("older", "encode"), [("pages-1", page_in_format_1), ("pages-2", page_in_format_2)])
+def test_offline_reads_the_pages_that_were_kept_in_an_older_format(project, index, older, encode):
     index.add("app", "1")
     index.add("app", "2", tag=AMD64)
     index.add("app", "1.5")
     expected = project.lock()["packages"]
     folder = settings.index_cache_dir()
-    (folder / "pages-3").rename(folder / "pages-2")
+    (folder / "pages-3").rename(folder / older)
     for name in ("app", "uv"):
         url = f"{index.url}{name}/"
-        groups = {}
-        for position, entry in enumerate(index.entries(name)):
-            groups.setdefault(entry["filename"].split("-", 2)[-1], []).append((position, entry))
-        data = msgspec.msgpack.encode({"url": url, "groups": groups, "etag": None, "sha256": ""})
-        path = folder / "pages-2" / hashlib.sha256(url.encode()).hexdigest()
-        path.write_bytes(zlib.crc32(data).to_bytes(4) + data)
+        path = folder / older / hashlib.sha256(url.encode()).hexdigest()
+        path.write_bytes(encode(url, index.entries(name)))
     assert project.lock("--upgrade", "--offline")["packages"] == expected
 
 
