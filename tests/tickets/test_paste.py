@@ -203,6 +203,17 @@ def test_any_text_is_read_or_refused(spec, lines, joint):
     assert all(finding.message for finding in judge(inventory, spec))
 
 
+_ROWS = ["{}=={}", "{}   {}", "| {} | {} |", " + {}=={}", "{}: {}", "{} {} pypi_0 pypi"]
+
+
+@pytest.mark.parametrize("row", _ROWS)
+def test_every_kind_of_row_survives_every_journey(read, row):
+    packages = {"numpy": "2.0", "torch": "2.9.1+cu130", "triton": "3.5.1"}
+    text = "".join(row.format(*each) + "\n" for each in packages.items())
+    found = {name: versions(read(journey(text))) for name, journey in pastes.JOURNEYS.items()}
+    assert found == dict.fromkeys(pastes.JOURNEYS, packages)
+
+
 @given(
     st.dictionaries(
         st.from_regex(r"x[a-z0-9]{1,8}(-[a-z][a-z0-9]{0,5}){0,2}", fullmatch=True),
@@ -210,7 +221,7 @@ def test_any_text_is_read_or_refused(spec, lines, joint):
         min_size=3,
         max_size=8,
     ),
-    st.sampled_from(["{}=={}", "{}   {}", "| {} | {} |", " + {}=={}", "{}: {}", "{} {} pypi_0 pypi"]),
+    st.sampled_from(_ROWS),
     st.sampled_from(list(pastes.JOURNEYS.values())),
 )
 def test_any_list_survives_any_journey(spec, packages, row, journey):

@@ -23,7 +23,8 @@ _PREFIXES = (
     r"\[(?!pip3?\]|conda\]|notice\])[^\[\]{}\"]{1,120}\]:?(?:\s|$)",  # [2025-01-02 03:04:05 TP0], [pod/a/b]
     r"\([\w-]{1,40} pid=\d{1,9}[^()]{0,40}\)\s",
     rf"(?:- )?(?-i:{_LEVEL})(?::[\w.]{{1,60}}:| -(?=\s)|:?(?=\s|$))",
-    r"[\w.-]{1,60} {1,40}\|(?:$| (?!\s*(?:[\d:-]\S*|version)$)(?=[^|]*$|Python:))",  # Compose, not a table
+    # Compose, and not a table's first cell. A whole row of a table, with both its borders, may follow.
+    r"[\w.-]{1,60} {1,40}\|(?:$| (?!\s*(?:[\d:-]\S*|version)$)(?=[^|]*$|Python:|\|[^|]*\|.*\|$))",
     r"\d{1,5}(?::\s|[.)]\s|\t| {2}|:(?=[A-Za-z]))",  # srun, numbered lists, grep -n
 )
 _PREFIX = re.compile(rf"(?:\s*(?:{'|'.join(_PREFIXES)})){{1,12}}", re.IGNORECASE)
