@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, wait
 from itertools import count, islice
@@ -31,6 +32,17 @@ class OncePerKey:
             # A signal that lands just before a wait begins is not acted on until that wait ends.
             wait([result], timeout=0.2)
         return result.result()
+
+
+def once_a_second(look_up: Callable[..., T]) -> Callable[..., T]:
+    """Returns `look_up`, with one answer shared by all equal calls that start in the same second."""
+    once = OncePerKey()
+
+    def shared(*arguments: Hashable, **options: Hashable) -> T:
+        key = (int(time.monotonic()), arguments, *options.items())
+        return once.get(key, lambda: look_up(*arguments, **options))
+
+    return shared
 
 
 class SharedIterator(Generic[T]):
