@@ -124,6 +124,35 @@ def test_no_git_url_requirement_or_pasted_address_shows(project, index, spelling
     assert MARK not in "".join([*(run.output for run in runs), shareable("TORCH_INDEX", url)])
 
 
+@QUICK
+@given(spelling=SPELLINGS, password=PASSWORDS, status=st.sampled_from([401, 404, 503]))
+@example(spelling="http://me:{typed}@{host}/simple/", password=f"{MARK}#/", status=401)
+def test_no_source_url_shows(project, index, tmp_path, caplog, spelling, password, status):
+    caplog.set_level(logging.DEBUG)
+    index.add("app", "1")
+    index.intercept = lambda request: ".git" in request.path and request.answer(status)
+    url = spelled(spelling, password, index).replace("/simple/", "/app.git")
+    with watching_arguments() as arguments:
+        run = project.run("lock", "--json", "--source", f"git+{url}@main")
+    assert run.exit_code in (2, 3)
+    assert MARK not in run.output + caplog.text
+    assert not any(MARK.encode() in each for each in arguments)
+    assert holders(tmp_path) == []
+
+
+def test_a_reproduction_uses_the_password_in_constraints_and_keeps_no_copy(project, index, tmp_path):
+    index.add("app", "1")
+    index.add("uv", "1")
+    index.credentials = f"me:{MARK}#t"
+    url = index.url.replace("//", f"//{index.credentials}@")
+    project.declare(more=f'[indexes.ours]\nurl = "{url}"\npackages = "*"\n')
+    (ticket := tmp_path / "freeze.txt").write_text("app==1\n")
+    run = project.run("reproduce", ticket, "--no-build", "--output", tmp_path / "found", "--json")
+    assert [each["index"] for each in json.loads(run.stdout)["packages"]] == ["ours"]
+    assert "GPUBAKE_INDEX_OURS" in run.stderr and MARK not in run.output
+    assert holders(tmp_path, project.root / "constraints/stack.toml") == []
+
+
 def test_installers_get_encoded_addresses_and_are_told_to_trust_plain_http(project, index, monkeypatch):
     index.add("app", "1")
     project.lock()

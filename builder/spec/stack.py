@@ -89,6 +89,11 @@ class Index(Table):
         """The URL with the credentials that were written in it, which `url` lacks. None for a folder."""
         return self._address
 
+    def borrow_credentials(self, other: "Index") -> None:
+        """Uses the credentials that were written in `other`, if that has the same URL."""
+        if other.url == self.url:
+            self._address = other.address
+
     @model_validator(mode="after")
     def _take_out_credentials(self) -> Self:
         try:

@@ -19,9 +19,9 @@ from builder.inventory.subject import ImageOrFolder
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
-from builder.spec.project import Project
 from builder.spec.target import parse_arch
 from builder.tickets.environment import OpenedEnvironment
+from builder.tickets.reproduce.constraints import written_project
 from builder.tickets.reproduce.reproduce import ReproduceOptions, reproduce
 
 
@@ -68,7 +68,7 @@ class EndImages:
                 yield self._end(name, image, opened)
             else:
                 made = reproduce(self.spec, path, self.work, self.options)
-                image = self._build(Project(made.folder).spec, made.lock, None)
+                image = self._build(written_project(made.folder, self.spec).spec, made.lock, None)
                 caveats = [f"could not get {each.name}: {each.reason}" for each in made.missing]
                 caveats += [f"lines not understood: {len(made.unread)}"] if made.unread else []
                 caveats += [f"guess: {guess}" for guess in made.guesses]

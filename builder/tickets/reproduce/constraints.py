@@ -1,5 +1,6 @@
 """Writing the constraints of a project that reproduces an environment."""
 
+import logging
 import re
 import shutil
 from collections.abc import Collection, Mapping
@@ -12,6 +13,7 @@ import tomlkit
 
 from builder.errors import BadInput
 from builder.files import read_text, write_atomic
+from builder.index.settings import index_variable
 from builder.inventory.builds import driver_floor
 from builder.inventory.model import Inventory
 from builder.spec.fields import name_of
@@ -24,6 +26,8 @@ from builder.spec.select import NO_GPU, Choice
 from builder.spec.target import Target
 from builder.tickets.paste.model import UNLISTED
 from builder.tickets.reproduce.wheels import ChosenWheel
+
+log = logging.getLogger(__name__)
 
 FOUND = "found"
 """The name of the generated file, and of the base and the index that it declares."""
@@ -88,7 +92,7 @@ def write_project(folder: Path, spec: Spec, stack: StackToReproduce) -> Project:
     for name in (name for name in files if "/" not in name):
         document = _without_repairs(tomlkit.parse(files[name]), stack)
         document.pop("stack", None)
-        _make_index_folders_absolute(document, spec)
+        _make_indexes_portable(document, spec)
         if "image" in document and stack.library_paths != spec.image.library_paths:
             document["image"]["library-paths"] = list(stack.library_paths)
         for key in ("steps", "user", "entrypoint", "cmd") if "image" in document else ():
@@ -106,7 +110,15 @@ def write_project(folder: Path, spec: Spec, stack: StackToReproduce) -> Project:
     for path in local.values():
         (folder / WHEELS).mkdir(exist_ok=True)
         shutil.copyfile(path, folder / WHEELS / path.name)
-    return Project(folder)
+    return written_project(folder, spec)
+
+
+def written_project(folder: Path, original: Spec) -> Project:
+    """Returns the reproduction in `folder`, with the index credentials that were kept out of its files."""
+    project = Project(folder)
+    for name in project.spec.indexes.keys() & original.indexes.keys():
+        project.spec.indexes[name].borrow_credentials(original.indexes[name])
+    return project
 
 
 def _found_tables(spec: Spec, stack: StackToReproduce, local: list[str]) -> dict[str, Any]:
@@ -159,9 +171,14 @@ def _without_repairs(document: tomlkit.TOMLDocument, stack: StackToReproduce) ->
     return document
 
 
-def _make_index_folders_absolute(document: tomlkit.TOMLDocument, spec: Spec) -> None:
-    """Rewrites each index that is a relative folder, since the new project lies elsewhere."""
+def _make_indexes_portable(document: tomlkit.TOMLDocument, spec: Spec) -> None:
+    """Makes folders absolute and removes credentials, since the new project lies elsewhere and is shared."""
     indexes: Any = document.get("indexes", {})
     for name, index in indexes.items():
-        if "://" not in index["url"]:
+        address = spec.indexes[name].address
+        if address is None:
             index["url"] = str(Path(spec.index_url(name)).resolve())
+        elif address.has_credentials:
+            index["url"] = str(address)
+            advice = f"set {index_variable(name)} or ~/.netrc to build it again"
+            log.warning("the reproduction leaves out the credentials of the index %s; %s", name, advice)
