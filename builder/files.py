@@ -75,23 +75,30 @@ def code_checksum(*patterns: str) -> str:
     return checksum.hexdigest()
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields an unused path beside `path`. The file made there replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_atomic(path: Path, content: str | bytes) -> bool:
     """Replaces `path` whole or not at all, keeping its mode. Returns whether the content changed."""
     data = content.encode() if isinstance(content, str) else content
     path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         exists = path.exists()
         if exists and path.read_bytes() == data:
             return False
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as draft:
             draft.write_bytes(data)
             if exists:
                 draft.chmod(path.stat().st_mode)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise DiskError(f"cannot write {path}: {error.strerror}") from None
     return True

@@ -15,7 +15,7 @@ _KEYS = {"id": "id", "src": "src", "source": "src", "env": "env", "type": "type"
 def step_secrets(image: Image, target: Target, options: Iterable[str]) -> dict[str, bytes | Path]:
     """Returns each secret's content: from its --secret option, or else from the variable of its name."""
     sources = {source["id"]: source for source in map(_parse, options)}
-    names = {name for step in image.steps if step.when.matches(target) for name in step.secrets}
+    names = {name for step in image.steps_for(target).values() for name in step.secrets}
     if unused := sources.keys() - {name for step in image.steps for name in step.secrets}:
         raise BadInput(f"--secret gives {min(unused)}, which no step lists under `secrets`")
     return {name: _read(name, sources.get(name, {})) for name in sorted(names)}

@@ -132,7 +132,7 @@ class Layout:
 
     def labels(self) -> dict[str, str]:
         target = self.lock.target
-        steps = sum(step.when.matches(target) for step in self.image.steps)
+        steps = len(self.image.steps_for(target))
         return {
             "org.opencontainers.image.title": target.stack,
             "org.opencontainers.image.version": target.family,

@@ -31,8 +31,8 @@ class Patch:
 def patches_for(spec: Spec, lock: Lock) -> dict[int, Patch]:
     """Returns the patches of the lock's target, by their step's position under [image]."""
     patches = {}
-    for number, step in enumerate(spec.image.steps):
-        if step.patch and step.when.matches(lock.target):
+    for number, step in spec.image.steps_for(lock.target).items():
+        if step.patch:
             place = spec.place("image", "steps", number)
             if lock.package(step.patch.package) is None:
                 raise BadInput(

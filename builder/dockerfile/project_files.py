@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from builder.errors import BadInput, DiskError
-from builder.files import sha256_of
+from builder.files import replacing, sha256_of
 from builder.spec.positions import Place
 
 MAX_FILES = 20_000
@@ -40,18 +39,15 @@ class ProjectFile:
 
     def copy_to(self, other: Path) -> None:
         """Replaces `other` whole or not at all."""
-        draft = other.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            other.parent.mkdir(parents=True, exist_ok=True)
             if self.is_folder:
-                other.mkdir(exist_ok=True)
+                other.mkdir(parents=True, exist_ok=True)
                 return
-            shutil.copyfile(self.path, draft, follow_symlinks=False)
-            if not draft.is_symlink():
-                draft.chmod(0o755 if self.path.stat().st_mode & 0o100 else 0o644)
-            draft.replace(other)
+            with replacing(other) as draft:
+                shutil.copyfile(self.path, draft, follow_symlinks=False)
+                if not draft.is_symlink():
+                    draft.chmod(0o755 if self.path.stat().st_mode & 0o100 else 0o644)
         except OSError as error:
-            draft.unlink(missing_ok=True)
             raise DiskError(f"cannot copy {self.path} to {other}: {error.strerror}") from None
 
 

@@ -91,7 +91,7 @@ def render(
     stages += shared({a: each.metadata(descriptions[a], bool(patched[a])) for a, each in arches.items()})
     copied = ["venv", *(f"layer-{name}" for _, name in order)]
     layouts = {arch: each.layout for arch, each in arches.items()}
-    if any(step.when.matches(lock.target) for step in spec.image.steps for lock in locks):
+    if any(spec.image.steps_for(lock.target) for lock in locks):
         stages += _with_own_steps(layouts, context, copied)
     else:
         stages += _without_own_steps(layouts, context, copied)

@@ -34,9 +34,8 @@ class OwnSteps:
         patches = patches_for(layout.spec, layout.lock)
         instructions: list[Instruction] = [Arg("GPUBAKE_PREPARE_CACHES", "0")]
         instructions += [Workdir(layout.image.workdir)] if layout.image.workdir else []
-        for number, step in enumerate(layout.image.steps):
-            if step.when.matches(layout.lock.target):
-                instructions += self._step(number, step, patches)
+        for number, step in layout.image.steps_for(layout.lock.target).items():
+            instructions += self._step(number, step, patches)
         if keyed := self._keyed_caches():
             instructions += [Comment(KEYED_NOTE), Env(keyed)]
         note = "From [[image.steps]]. step.py zeroes the time stamps of what each one changes."

@@ -9,6 +9,7 @@ from pydantic import model_validator
 from builder.spec.fields import NameGlob, OneOrMore, RequirementText, Table, Variable, matching
 from builder.spec.lock import Lock
 from builder.spec.steps import Step, User
+from builder.spec.target import Target
 
 _PART = r"\.?[A-Za-z0-9_][A-Za-z0-9_.+-]*"
 AbsolutePath = Annotated[
@@ -85,6 +86,10 @@ class Image(Additions):
     entrypoint: tuple[str, ...] = ()
     cmd: tuple[str, ...] | None = None
     """By default ["bash"], or nothing after an entrypoint."""
+
+    def steps_for(self, target: Target) -> dict[int, Step]:
+        """Returns the steps that apply to a target, by their position in `steps`."""
+        return {number: step for number, step in enumerate(self.steps) if step.when.matches(target)}
 
     @model_validator(mode="after")
     def _layers_are_distinct(self) -> Self:
