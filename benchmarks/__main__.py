@@ -14,12 +14,11 @@ from benchmarks import building
 from benchmarks.measure import Figure
 from benchmarks.scaling import scaling
 from benchmarks.solving import Solving
-from benchmarks.sources import SourceRebuilds
 from builder.errors import GpubakeError
 from builder.spec.project import Project
 
 _SOLVING = ("solve", "upgrade", "matrix")
-ROWS = (*_SOLVING, "scaling", *building.ROWS, "source")
+ROWS = (*_SOLVING, "scaling", *building.ROWS)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -113,9 +112,7 @@ def _figures(
     if "scaling" in rows:
         yield from scaling(scratch, runs)
     if set(rows) & set(building.ROWS):
-        yield from building.Building(project, scratch, base, keep_peer).figures(rows, runs)
-    if "source" in rows:
-        yield from SourceRebuilds(building.Building(project, scratch, base, keep_peer), source).figures(runs)
+        yield from building.Building(project, scratch, base, keep_peer).figures(rows, runs, source)
 
 
 def _line(figure: Figure) -> str:

@@ -12,6 +12,7 @@ import tomlkit
 from benchmarks import peer
 from benchmarks.baking import first_start
 from benchmarks.measure import GPUBAKE, Figure, Usage, measured, median, run
+from benchmarks.sources import SourceRebuilds
 from builder.build.bases import base_for
 from builder.build.options import BuildOptions, SystemImage
 from builder.build.pipeline import build_lock
@@ -33,7 +34,7 @@ from builder.spec.select import NO_GPU, Choice, select_target
 
 log = logging.getLogger("builder.benchmarks")
 
-ROWS = ("cold", "zstd", "bump", "noop", "cross", "disk", "static", "gate", "size", "baked", "edit")
+ROWS = ("cold", "zstd", "bump", "noop", "cross", "disk", "static", "gate", "size", "baked", "edit", "source")
 KEPT_PEER = "localhost/gpubake/peer"
 _RELEASED_BYTES = 4_289_423_606
 """The layers of the default amd64 image as gpubake 0.1.2 built it, on the bootstrapped base."""
@@ -74,10 +75,11 @@ class Building:
         self.pushed: dict[str, int] = {}
         self.workload: list[Figure] = []
 
-    def figures(self, rows: Collection[str], runs: int) -> Iterator[Figure]:
+    def figures(self, rows: Collection[str], runs: int, checkout: Path | None) -> Iterator[Figure]:
         """One full image at a time: ours, the other architecture's, then the peer's."""
         seen, bumps = self.seen, self._bumps() if "bump" in rows else {}
-        self._ours(rows, bumps)
+        sources = SourceRebuilds(self, checkout) if "source" in rows else None
+        self._ours(rows, bumps, sources, runs)
         cold = seen["cold"]
         yield from self.workload
         if "disk" in rows:
@@ -114,6 +116,8 @@ class Building:
             yield from self._against_peer(bumps)
         if "cold" in rows:
             yield from self._cold_in_turns(runs)
+        if sources:
+            yield from sources.against_peers()
 
     def _cold_in_turns(self, runs: int) -> Iterator[Figure]:
         """One build can take a fifth longer than the next, so the medians decide."""
@@ -131,7 +135,9 @@ class Building:
             mine, other = (max(usage.disk for usage in side) / 1e9 for side in (ours, theirs))
             yield Figure("  highest peak disk", mine, "GB", other, peer.NAME)
 
-    def _ours(self, rows: Collection[str], bumps: dict[str, Lock]) -> None:
+    def _ours(
+        self, rows: Collection[str], bumps: dict[str, Lock], sources: SourceRebuilds | None, runs: int
+    ) -> None:
         self.system(self.lock)
         with self._cold_project() as (project, images):
             with measured(self.disk) as self.seen["cold"]:
@@ -165,6 +171,8 @@ class Building:
                 with measured() as self.seen[name]:
                     images.append(self._build(project, lock, cold=False))
                 self.pushed[name] = self._to_push(images[-1], before)
+            if sources:
+                sources.time_ours(project, runs)
             if "edit" in rows:
                 self.workload.append(self._edit(project, images))
             if "baked" in rows:

@@ -7,11 +7,11 @@ import shutil
 import tarfile
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchmarks import peer
-from benchmarks.building import Building
 from benchmarks.measure import Figure, Usage, measured, median, run
 from builder.build.options import BuildOptions
 from builder.build.pipeline import build_lock
@@ -25,6 +25,9 @@ from builder.resolve.options import LockOptions
 from builder.spec.lock import Lock, LockedPackage
 from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, select_target
+
+if TYPE_CHECKING:
+    from benchmarks.building import Building
 
 log = logging.getLogger("builder.benchmarks")
 
@@ -56,7 +59,7 @@ _DEPENDENCIES_FIRST = f"{_START}{_RUN}{_DEPENDENCIES}\nCOPY tree /src\n{_RUN}{_P
 
 
 class SourceRebuilds:
-    def __init__(self, building: Building, checkout: Path | None) -> None:
+    def __init__(self, building: "Building", checkout: Path | None) -> None:
         """`checkout` is a git repository of the stack's package. It is cloned, and left as it is."""
         self.building, self.engine, scratch = building, building.engine, building.scratch
         self.tree = scratch / "checkout"
@@ -64,27 +67,29 @@ class SourceRebuilds:
             run(["git", "clone", "--quiet", "--recurse-submodules", checkout.resolve(), self.tree])
         else:
             self._tree_from_wheel()
-        shutil.copytree(building.source.constraints, scratch / "from-source/constraints")
-        self.project = Project(scratch / "from-source")
         self.images: list[str] = []
 
-    def figures(self, runs: int) -> Iterator[Figure]:
+    def time_ours(self, project: Project, runs: int) -> None:
+        """`project` has its image built, so the first build from source, which is not timed, is short."""
+        self.project = project
         try:
-            first = self._ours()
-            builds = [self._ours_after_commit(first) for _ in range(runs)]
+            self.first = self._ours()
+            self.rebuilds = [self._ours_after_commit(self.first) for _ in range(runs)]
         finally:
             self._remove_images()
-        ours, locks = median([usage for usage, _ in builds]).seconds, [lock for _, lock in builds]
+
+    def against_peers(self) -> Iterator[Figure]:
+        ours, changed = median([usage for usage, _ in self.rebuilds]).seconds, self.rebuilds[0][1]
         cache, before = f"bench-{uuid.uuid4().hex[:8]}", cache_records(self.engine)
         try:
-            self._peer(_DEPENDENCIES_FIRST, first, cache)
-            careful = self._peer(_DEPENDENCIES_FIRST, locks[0], cache).seconds
+            self._peer(_DEPENDENCIES_FIRST, self.first, cache, peer.ZSTD_EXPORT)  # Not timed.
+            careful = self._peer(_DEPENDENCIES_FIRST, changed, cache).seconds
             # The other peer reuses nothing of an earlier build but uv's cache, which is filled by now.
             self._remove_images()
             records = cache_records(self.engine)
             unused = [name for name in records.keys() - before.keys() if cache in records[name]]
             drop_records(self.engine, [name for name in unused if "cached mount" not in records[name]])
-            plain = self._peer(_COPY_FIRST, locks[0], cache).seconds
+            plain = self._peer(_COPY_FIRST, changed, cache).seconds
         finally:
             self._remove_images()
             records = cache_records(self.engine)
@@ -117,7 +122,9 @@ class SourceRebuilds:
         log.info("Rebuilt from a new commit in %.1f s", usage.seconds)
         return usage, lock
 
-    def _peer(self, template: str, lock: Lock, cache: str) -> Usage:
+    def _peer(
+        self, template: str, lock: Lock, cache: str, export: Mapping[str, str] = peer.DEFAULT_EXPORT
+    ) -> Usage:
         package, context = _from_tree(lock), self.building.scratch / "peer"
         assert package.tree
         assert package.source
@@ -134,7 +141,10 @@ class SourceRebuilds:
         system = self.building.system(lock)
         log.info("Building a %s", peer.NAME)
         with measured() as usage:
-            self.images.append(peer.build(self.project, lock, self.engine, system, dockerfile, context))
+            self.images.append(
+                peer.build(self.project, lock, self.engine, system, dockerfile, context, export)
+            )
+        log.info("That took %.1f s", usage.seconds)
         return usage
 
     def _remove_images(self) -> None:

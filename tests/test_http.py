@@ -3,6 +3,8 @@
 import os
 import pty
 import random
+import select
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -121,6 +123,41 @@ def test_pips_proxy_is_used_for_indexes(project, index, monkeypatch):
     monkeypatch.setenv("PIP_PROXY", index.url.removesuffix("/simple/"))
     project.refusal()
     assert f"{wanted}app/" in index.requests
+
+
+def tunnel(request, port):
+    """Answers CONNECT as a proxy does, for one port on loopback."""
+    with socket.create_connection(("127.0.0.1", port)) as server:
+        request.answer(200, headers={"Content-Length": None})
+        other = {server: request.connection, request.connection: server}
+        while data := (ready := select.select(other, [], [])[0][0]).recv(2**16):
+            other[ready].sendall(data)
+    return True
+
+
+def test_https_goes_through_a_proxys_tunnel_and_each_login_stays_on_its_side(project, tmp_path, monkeypatch):
+    certificate, outside, inside = self_signed(tmp_path / "server.crt"), set(), set()
+    with LocalIndex(tmp_path / "secure", [certificate]) as index, LocalIndex(tmp_path / "proxy") as proxy:
+        index.add("app", "1")
+        index.credentials, host = "me:for-index", index.url.split("/")[2]
+        index.intercept = lambda request: inside.add(request.headers["Proxy-Authorization"])
+
+        def intercept(request):
+            outside.add((request.command, request.path, request.headers["Authorization"]))
+            if request.headers["Proxy-Authorization"] != http.basic(b"me", b"for#proxy"):
+                return request.answer(407)
+            return tunnel(request, int(host.partition(":")[2]))
+
+        proxy.intercept = intercept
+        monkeypatch.setenv("GPUBAKE_INDEX_PYPI", f"https://{index.credentials}@{host}/simple/")
+        monkeypatch.setenv("PIP_CERT", str(certificate))
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("https_proxy", "me:for#proxy@" + proxy.url.split("/")[2])
+        assert project.versions() == {"app": "1"}
+        monkeypatch.setenv("https_proxy", "me:mistyped@" + proxy.url.split("/")[2])
+        refusal = project.refusal("--upgrade", status=3)
+    assert "407" in refusal and "HTTPS_PROXY" in refusal and "mistyped" not in refusal
+    assert (outside, inside) == ({("CONNECT", host, None)}, {None})
 
 
 def test_a_download_has_a_bar_in_a_terminal_and_none_in_a_log(project, index, tmp_path):

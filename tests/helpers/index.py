@@ -99,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(404)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
     def _page(self, name, entries, as_json):
         if as_json:
