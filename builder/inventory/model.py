@@ -58,6 +58,7 @@ class Inventory:
     driver: str | None = None
     base: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
     layers: Mapping[str, int] = field(default_factory=dict)
     """An image's layers: the bytes to pull for each digest."""
     kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Opening what a user named: a folder, an archive, or an image in an engine or a registry."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +19,13 @@ from builder.spec.target import host_arch
 
 if TYPE_CHECKING:
     from builder.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+# Such an image runs, and `docker inspect` shows neither its architecture nor its configuration.
+LACKS_LAYERS = (
+    "cannot be read from the engine: its pull skipped layers that another image has with another compression"
+)
 
 
 def is_subject_path(path: Path) -> bool:
@@ -62,17 +70,22 @@ def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | N
     is_id = bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text))
     reference = None if is_id else Reference.parse(text)
     local = None if text.startswith(ENROOT_SCHEME) else _local_image(str(reference or text), engine)
-    if local and arch in (None, local.arch):
+    if local and local.arch and arch in (None, local.arch):
         return local
     mismatch = f"{text} is an image for {local.arch}, not for {arch}" if local else None
+    if local and not local.arch:
+        mismatch = f"{text} {LACKS_LAYERS}"
     if reference is None or (reference.host == "localhost" and not text.startswith(ENROOT_SCHEME)):
         raise BadInput(mismatch or f"there is no image {text} in the engine")
     try:
-        return RegistryImage(reference, arch, prefer)
+        remote = RegistryImage(reference, arch, prefer)
     except (BadInput, NetworkError) as error:
         looked = mismatch or f"no folder, file or local image is named {text}"
         details = [*error.details, *([] if text.startswith(ENROOT_SCHEME) else [looked])]
         raise type(error)(error.message, details=details, ways_out=error.ways_out) from None
+    if local and not local.arch:
+        log.warning("%s; reading %s from its registry", mismatch, remote.digest)
+    return remote
 
 
 def _local_image(name: str, engine: "Engine | None") -> ImageReader | None:

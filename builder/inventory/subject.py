@@ -185,6 +185,7 @@ class ImageOrFolder:
             glibc=self._glibc(),
             base=self.labels.get("org.opencontainers.image.base.name"),
             env=self.env,
+            labels=self.labels,
             layers=dict(self.layers),
             kernels={name: codes for name, codes in kernels.items() if codes},
             lock=parse_lock(text, f"{self.name}:{LOCK_PATH}") if text else None,

@@ -148,6 +148,25 @@ def test_of_a_changed_local_image_only_the_new_layer_is_fetched(engine, monkeypa
 
 
 @pytest.mark.engine
+def test_an_image_whose_pull_skipped_a_layer_is_read_from_its_registry(engine, registry, tmp_path, caplog):
+    """Docker 28 fetches no layer that it has unpacked from another blob (moby issue 49784)."""
+    first, second, shared = "localhost/gpubake-test/subject:zstd", f"{registry.host}/stack:gzip", layers()
+    shared.insert(0, {"/only-here": str(tmp_path)})
+    engine.client.images.load(tar_of(layout_files(*shared, packer="zstd", name=first)))
+    layout = image(tmp_path, *shared, {"/a": "1"}, labels={"ours": "yes"})
+    subprocess.run([program("crane"), "push", layout, second], check=True)
+    try:
+        engine.docker("pull", second, doing="pull")
+        whole = bool(engine.image(second)["Architecture"])
+        with open_subject(second, engine=engine) as subject:
+            assert subject.tree.exists("/only-here") and subject.inventory.labels == {"ours": "yes"}
+        assert ("from its registry" in caplog.text) != whole
+    finally:
+        for name in (first, second):
+            engine.remove_image(name)
+
+
+@pytest.mark.engine
 def test_an_embedded_lock_past_the_limit_is_ignored_and_not_cut_short(stack, engine, monkeypatch):
     lock = stack.lock()
     with open_subject(stack.build(engine).reference, engine=engine) as subject:

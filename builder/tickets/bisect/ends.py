@@ -14,7 +14,7 @@ from builder.host import emulation
 from builder.host.bases_lock import BasesLock
 from builder.images.image import ImageReader
 from builder.inventory.model import Inventory
-from builder.inventory.opening import open_subject
+from builder.inventory.opening import LACKS_LAYERS, open_subject
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock
@@ -99,6 +99,8 @@ class EndImages:
         details = self.engine.image(image)
         if details is None:
             raise BadInput(f"{name} was removed from the engine while it was being opened")
+        if not details["Architecture"]:
+            raise BadInput(f"{name} {LACKS_LAYERS}", ways_out=["remove both images, and pull this one again"])
         arch, config = parse_arch(details["Architecture"]), details.get("Config") or {}
         emulation.require(self.engine, arch)
         subject = opened.enter_context(open_subject(image, binaries=False, engine=self.engine))
