@@ -71,6 +71,8 @@ class Program(Table):
     """The GPUs that the library supports. All, if left out."""
     slow: bool = False
     """Whether `image` leaves it to `check` and `release`."""
+    shares_process: bool = False
+    """Whether a check may run it in one process with the package's other such programs, in written order."""
     code: str
     """Python. The SM, such as 100, is its one argument."""
     fix: str = ""

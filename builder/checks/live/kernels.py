@@ -18,7 +18,12 @@ def tasks(session: ProbeSession, kind: str = "kernels") -> dict[str, Task]:
     """A task for each program under [smoke.KIND] that fits the image and its GPU, the slow ones first."""
     programs: Mapping[str, Program] = getattr(session.spec.smoke, kind)
     return {
-        name: Task("toolkit.program", {"path": program_path(kind, name), "sm": session.sm}, 1 + program.slow)
+        name: Task(
+            "toolkit.program",
+            {"path": program_path(kind, name), "sm": session.sm},
+            steps=1 + program.slow,
+            group=program.package if program.shares_process else None,
+        )
         for name, program in sorted(programs.items(), key=lambda item: not item[1].slow)
         if _fits(session, program) and (session.slow or not program.slow)
     }

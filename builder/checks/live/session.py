@@ -46,6 +46,8 @@ class Task:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     steps: int = 1
     """How many imports or compilations it has time for."""
+    group: str | None = None
+    """Programs of one group may share a process."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,7 +254,7 @@ def open_session(
     return ProbeSession(
         engine=engine,
         image=image["Id"],
-        labels=image["Config"].get("Labels") or {},
+        labels=image["Config"].get("Labels") or inventory.labels,  # The engine may not show them.
         spec=spec,
         target=target,
         inventory=inventory,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
-from builder.checks.live import baked, caches, cudart, gpu, imports, jit, kernels, serve, user
+from builder.checks.live import baked, caches, cudart, gpu, imports, jit, kernels, serve, sharing, user
 from builder.checks.live.session import ProbeSession, ProbeUnavailable, Task, TaskResult, open_session
 from builder.engine.engine import Engine
 from builder.findings import Finding
@@ -86,7 +86,7 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
     emulated = " under emulation" * (session.target.arch != session.engine.arch)
     log.info("Running %s in containers%s", ", ".join(asked), emulated)
     with session.volume(_VOLUME_STEPS) as volume:
-        results = session.run(tasks, volume=volume)
+        results = sharing.run(session, tasks, volume=volume)
         survey = results["survey"]
         if "cudart" in asked:
             yield from cudart.judge(session, survey, results["stack"])
@@ -153,14 +153,14 @@ def _later_containers(
     if "user" in asked:
         # Only constraints that share the caches promise that another UID can use what is in them.
         with nullcontext(volume) if shared else session.volume(_VOLUME_STEPS) as its:
-            other_uid = session.run(
-                {"stack": _stack_task(session, _token()), **again}, volume=its, user=user.UID
+            other_uid = sharing.run(
+                session, {"stack": _stack_task(session, _token()), **again}, volume=its, user=user.UID
             )
     if "caches" in asked:
         # What even another UID found again, the image's own user would. That saves importing it all again.
         found = lost_by(other_uid) if other_uid and shared else None
         if found != []:
-            found = lost_by(session.run(again, volume=volume))
+            found = lost_by(sharing.run(session, again, volume=volume))
         yield from found
     if other_uid:
         yield from user.run(session, first, other_uid, compilers)

@@ -36,6 +36,24 @@ def load():
     assert finding.fix == "add libssl-dev to `packages` under [image]"
 
 
+def test_programs_that_share_a_process_take_turns_and_a_fault_is_only_its_own(sample):
+    def sharing(**codes):
+        return kernels(**{name: {"code": code, "shares_process": True} for name, code in codes.items()})
+
+    sets, needs = "import tinydep; tinydep.mark = 1", "import tinydep; assert hasattr(tinydep, 'mark')"
+    assert sample.check("jit", smoke=sharing(sets=sets, needs=needs)) == []
+    smoke = sharing(crashes="import os; os.abort()", fine="pass", raises="raise OSError('no luck')")
+    messages = [finding.message for finding in sample.check("jit", smoke=smoke)]
+    assert [each.split()[0] for each in messages] == ["crashes", "raises"] and "no luck" in messages[1]
+
+
+def test_a_shared_process_still_shows_which_kernel_is_compiled_again(sample):
+    write = "import pathlib; path = pathlib.Path('/root/.cache/{}.so'); {}path.write_text('x'); print(path)"
+    codes = {"kept": write.format("kept", "path.exists() or "), "lost": write.format("lost", "")}
+    smoke = kernels(**{name: {"code": code, "shares_process": True} for name, code in codes.items()})
+    assert "the kernel that lost compiled" in only(sample.check("caches", smoke=smoke)).message
+
+
 def test_programs_are_chosen_by_version_sm_and_depth(sample):
     def said(slow=True, **program):
         smoke = kernels(tiny={"code": "raise SystemExit('it ran')", **program})

@@ -19,7 +19,7 @@ _TAIL = 4000
 # Collecting garbage takes a third of the time that the stack needs to import. The image's own file runs too.
 _SITECUSTOMIZE = """\
 import gc, os, sys
-gc.set_threshold(200_000, 50, 100)
+gc.set_threshold(2_000_000, 50, 100)
 sys.path.remove(os.path.dirname(__file__))
 this = sys.modules.pop("sitecustomize")
 try:

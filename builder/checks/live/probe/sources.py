@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from . import Observations
 
 _C = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl", ".jinja")
-_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(if|ifdef|ifndef|endif|define|include)\b[ \t]*(\S*)", re.M)
+_DIRECTIVE = re.compile(rb"\n[ \t]*#[ \t]*(if|ifdef|ifndef|endif|define|include)\b[ \t]*(\S*)")
 _INCLUDE = re.compile(rb"include[ \t]*<")
 _COMMENT = re.compile(rb"/\*.*?\*/", re.S)
 _LINKER_FLAG = re.compile(rb"""["']-l(?!ineinfo)([A-Za-z][\w+]*)["']""")  # nvcc's -lineinfo is no library.
@@ -61,11 +61,11 @@ def unresolved(packages: list[str], unused: list[str], provided: list[str]) -> O
 
 def _needs(text: bytes, *, python: bool) -> Iterator[str]:
     """Yields each -lNAME and <HEADER>, less any under an #if, which may be for another platform."""
-    if python:
+    if python and (b'"-l' in text or b"'-l" in text):  # Far quicker than the pattern.
         yield from (f"-l{name.decode()}" for name in _LINKER_FLAG.findall(text))
     if not _INCLUDE.search(text):
         return
-    directives = _DIRECTIVE.findall(text if python else _COMMENT.sub(b"", text))
+    directives = _DIRECTIVE.findall(b"\n" + (text if python else _COMMENT.sub(b"", text)))
     conditions: list[bool] = []
     for (word, operand), following in zip(directives, [*directives[1:], None]):  # noqa: B905 - Python 3.8
         if word.startswith(b"if"):

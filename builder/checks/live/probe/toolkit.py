@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
+import io
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -110,6 +113,17 @@ def program(path: str, sm: int) -> Observations:
     said = {"output": done.stderr[-4000:], "diagnostic": diagnostic and diagnostic[0][:300]}
     yield "run", {"status": done.returncode, **said}
     yield "artefact", _fingerprint(done.stdout.strip().rpartition("\n")[2])
+
+
+def programs_in_turn(programs: dict[str, dict[str, Any]]) -> Observations:
+    """Runs programs in this process, up to the first that fails. Yields for each what `program` would."""
+    for name, each in programs.items():
+        sys.argv[:] = each["path"], str(each["sm"])
+        sys.path.insert(0, str(Path(each["path"]).parent))
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(each["path"], run_name="__main__")
+        artefact = _fingerprint(printed.getvalue().strip().rpartition("\n")[2])
+        yield name, {"run": {"status": 0, "output": "", "diagnostic": None}, "artefact": artefact}
 
 
 def without_compiling(path: str, sm: int, mount: str) -> Observations:
