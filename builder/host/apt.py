@@ -16,7 +16,14 @@ from builder import progress
 from builder.engine.process import run
 from builder.errors import DiskError, EngineError, NetworkError
 from builder.files import cache_dir, exclusive, write_atomic
-from builder.host.apt_settings import debian_mirror, host_settings, proxy_lines, proxy_settings, source_line
+from builder.host.apt_settings import (
+    SECURITY_ADVICE,
+    debian_sources,
+    host_settings,
+    proxy_lines,
+    proxy_settings,
+    source_line,
+)
 from builder.spec.fields import Arch
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -62,21 +69,25 @@ class AptRepository:
                 [program, *self.options, "-q", *arguments],
                 doing="fetch packages from the Debian mirror",
                 error=NetworkError,
-                ways_out=["check that `apt-get update` works", "set GPUBAKE_APT_MIRROR to another mirror"],
+                ways_out=[
+                    "check that `apt-get update` works",
+                    "set GPUBAKE_APT_MIRROR to another mirror",
+                    SECURITY_ADVICE,
+                ],
                 cwd=cwd,
             )
 
 
 @contextmanager
-def open_repository(suites: Sequence[str], arch: Arch) -> Iterator[AptRepository]:
-    """Yields the given Debian suites, up to date and with their signatures checked."""
-    mirror = debian_mirror()
-    if not mirror or not KEYRING.exists() or not shutil.which("apt-get"):
+def open_repository(suites: Sequence[str], arch: Arch, *, updates: bool = True) -> Iterator[AptRepository]:
+    """Yields the given Debian releases, with fresh package lists whose signatures are checked."""
+    suites = list(dict.fromkeys(suites))
+    places = [each for suite in suites for each in debian_sources(suite) if updates or each[1] == suite]
+    if not places or not KEYRING.exists() or not shutil.which("apt-get"):
         raise EngineError(
             "this machine has no Debian mirror to fetch packages from",
             ways_out=["install apt and debian-archive-keyring, and set GPUBAKE_APT_MIRROR"],
         )
-    suites = list(dict.fromkeys(suites))
     state = cache_dir() / "apt" / "-".join([*suites, arch])
     state.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(state).free) < _MIN_FREE_BYTES:  # On a full disk, apt stalls for minutes.
@@ -89,14 +100,14 @@ def open_repository(suites: Sequence[str], arch: Arch) -> Iterator[AptRepository
     with exclusive(state / "lock", "the package lists"), tempfile.TemporaryDirectory() as private:
         sources, nothing = Path(private, "sources.list"), Path(private, "nothing")
         nothing.mkdir()
-        lines = (source_line(mirror, suite, options=f"[signed-by={KEYRING}] ") for suite in suites)
+        lines = (source_line(mirror, suite, options=f"[signed-by={KEYRING}] ") for mirror, suite in places)
         write_atomic(sources, "".join(lines))
         write_atomic(state / "status", "")
         (state / "lists/partial").mkdir(parents=True, exist_ok=True)
         # A file given with -c is read after the machine's settings, so it can drop their hooks.
         settings = Path(private, "apt.conf")
         write_atomic(
-            settings, _SETTINGS.format(arch=arch) + proxy_lines(proxy_settings(host_settings(), [mirror]))
+            settings, _SETTINGS.format(arch=arch) + proxy_lines(proxy_settings(host_settings(), dict(places)))
         )
         paths = {
             "Dir::Etc::sourcelist": sources,

@@ -17,7 +17,12 @@ from builder.errors import BadInput
 from builder.files import read_text
 
 MIRROR = "GPUBAKE_APT_MIRROR"
+SECURITY_MIRROR = "GPUBAKE_APT_SECURITY_MIRROR"
 NO_MIRROR = "none"
+SECURITY_ADVICE = (
+    f"set {SECURITY_MIRROR} to a mirror of Debian's security archive, "
+    f"or to `{NO_MIRROR}` if neither your mirror nor your base has updates"
+)
 
 
 def host_suite() -> str | None:
@@ -62,6 +67,23 @@ def debian_mirror() -> Address | None:
     updated = {str(address) for address, suite in configured_sources() if suite.endswith("-updates")}
     ranked = [*likely, *(address for address, suite in found if suite != "stable" or str(address) in updated)]
     return min(ranked, key=lambda each: (str(each) not in updated, each.path != "/debian"), default=None)
+
+
+def debian_sources(suite: str) -> list[tuple[Address, str]]:
+    """Returns the address and name of each suite that Debian makes its image from. Without a mirror, none.
+
+    The image holds updated libraries, and apt can install a -dev package only in its library's version.
+    """
+    mirror = debian_mirror()
+    if mirror is None:
+        return []
+    if os.environ.get(SECURITY_MIRROR, "").strip() == NO_MIRROR:
+        return [(mirror, suite)]
+    configured = () if mirror_in(MIRROR) else configured_sources()
+    own = (each for each, name in configured if name in (f"{host_suite()}-security", "stable-security"))
+    beside = mirror.with_path(f"{mirror.path or '/debian'}-security")
+    security = mirror_in(SECURITY_MIRROR) or next(own, beside)
+    return [(mirror, suite), (mirror, f"{suite}-updates"), (security, f"{suite}-security")]
 
 
 def _parse_mirror(text: str, where: str) -> Address:

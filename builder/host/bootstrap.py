@@ -25,14 +25,13 @@ from builder.spec.fields import ARCHES, Arch
 log = logging.getLogger(__name__)
 
 REPOSITORY = "localhost/gpubake/base"
-FORMAT = 1
+FORMAT = 2
 MINIMAL = ("?essential", "apt", "mawk", "usr-is-merged")
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _MERGED = ("bin", "sbin", "lib", "lib64")
 _LEFT_OUT = ("usr/share/man/", "usr/share/info/", "usr/share/locale/", "usr/share/doc/")
 _SECONDS = 1800
-_NO_MIRROR = f"{LABEL}.public-sources"
 
 _FILES = {
     "var/lib/dpkg/status": "",
@@ -61,7 +60,7 @@ rm -rf /debs /var/log/*.log /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/ca
 
 def stand_in(engine: Engine, suite: str, arch: Arch) -> tuple[str, dict[str, Any]]:
     """Returns the stand-in's name and `docker inspect` data. Its archive is kept, so its digest is stable."""
-    name = f"{REPOSITORY}:{suite}-{arch}"
+    name = f"{REPOSITORY}:{suite}-{arch}-{FORMAT}"
     folder = _folder(suite, arch)
     with exclusive(folder.with_name(f"{folder.name}.lock"), f"the {arch} base"):
         if engine.image(name) is None and not _load(engine, folder / "image.tar", name):
@@ -69,14 +68,7 @@ def stand_in(engine: Engine, suite: str, arch: Arch) -> tuple[str, dict[str, Any
             with draft_of(folder) as draft:
                 _bootstrap(engine, suite, arch, name, draft)
         with engine.errors(f"inspect {name}"):
-            image = engine.client.images.get(name)
-    if _NO_MIRROR not in image.labels:  # It is not replaced unasked, since images are pinned to its digest.
-        log.warning(
-            "the stand-in %s is from an earlier gpubake, and its /etc/apt/sources.list names this machine's "
-            "mirror. After `gpubake clean`, one without it is made, which has another digest",
-            name,
-        )
-    return name, image.attrs
+            return name, engine.client.images.get(name).attrs
 
 
 def cached_stand_ins(suite: str) -> list[Arch]:
@@ -121,7 +113,7 @@ def _bootstrap(engine: Engine, suite: str, arch: Arch, name: str, folder: Path) 
                 engine.docker("export", f"--output={tree}", str(container.id), doing=f"export {name}")
         finally:
             engine.remove_image(unpacked)
-        import_tree(engine, tree, name, arch, f"LABEL {_NO_MIRROR}=1")
+        import_tree(engine, tree, name, arch)
     engine.docker("save", f"--output={folder / 'image.tar'}", name, doing=f"save {name}")
     (folder / "image.sha256").write_text(sha256_of(folder / "image.tar"))
 
@@ -137,8 +129,8 @@ def public_sources(debs: Sequence[Path], suite: str) -> str:
     return "".join(f"deb {found[0]}{place} main\n" for place in places)
 
 
-def import_tree(engine: Engine, tree: Path, name: str, arch: Arch, *more_changes: str) -> None:
-    changes = [f"ENV PATH={PATH}", 'CMD ["bash"]', f"LABEL {LABEL}=1", *more_changes]
+def import_tree(engine: Engine, tree: Path, name: str, arch: Arch) -> None:
+    changes = [f"ENV PATH={PATH}", 'CMD ["bash"]', f"LABEL {LABEL}=1"]
     flags = [f"--platform=linux/{arch}", *(f"--change={change}" for change in changes)]
     engine.docker("import", *flags, str(tree), name, doing=f"import {name}")
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from builder.address import Address
 from builder.errors import BadInput, CannotRun, DiskError, NetworkError
 from builder.host import apt_settings
-from builder.host.apt_settings import MIRROR, NO_MIRROR
+from builder.host.apt_settings import MIRROR, NO_MIRROR, SECURITY_ADVICE, debian_sources
 from builder.spec.fields import Arch
 from builder.tls import Tls
 
@@ -58,9 +58,10 @@ def apt_access(suite: str | None, arch: Arch, *, reaches_loopback: Callable[[], 
     """
     ubuntu = suite in _UBUNTU.values()
     variable = _UBUNTU_MIRRORS[arch] if ubuntu else MIRROR
-    sources = [] if not suite else _ubuntu_sources(suite, variable) if ubuntu else _debian_sources(suite)
+    sources = [] if not suite else _ubuntu_sources(suite, variable) if ubuntu else debian_sources(suite)
     with ExitStack() as servers:
-        sources = [(servers.enter_context(_served(mirror)), name) for mirror, name in sources]
+        served = {mirror: servers.enter_context(_served(mirror)) for mirror in dict(sources)}
+        sources = [(served[mirror], name) for mirror, name in sources]
         settings = apt_settings.host_settings()
         proxies = apt_settings.proxy_settings(settings, [mirror for mirror, _ in sources])
         on_loopback = any(each and each.is_loopback for each in (*dict(sources), *proxies.values()))
@@ -81,6 +82,7 @@ def apt_access(suite: str | None, arch: Arch, *, reaches_loopback: Callable[[], 
                 raise
             ways_out = [f"set {variable} to a mirror of {suite} for {arch}"] if suite else []
             ways_out += [f"to `{NO_MIRROR}` for the base's own sources"] if sources else ["set http_proxy"]
+            ways_out += [SECURITY_ADVICE] if sources and not ubuntu else []
             raise NetworkError(error.message, details=error.details, ways_out=ways_out) from None
 
 
@@ -99,16 +101,6 @@ def _secrets(sources: str, settings: dict[str, str], config: str) -> dict[str, b
     if logins := b"\n".join(map(_readable, files)).strip():
         secrets["apt-auth"] = logins + b"\n"
     return secrets | {"apt-config": config.encode()}
-
-
-def _debian_sources(suite: str) -> list[tuple[Address, str]]:
-    mirror = apt_settings.debian_mirror()
-    if mirror is None:
-        return []
-    if os.environ.get(MIRROR, "").strip():
-        return [(mirror, suite)]
-    updates = (f"{suite}-updates", f"{suite}-security")
-    return [(mirror, suite), *(each for each in apt_settings.configured_sources() if each[1] in updates)]
 
 
 def _ubuntu_sources(suite: str, variable: str) -> list[tuple[Address, str]]:
@@ -132,7 +124,8 @@ def _served(mirror: Address) -> Iterator[Address]:
 
     folder = Path(unquote(mirror.path))
     if not (folder / "dists").is_dir():
-        raise BadInput(f"the apt mirror {folder} has no folder named dists")
+        ways_out = [SECURITY_ADVICE] if folder.name.endswith("-security") else []
+        raise BadInput(f"the apt mirror {folder} has no folder named dists", ways_out=ways_out)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=str(folder))) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:

@@ -88,7 +88,8 @@ def _folder(name: str) -> Path:
 
 
 def _fetch(packages: list[str], scratch: Path) -> Path:
-    with open_repository([*_NEWER_SUITES, host_suite() or _NEWER_SUITES[-1]], host_arch()) as archive:
+    suites = [*_NEWER_SUITES, host_suite() or _NEWER_SUITES[-1]]
+    with open_repository(suites, host_arch(), updates=False) as archive:
         fixed = [package for package in packages if "/" in package]
         free = [package for package in packages if package not in fixed]
         files = archive.download([*fixed, *(archive.newest_that_runs_here(free) if free else ())], scratch)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from builder.files import exclusive
 from builder.host.apt import open_repository
-from builder.host.apt_settings import debian_mirror
+from builder.host.apt_settings import debian_sources, source_line
 from builder.host.bootstrap import MINIMAL, PATH, write_tree
 from builder.registry.client import Registry
 from builder.registry.manifest import Manifest, digest_of
@@ -23,7 +23,7 @@ from tests.helpers.programs import CACHE
 
 PYTHON = (*MINIMAL, "python3", "python3-venv", "patchelf")
 COMPILER = (*PYTHON, "g++", "python3-dev")
-STORAGE = CACHE / "tests/bases-1"
+STORAGE = CACHE / "tests/bases-2"
 
 _OCI = "application/vnd.oci.image"
 _FILES = {
@@ -78,7 +78,7 @@ def _tree(packages, arch):
             debs = archive.download_with_dependencies(packages, Path(scratch))
         controls = (subprocess.check_output(["dpkg-deb", "--field", deb], text=True) for deb in debs)
         status = "".join(f"{control}Status: install ok installed\n\n" for control in controls)
-        sources = f"deb {debian_mirror()} bookworm main\n"
+        sources = "".join(source_line(*source) for source in debian_sources("bookworm"))
         files = {**_FILES, "var/lib/dpkg/status": status, "etc/apt/sources.list": sources}
         if "g++" in packages:
             files |= {"usr/bin/cc": '#!/bin/sh\nexec gcc "$@"\n', "usr/bin/c++": '#!/bin/sh\nexec g++ "$@"\n'}

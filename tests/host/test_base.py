@@ -118,10 +118,7 @@ def test_with_no_registry_the_base_is_bootstrapped_and_built_on_by_digest(
     checks = (
         'test -z "$(dpkg --audit)" && apt-get check && getent passwd _apt && test -L /bin && ! test -e /debs'
     )
-    # A kept stand-in that is older than the label names the mirror, and is pointed out.
-    is_old = "gpubake.made.public-sources" not in engine.image(pinned.reference)["Config"]["Labels"]
-    assert ("names this machine's mirror" in caplog.text) == is_old
-    checks += "" if is_old else " && grep -q 'debian-security bookworm-security' /etc/apt/sources.list"
+    checks += " && grep -q 'debian-security bookworm-security' /etc/apt/sources.list"
     engine.remove_image(build(engine, tmp_path, f"FROM {pinned.reference}\nRUN {checks}\n"))
 
 

@@ -22,7 +22,14 @@ ENCODED = "s3cret%23%2F%3F%5B%40%3A%25%20%22%27%2541"
 
 @pytest.fixture(autouse=True)
 def _no_settings(monkeypatch):
-    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "gpubake_apt_mirror"):
+    for name in (
+        "http_proxy",
+        "https_proxy",
+        "all_proxy",
+        "no_proxy",
+        "gpubake_apt_mirror",
+        "gpubake_apt_security_mirror",
+    ):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
 
@@ -78,6 +85,9 @@ def test_a_folder_is_served_on_loopback_or_refused_at_once(tmp_path, monkeypatch
     (tmp_path / "a b/dists").mkdir(parents=True)
     (tmp_path / "a b/dists/InRelease").write_text("signed")
     monkeypatch.setenv("GPUBAKE_APT_MIRROR", f"file:{tmp_path}/a%20b")
+    with pytest.raises(BadInput, match=r"(?s)a b-security has no folder.*GPUBAKE_APT_SECURITY_MIRROR"):
+        secrets_for("bookworm")
+    (tmp_path / "a b-security/dists").mkdir(parents=True)
     with apt_access("bookworm", "amd64", reaches_loopback=lambda: True) as access:
         url = access.secrets["apt-sources"].decode().split()[1]
         assert access.on_loopback and urllib.request.urlopen(f"{url}/dists/InRelease").read() == b"signed"
@@ -91,19 +101,64 @@ def test_the_hosts_mirror_is_found_in_a_list_of_mirrors_and_not_at_a_vendor(tmp_
     (tmp_path / "debian.list").write_text("# nearest first\nhttp://mirror.invalid/os\tpriority:1\n")
     lines = [
         "deb http://vendor.invalid/deb stable main",
-        f"deb mirror+file://{tmp_path}/debian.list bookworm main",
+        f"deb mirror+file://{tmp_path}/debian.list trixie main",
+        "deb http://security.invalid/fixes trixie-security main",
     ]
     (tmp_path / "sources.list").write_text("\n".join(lines))
     (tmp_path / "apt.conf").write_text(
         f'Dir::Etc "{tmp_path}";\nAcquire::HTTP::proxy "http://proxy.invalid";\n'
     )
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
-    monkeypatch.setattr(apt_settings, "host_suite", lambda: "bookworm")
+    monkeypatch.setattr(apt_settings, "host_suite", lambda: "trixie")
     apt_settings.configured_sources.cache_clear()
     request.addfinalizer(apt_settings.configured_sources.cache_clear)
     secrets = secrets_for("bookworm")
-    assert secrets["apt-sources"] == "deb http://mirror.invalid/os bookworm main\n"
+    assert secrets["apt-sources"].splitlines() == [
+        "deb http://mirror.invalid/os bookworm main",
+        "deb http://mirror.invalid/os bookworm-updates main",
+        "deb http://security.invalid/fixes bookworm-security main",
+    ]
     assert 'acquire::http::proxy "http://proxy.invalid";' in secrets["apt-config"]
+
+
+@pytest.mark.parametrize(
+    ("mirror", "security", "expected"),
+    [
+        ("http://mirror.invalid/debian/", "", "http://mirror.invalid/debian-security"),
+        ("http://mirror.invalid", "", "http://mirror.invalid/debian-security"),
+        ("http://mirror.invalid/debian", "http://other.invalid/fixes", "http://other.invalid/fixes"),
+    ],
+)
+def test_a_named_mirror_gives_the_suites_of_debians_image(monkeypatch, mirror, security, expected):
+    monkeypatch.setenv("GPUBAKE_APT_MIRROR", mirror)
+    monkeypatch.setenv("GPUBAKE_APT_SECURITY_MIRROR", security)
+    lines = [line.split()[1:3] for line in secrets_for("bookworm")["apt-sources"].splitlines()]
+    main = mirror.rstrip("/")
+    assert lines == [[main, "bookworm"], [main, "bookworm-updates"], [expected, "bookworm-security"]]
+
+
+def test_stand_ins_are_fetched_from_the_suites_of_debians_image(index, tmp_path, monkeypatch):
+    asked = set()
+    index.intercept = lambda request: asked.add(request.path)
+    monkeypatch.setenv("GPUBAKE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("GPUBAKE_APT_MIRROR", f"http://{index.url.split('/')[2]}/debian")
+    with pytest.raises(NetworkError), open_repository(["bookworm"], "amd64"):
+        pass
+    assert {path for path in asked if path.endswith("/InRelease")} == {
+        "/debian/dists/bookworm/InRelease",
+        "/debian/dists/bookworm-updates/InRelease",
+        "/debian-security/dists/bookworm-security/InRelease",
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_headers_install_on_an_updated_base_from_a_named_mirror(stack, engine, monkeypatch):
+    monkeypatch.setenv("GPUBAKE_APT_MIRROR", apt_settings.debian_mirror().reveal())
+    stack.set("bases.toml", "bases", "debian12", "bootstrap", "bookworm")
+    stack.set("image.toml", "image", "packages", ["libc6-dev", "perl", "libssl-dev"])
+    packages = stack.build(engine, engine.arch, BuildOptions(fresh_system=True)).system.packages
+    assert packages["libc6-dev"] == packages["libc6"] and packages["perl"] == packages["perl-base"]
 
 
 def test_a_stand_ins_sources_come_from_apts_package(tmp_path):
@@ -124,6 +179,7 @@ def test_a_stand_ins_sources_come_from_apts_package(tmp_path):
 @pytest.mark.slow
 @pytest.mark.engine
 def test_a_build_installs_from_a_mirror_in_a_folder(stack, engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUBAKE_APT_SECURITY_MIRROR", "none")
     dists = tmp_path / "mirror/dists/bookworm"
     (dists / f"main/binary-{engine.arch}").mkdir(parents=True)
     with open_repository(["bookworm"], engine.arch) as archive:
