@@ -7,11 +7,12 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+import webencodings
 
 from builder.errors import BadInput, DiskError
 
@@ -32,24 +33,45 @@ def cache_dir() -> Path:
     return Path(os.environ.get("GPUBAKE_CACHE_DIR") or platformdirs.user_cache_dir("gpubake"))
 
 
-def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES, errors: str = "strict") -> str:
-    """Returns UTF-8 text without its byte-order mark. Line endings are left as they are."""
+def decode(data: bytes, name: str, errors: str = "strict") -> tuple[str, str]:
+    """Returns a file's text and encoding: UTF-8, unless a byte-order mark says UTF-16. The mark is dropped.
+
+    `errors` is as for `bytes.decode`. "replace" suits a file that is searched or whose lines are validated:
+    a stray byte then spoils only its word. "strict" suits text that is passed on.
+    """
+    try:
+        text, encoding = webencodings.decode(data, "utf-8", errors)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInput(
+            f"{name}:{line}: this is not {error.encoding.upper()} text", ways_out=["save it as UTF-8"]
+        ) from None
+    return text, encoding.codec_info.name
+
+
+def _read_at_most(stream: BinaryIO, name: str, limit: int) -> bytes:
     data = stream.read(limit + 1)
     if len(data) > limit:
         raise BadInput(f"{name} is larger than the limit of {limit // 2**20} MiB")
+    return data
+
+
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """Reads a file, a pipe or a device once, and refuses one that gives more than `limit` bytes."""
     try:
-        return data.decode("utf-8-sig", errors)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{name}:{line}: this is not UTF-8 text", ways_out=["save it as UTF-8"]) from None
+        with path.open("rb") as stream:
+            return _read_at_most(stream, str(path), limit)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES, errors: str = "strict") -> str:
+    return decode(_read_at_most(stream, name, limit), name, errors)[0]
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES, errors: str = "strict") -> str:
-    try:
-        with path.open("rb") as stream:
-            return read_stream(stream, str(path), limit, errors)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    """Returns a file's text. Line endings are left as they are."""
+    return decode(read_bytes(path, limit), str(path), errors)[0]
 
 
 def typing_slips(lines: str) -> list[str]:
@@ -88,7 +110,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomic(path: Path, content: str | bytes) -> bool:
-    """Replaces `path` whole or not at all, keeping its mode. Returns whether the content changed."""
+    """Replaces `path` whole or not at all, keeping its mode and owner. Returns whether it changed."""
     data = content.encode() if isinstance(content, str) else content
     path = path.resolve()
     try:
@@ -98,7 +120,11 @@ def write_atomic(path: Path, content: str | bytes) -> bool:
         with replacing(path) as draft:
             draft.write_bytes(data)
             if exists:
-                draft.chmod(path.stat().st_mode)
+                before = path.stat()
+                with suppress(OSError):  # A member of the group may set the group, and only root the owner.
+                    os.chown(draft, -1, before.st_gid)
+                    os.chown(draft, before.st_uid, -1)
+                draft.chmod(before.st_mode)
     except OSError as error:
         raise DiskError(f"cannot write {path}: {error.strerror}") from None
     return True

@@ -1,5 +1,6 @@
 """Reading a requirements.txt, with the files that it includes."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from pip_requirements_parser import RequirementsFile
 
 from builder.adopt.stack import NOT_FROM_AN_INDEX, ExistingStack
 from builder.errors import BadInput
-from builder.files import MAX_TEXT_BYTES, typing_slips
+from builder.files import read_text, typing_slips
 
 _MAX_FILES = 200
 _ALREADY_SO = ("require_hashes", "prefer_binary", "only_binary")
@@ -16,26 +17,27 @@ _ALREADY_SO = ("require_hashes", "prefer_binary", "only_binary")
 
 def read_requirements(path: Path) -> ExistingStack:
     stack = ExistingStack()
-    files = [(path.resolve(), False)]  # Each with whether it was included by -c.
+    files = [(path.resolve() if path.is_file() else path, False)]  # Each with whether -c included it.
     links: list[tuple[str, Path]] = []
     no_index = False
     for file, constrains in files:
         parsed = _parse(file)
+        folder = file.parent if file.is_file() else Path.cwd()  # A pipe is in no folder.
         _add_lines(stack, parsed, file.name, constrains)
         for line in parsed.options:
             where = f"{file.name}:{line.line_number}"
             for option, value in line.options.items():
                 if option in ("requirements", "constraints"):
-                    included = _included(stack, where, file.parent, value)
+                    included = _included(stack, where, folder, value)
                     files += [e for p in included if (e := (p, option == "constraints")) not in files]
                 elif option == "index_url":
                     stack.indexes = [index for index in stack.indexes if index.fallback]  # The last wins.
-                    stack.add_index(value, file.parent)
+                    stack.add_index(value, folder)
                 elif option == "extra_index_urls":
                     for url in value:
-                        stack.add_index(url, file.parent, fallback=True)
+                        stack.add_index(url, folder, fallback=True)
                 elif option == "find_links":
-                    links += [(each, file.parent) for each in value]
+                    links += [(each, folder) for each in value]
                 elif option == "no_index":
                     no_index = True
                 elif option not in _ALREADY_SO:
@@ -55,14 +57,16 @@ def read_requirements(path: Path) -> ExistingStack:
 
 
 def _parse(file: Path) -> Any:
-    if file.stat().st_size > MAX_TEXT_BYTES:
-        raise BadInput(f"{file} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB")
-    try:
-        return RequirementsFile.from_file(str(file))
-    except (UnicodeError, LookupError):
-        raise BadInput(f"{file} is not text", ways_out=["save it as UTF-8"]) from None
-    except ValueError as error:
-        raise BadInput(f"{file} cannot be read as a requirements file: {error}") from None
+    text = read_text(file, errors="replace")
+    if "\0" in text:
+        raise BadInput(f"{file} is not text", ways_out=["save it as UTF-8"])
+    # The parser takes only a file's name. The byte-order mark keeps it from guessing an encoding.
+    with tempfile.NamedTemporaryFile(buffering=0) as copy:
+        copy.write(text.encode("utf-8-sig"))
+        try:
+            return RequirementsFile.from_file(copy.name)
+        except ValueError as error:
+            raise BadInput(f"{file} cannot be read as a requirements file: {error}") from None
 
 
 def _add_lines(stack: ExistingStack, parsed: Any, name: str, constrains: bool) -> None:

@@ -90,7 +90,7 @@ def _pip_setting(key: str) -> str | None:
     parser = _PipSettings(strict=False)
     for path in filter(Path.is_file, _pip_files()):
         try:
-            parser.read_string(read_text(path))
+            parser.read_string(read_text(path, errors="replace"))
         except configparser.Error:
             # The parser's own message quotes the line, which may hold a password.
             raise BadInput(f"pip's settings in {path} cannot be parsed") from None

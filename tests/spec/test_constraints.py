@@ -100,6 +100,8 @@ def test_files_as_windows_and_editors_save_them(project):
     spec = Project(project.root).spec
     assert (spec.rules, spec.where(spec.rules[0])) == (expected, "constraints/rules.toml:3")
     path.write_text(text, encoding="utf-16")
+    assert Project(project.root).spec.rules == expected
+    path.write_text(text + "# café", encoding="cp1252")
     assert "save it as UTF-8" in message(project, "", "empty.toml")
 
 

@@ -53,13 +53,13 @@ def read_chart(folder: Path) -> Chart | None:
     description = folder / "Chart.yaml"
     if not description.is_file() or not (folder / "templates").is_dir():
         return None
-    roots = parse_yaml(Excerpt.of_file(read_text(description)), str(description))
+    roots = parse_yaml(Excerpt.of_file(read_text(description, errors="replace")), str(description))
     files = sorted(
         each for each in (folder / "templates").rglob("*") if each.suffix in (".yaml", ".yml", ".tpl")
     )
     return Chart(
         folder=folder,
         app_version="".join(root.string("appVersion") for root in roots[:1]),
-        templates="\n".join(read_text(each) for each in files if each.is_file()),
+        templates="\n".join(read_text(each, errors="replace") for each in files if each.is_file()),
         has_dependencies=any(root.get("dependencies") for root in roots) or any(folder.glob("charts/*")),
     )

@@ -1,8 +1,6 @@
 """Reading a file in its format, and what other files add to the images that it names."""
 
-import codecs
 import functools
-import io
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +16,7 @@ from builder.deploy.pins.shell import find_in_shell
 from builder.deploy.pins.split import SplitMention
 from builder.deploy.pins.yaml import find_in_yaml
 from builder.errors import BadInput
-from builder.files import MAX_TEXT_BYTES, read_stream, read_text, typing_slips
+from builder.files import decode, read_bytes, read_text, typing_slips
 from builder.findings import Finding, Severity
 
 CHECK = "pin"
@@ -35,6 +33,11 @@ class ImageFile:
     byte_order_mark: bytes
     text: str
     found: tuple[Found, ...]
+    encoding: str = "utf-8"
+
+    def encode(self, text: str) -> bytes:
+        """Returns the bytes of `text` in this file's encoding."""
+        return self.byte_order_mark + text.encode(self.encoding, "surrogateescape")
 
     @property
     def mentions(self) -> list[Mention]:
@@ -91,16 +94,13 @@ def _from_values(found: LeftAlone, chart: Chart | None, files: list[ImageFile]) 
 
 
 def _read(path: Path, keys: Sequence[str], chart_in: Callable[[Path], Chart | None]) -> ImageFile:
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    text = read_stream(io.BytesIO(data), str(path))
+    data = read_bytes(path)
+    text, encoding = decode(data, str(path), "surrogateescape")  # A stray byte is written back as it was.
     if "\0" in text:
         raise BadInput(f"{path} is not UTF-8 text", ways_out=["save it as UTF-8"])
-    mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
-    file = ImageFile(path, mark, text, tuple(find_images(path, text, keys, chart_in)))
+    mark = "\ufeff".encode(encoding)
+    found = find_images(path, re.sub("[\udc80-\udcff]", "\ufffd", text), keys, chart_in)
+    file = ImageFile(path, mark if data.startswith(mark) else b"", text, tuple(found), encoding)
     for each in file.found:
         if isinstance(each, LeftAlone) and each.kind == "malformed":
             line = file.line(each.start)
@@ -141,7 +141,7 @@ def _read_yaml(search: Search, chart_in: Callable[[Path], Chart | None]) -> None
     if "$" in search.text.value and re.search(r"(?m)^services:", search.text.value) and environment.is_file():
         # Compose takes these over a default.
         setting = r"""(?m)^(?:export )?(\w+)=["']?([^\s"']+)"""
-        for name, value in dict(re.findall(setting, read_text(environment))).items():
+        for name, value in dict(re.findall(setting, read_text(environment, errors="replace"))).items():
             search.variables.assign(name, Excerpt.outside(value))
     is_values = path.name != "Chart.yaml" and not re.search(r"(?m)^apiVersion:", search.text.value)
     find_in_yaml(search, search.text, chart_in(path.resolve().parent) if is_values else None)

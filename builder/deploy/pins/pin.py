@@ -117,7 +117,7 @@ def pin(
         report.findings.extend(_needs_enroot_4(file, changes) if enroot_version is None else ())
     for file in files:
         if write and texts[file.path] != file.text:
-            write_atomic(file.path, file.byte_order_mark + texts[file.path].encode())
+            write_atomic(file.path, file.encode(texts[file.path]))
     report.findings.extend(_disagreements(report.pins))
     return report
 

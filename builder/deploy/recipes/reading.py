@@ -222,7 +222,7 @@ class RecipeBuilder:
 
 
 def load(path: Path) -> LocatedText:
-    value = read_text(path, MAX_RECIPE_BYTES)
+    value = read_text(path, MAX_RECIPE_BYTES, errors="replace")
     if "\0" in value:
         raise BadInput(f"{path} is not UTF-8 text", ways_out=["save it as UTF-8"])
     return LocatedText.of_file(str(path), re.sub(r"\r\n?", "\n", value))

@@ -121,7 +121,7 @@ def _requires_dist(lines: Sequence[str], extras: Mapping[str, Sequence[str]]) ->
 def _pkg_info(folder: Path) -> str | None:
     """Returns the version of an unpacked sdist."""
     path = folder / "PKG-INFO"
-    return parse_email(read_text(path))[0].get("version") if path.is_file() else None
+    return parse_email(read_text(path, errors="replace"))[0].get("version") if path.is_file() else None
 
 
 def _file_texts(folder: Path, setting: Any) -> list[str] | None:
@@ -129,7 +129,8 @@ def _file_texts(folder: Path, setting: Any) -> list[str] | None:
     names = setting.get("file") if isinstance(setting, dict) else None
     if not isinstance(names, str | list):
         return None
-    return [read_text(folder / str(name)) for name in ([names] if isinstance(names, str) else names)]
+    listed = [names] if isinstance(names, str) else names
+    return [read_text(folder / str(name), errors="replace") for name in listed]
 
 
 def _listed_in_files(folder: Path, setting: Any) -> tuple[str, ...] | None:
@@ -147,7 +148,7 @@ def _version_in_files(folder: Path, pyproject: Pyproject) -> str | None:
     stems = (folder / root / module.replace(".", "/") for root in ("", "src") if module)
     for path in (each for stem in stems for each in (stem / "__init__.py", Path(f"{stem}.py"))):
         with suppress(BadInput, SyntaxError, ValueError):
-            for statement in ast.parse(read_text(path)).body:
+            for statement in ast.parse(read_text(path, errors="replace")).body:
                 match statement:
                     case ast.Assign([ast.Name(found)], ast.Constant(str(version))) if found == name:
                         return version

@@ -122,7 +122,7 @@ def test_check_sees_an_index_whose_images_were_cleaned_away(registry, tmp_path):
         ("a: 1\n b: 2\n", "file.yaml:2: this is neither YAML nor a Dockerfile"),
         ("\nimage: Two Words\n", "file.yaml:2: 'Two Words' is not an image reference"),
         ("a: 1\nimage:\xa0a:1\nb: 2\n", "replace the no-break space"),
-        ("image: a".encode("utf-16"), "save it as UTF-8"),
+        ("image: a".encode("utf-16-le"), "save it as UTF-8"),
         (b"#" * (2**24 + 1), "limit of 16 MiB"),
     ],
     ids=["syntax", "reference", "no-break-space", "utf-16", "huge"],
