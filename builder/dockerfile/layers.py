@@ -7,7 +7,7 @@ from itertools import groupby
 
 from builder.dockerfile.context import WORK, Context, IsLocal, requirements
 from builder.dockerfile.layer_tool import BYTECODE_CACHE, PATCHES, UV_CACHE
-from builder.dockerfile.layout import Layout
+from builder.dockerfile.layout import LOADER_CONFIG, Layout
 from builder.dockerfile.model import (
     Arg,
     Bind,
@@ -86,6 +86,7 @@ class Stages:
             "VENV": layout.venv,
             "SITE_PACKAGES": layout.site_packages,
             **({"TOOLKIT": layout.toolkit} if layout.toolkit else {}),
+            **({"LIBRARY_FOLDERS": ":".join(folders)} if (folders := layout.library_folders) else {}),
             "GLIBC": self.lock.target.glibc,
             "PYTHONHASHSEED": "0",
         }
@@ -107,8 +108,10 @@ class Stages:
                 step.mount(self.context.tool("cache_hook.py", f"{_HOOK}.py")),
                 step.mount(self.context.text(self.lock.target.arch, f"{_HOOK}.pth", line)),
             ]
+        folders = step.mount(self.context.text(self.lock.target.arch, "ld.so.conf", layout.loader_config()))
         step.statements += [
             Command("layer", "venv", *hook, "--cache-mount", layout.spec.image.cache_mount),
+            Command("install", "-D", "--mode=644", folders, _OUT + LOADER_CONFIG),
             *(Command("layer", "link", link, to) for link, to in layout.links().items()),
             *([Command("mkdir", "-p", _OUT + layout.image.workdir)] if layout.image.workdir else []),
         ]

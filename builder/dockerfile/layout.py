@@ -13,6 +13,7 @@ from builder.spec.model import Spec
 
 KEYED_NOTE = "Caches that cannot tell when a source has changed get a folder for each set of wheels."
 CUDA_LINK = "/usr/local/cuda"
+LOADER_CONFIG = "/etc/ld.so.conf.d/gpubake.conf"
 # Where GKE, and container runtimes before it, mount the host's driver.
 _DRIVER_FOLDERS = ("/usr/local/nvidia/lib", "/usr/local/nvidia/lib64")
 _DRIVER_PROGRAMS = "/usr/local/nvidia/bin"
@@ -54,6 +55,16 @@ class Layout:
             return None
         present = any(self.lock.package(name_of(requirement)) for requirement in cuda.toolkit)
         return f"{self.site_packages}/{cuda.toolkit_root}" if present else None
+
+    @property
+    def library_folders(self) -> list[str]:
+        """The wheels' folders whose libraries must load by name, whatever LD_LIBRARY_PATH holds."""
+        own = (posixpath.normpath(f"{self.site_packages}/{each}") for each in self.spec.image.library_paths)
+        return [*([f"{self.toolkit}/lib"] if self.toolkit else []), *own]
+
+    def loader_config(self) -> str:
+        """Returns the text of LOADER_CONFIG, for the ldconfig that a container runtime or a recipe runs."""
+        return "".join(f"{folder}\n" for folder in (*_DRIVER_FOLDERS, *self.library_folders))
 
     def links(self) -> dict[str, str]:
         """Returns each symbolic link, with what it points to."""

@@ -199,7 +199,7 @@ def describe(description: Path, output: Path) -> None:
 
 
 def seal() -> None:
-    """Adds bytecode and what linkers need, then takes away everything that differs from build to build."""
+    """Adds bytecode and what the linker and the loader need, then removes all that differs between builds."""
     OUT.mkdir(exist_ok=True)
     (staged(os.environ["VENV"]) / ".lock").unlink(missing_ok=True)
     if toolkit := os.environ.get("TOOLKIT"):
@@ -208,6 +208,10 @@ def seal() -> None:
         if header.is_file() and not stub.exists():
             stub.parent.mkdir(parents=True, exist_ok=True)
             stub.write_bytes(driver_stub(header.read_text("latin-1"), machine()))
+    folders = os.environ.get("LIBRARY_FOLDERS", "").split(":")
+    paths = [in_image(path) for folder in folders if folder for path in staged(folder).glob("*")]
+    for path, to in loader_links(paths, folders).items():
+        link(path, to)
     sources = sorted(
         str(Path(folder, name))
         for folder, _, names in os.walk(staged(os.environ["SITE_PACKAGES"]))
@@ -235,6 +239,20 @@ def _add_linker_names(folder: Path) -> None:
         link = folder / (library.name.partition(".so.")[0] + ".so")
         if not os.path.lexists(link):
             link.symlink_to(library.name)
+
+
+def loader_links(paths: "list[str]", folders: "list[str]") -> "dict[str, str]":
+    """Returns a link in /usr/lib, with its target, for each library that lies directly in one of `folders`.
+
+    The loader searches /usr/lib last, and needs neither LD_LIBRARY_PATH nor a run of ldconfig to do so.
+    """
+    links: dict[str, str] = {}
+    for folder in folders:
+        for path in sorted(paths):
+            parent, _, name = path.rpartition("/")
+            if parent == folder and re.fullmatch(r"lib.+\.so(\.\d+)*", name):
+                links.setdefault(f"/usr/lib/{name}", path)
+    return links
 
 
 def driver_stub(header: str, machine: str) -> bytes:

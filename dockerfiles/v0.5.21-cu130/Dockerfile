@@ -52,6 +52,7 @@ RUN --mount=source=${TARGETARCH}/uv.txt,target=uv.txt --mount=type=secret,id=mir
 ENV VENV="/opt/sglang" \
     SITE_PACKAGES="/opt/sglang/lib/python3.11/site-packages" \
     TOOLKIT="/opt/sglang/lib/python3.11/site-packages/nvidia/cu13" \
+    LIBRARY_FOLDERS="/opt/sglang/lib/python3.11/site-packages/nvidia/cu13/lib" \
     GLIBC="2.36" \
     PYTHONHASHSEED="0"
 RUN python3 -m venv --without-pip /opt/sglang
@@ -60,9 +61,11 @@ RUN python3 -m venv --without-pip /opt/sglang
 # adds bytecode and zeroes time stamps, so that the same wheels always give the same bytes.
 FROM installer AS venv
 RUN --mount=source=gpubake_caches.py,target=gpubake_caches.py \
-    --mount=source=${TARGETARCH}/gpubake_caches.pth,target=gpubake_caches.pth <<'EOF'
+    --mount=source=${TARGETARCH}/gpubake_caches.pth,target=gpubake_caches.pth \
+    --mount=source=${TARGETARCH}/ld.so.conf,target=ld.so.conf <<'EOF'
 set -eu
 layer venv gpubake_caches.py gpubake_caches.pth --cache-mount /root/.cache
+install -D --mode=644 ld.so.conf /out/etc/ld.so.conf.d/gpubake.conf
 layer link /usr/local/cuda /opt/sglang/lib/python3.11/site-packages/nvidia/cu13
 layer link /opt/sglang/lib/python3.11/site-packages/nvidia/cu13/lib64 lib
 layer link '/usr/lib/{machine}-linux-gnu/libmlx5.so' libmlx5.so.1

@@ -15,6 +15,8 @@ from tests.helpers.engine import has_own_engine
 from tests.helpers.index import LocalIndex
 from tests.helpers.stack import SITE, SmallStack, derive
 
+OFF_LOADER = "RUN rm /usr/lib/libcudart.*\nENV LD_LIBRARY_PATH="
+
 
 @dataclasses.dataclass(frozen=True)
 class Sample:

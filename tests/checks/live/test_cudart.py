@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from builder.inventory.lock import from_lock
-from tests.helpers.live import only
+from tests.helpers.live import OFF_LOADER, only
 from tests.helpers.stack import SITE, cudart, with_orphaned_runtime
 
 pytestmark = pytest.mark.engine
@@ -33,7 +33,7 @@ def test_a_runtime_that_only_an_import_loads_is_found(sample):
 
 
 def test_a_runtime_off_the_loaders_path_and_a_torch_for_another_major(sample):
-    broken = sample.changed("ENV LD_LIBRARY_PATH=", files={"torch/version.py": "__version__ = cuda = '12.8'"})
+    broken = sample.changed(OFF_LOADER, files={"torch/version.py": "__version__ = cuda = '12.8'"})
     path, torch = broken.check("cudart")
     assert path.message == "libcudart.so.13 does not load by name until the stack is imported"
     assert path.fix == f"add {SITE}/nvidia/cu13/lib to LD_LIBRARY_PATH"

@@ -2,7 +2,7 @@ import pytest
 
 from builder.spec.fields import ARCHES
 from builder.spec.target import host_arch
-from tests.helpers.live import only
+from tests.helpers.live import OFF_LOADER, only
 from tests.helpers.stack import SITE, VENV
 from tests.helpers.stack_elf import library
 
@@ -23,7 +23,7 @@ def test_one_missing_library_is_one_finding_with_the_package_to_install(sample):
 
 def test_each_module_gets_a_fresh_process(sample):
     """Off the loader's path, Mooncake finds the runtime only if torch has loaded it."""
-    finding = only(sample.changed("ENV LD_LIBRARY_PATH=").check("imports"))
+    finding = only(sample.changed(OFF_LOADER).check("imports"))
     assert finding.message == "import mooncake.engine fails: libcudart.so.13 cannot be found"
     assert finding.packages == ("mooncake-transfer-engine-cuda13",)
     assert finding.fix == "put the libraries of nvidia-cuda-runtime on LD_LIBRARY_PATH"
