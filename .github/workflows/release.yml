@@ -43,7 +43,7 @@ jobs:
       contents: read
       packages: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
 
@@ -66,7 +66,7 @@ jobs:
           BUILD_ARCH: ${{ matrix.arch }}
         run: make release REPOSITORY="${REPOSITORY,,}" RELEASE="$RELEASE" ARCH="$BUILD_ARCH" ARGS=--no-tag
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: parts-${{ matrix.arch }}
           path: build/release/*.part.json
@@ -81,11 +81,11 @@ jobs:
       contents: read
       packages: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
 
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: parts-*
           path: parts
@@ -103,7 +103,7 @@ jobs:
           make release REPOSITORY="${REPOSITORY,,}" ARGS="--join parts $FORCE"
           cat build/release/*/notes.md >> "$GITHUB_STEP_SUMMARY"
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: release
           path: build/release/

@@ -1,3 +1,4 @@
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,13 @@ WORKFLOW = Path(__file__).parents[2] / ".github/workflows/release.yml"
 
 def actionlint(text):
     return subprocess.run([program("actionlint"), "-"], input=text, capture_output=True, text=True)
+
+
+def test_no_action_is_of_a_version_for_a_retired_node():
+    first_on_node_24 = {"checkout": 5, "upload-artifact": 6, "download-artifact": 7}
+    used = re.findall(r"uses: actions/(\S+)@v(\d+)", WORKFLOW.read_text())
+    assert {name for name, _ in used} == first_on_node_24.keys()
+    assert [name for name, major in used if int(major) < first_on_node_24[name]] == []
 
 
 def test_the_workflow_passes_actionlint():
