@@ -191,16 +191,12 @@ class Registry:
         self._upload(repository, descriptor, data)
         return descriptor
 
-    def put_manifest(self, reference: Reference, manifest: Manifest) -> bool:
-        """Stores it by digest or, if `reference` has a tag, moves the tag to it.
-
-        Returns whether the registry itself lists it among the referrers of its subject.
-        """
+    def put_manifest(self, reference: Reference, manifest: Manifest) -> None:
+        """Stores it by digest or, if `reference` has a tag, moves the tag to it."""
         path, kind = f"manifests/{reference.tag or manifest.digest}", {"Content-Type": manifest.media_type}
         response = self._write("PUT", reference, path, kind, manifest.raw)
         if (stored := _stated_digest(response)) not in (None, manifest.digest):
             raise Rejected(f"the registry stored {reference} as {stored}, and not as {manifest.digest}")
-        return "OCI-Subject" in response.headers
 
     def put_layout(self, repository: Reference, layout: Path, digest: str) -> None:
         """Pushes one image of an OCI layout, by digest, a few layers at a time."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -107,10 +107,6 @@ class Manifest:
     @property
     def layers(self) -> tuple[Descriptor, ...]:
         return self.content.layers or ()
-
-    @property
-    def annotations(self) -> Mapping[str, str]:
-        return self.content.annotations or {}
 
     @property
     def platforms(self) -> dict[str, Descriptor]:

@@ -33,6 +33,10 @@ class Rejected(NetworkError):
     """The registry answered with an error that is not about credentials."""
 
 
+class Invalid(Rejected):
+    """The registry does not take this request, and would not take it later."""
+
+
 class Transport:
     def __init__(self, attempts: int, timeout: float) -> None:
         self._attempts = attempts
@@ -275,6 +279,7 @@ def _error_for(repository: Reference, response: requests.Response, said: dict[st
     if response.status_code == 429:
         pause = response.headers.get("Retry-After", "")
         ways_out = [f"wait {pause} s" if pause.isdigit() else "wait", f"{log_in}, which may raise the limit"]
-    return Rejected(
+    lasting = response.status_code < 500 and response.status_code not in http.TEMPORARY_STATUSES
+    return (Invalid if lasting else Rejected)(
         f"the registry answers {status} for {repository.name}", details=details, ways_out=ways_out
     )

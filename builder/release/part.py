@@ -25,6 +25,7 @@ from builder.registry.reference import Reference
 from builder.release.machines import BuildMachine
 from builder.release.publish import PublishOptions, system_tag
 from builder.release.record import ReleasePart, SystemRecord, part_path, read_parts
+from builder.release.series import newest
 from builder.release.system_layers import with_system_layers
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME, LABEL_REVISION
 from builder.spec.lock import Lock
@@ -153,8 +154,8 @@ def system_image(registry: Registry, reference: Reference, arch: str) -> SystemI
 def _build(plan: ImagePlan, registry: Registry) -> BuildResult:
     """Builds and pushes the image, reusing the repository's system image. A full disk gets one more try."""
     options, arch = plan.options, plan.target.arch
-    kept = plan.publishing.repository.tagged(system_tag(arch, plan.system_key))
-    if not (options.system or options.fresh_system) and registry.find(kept):
+    kept, found = newest(registry, plan.publishing.repository.tagged(system_tag(arch, plan.system_key)))
+    if found and not (options.system or options.fresh_system):
         log.info("Reusing the system image %s", kept)
         options = replace(options, system=system_image(registry, kept, arch))
 

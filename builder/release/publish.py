@@ -17,8 +17,9 @@ from builder.release import record as records
 from builder.release import sbom
 from builder.release.notes import notes
 from builder.release.record import ReleasePart, ReleaseRecord
-from builder.release.referrers import Referrer, attach
+from builder.release.referrers import attach
 from builder.release.released import embedded_lock, image_inventory, previous_release
+from builder.release.series import advance
 from builder.release.tags import (
     Tag,
     TagMove,
@@ -107,20 +108,23 @@ def publish(
         return [record for record, _ in indexes]
 
     files: dict[Path, str] = {}
-    attachments: list[Referrer] = []
     for record, moves in indexes:
         registry.put_manifest(repository.at(record.digest), moves[0].manifest)
-        written = _documents(spec, registry, record, publishing, attachments)
+        written = _documents(spec, registry, record, publishing)
         files |= {publishing.output / record.tags[0] / name: text for name, text in written.items()}
-    set_tags(
-        registry,
-        repository,
-        [*_retention_tags(registry, parts, publishing), *last],
-        attachments,
-        publishing.force,
-    )
+    _retain(registry, parts, publishing)
+    stuck = set_tags(registry, repository, last, publishing.force)
     for path, text in files.items():
         write_atomic(path, text)
+    if stuck:
+        raise Refused(
+            f"not every tag moved; the others are set, and the records are in {publishing.output}",
+            details=[line for each in stuck for line in (each.message, *each.details)],
+            ways_out=[
+                "let the registry move that tag, and run again",
+                "take it out of `moving` under [publish]",
+            ],
+        )
     return [record for record, _ in indexes]
 
 
@@ -175,15 +179,9 @@ def _index_entry(registry: Registry, repository: Reference, part: ReleasePart) -
 
 
 def _documents(
-    spec: Spec,
-    registry: Registry,
-    record: ReleaseRecord,
-    publishing: PublishOptions,
-    attachments: list[Referrer],
+    spec: Spec, registry: Registry, record: ReleaseRecord, publishing: PublishOptions
 ) -> dict[str, str]:
-    """Returns the SBOMs, notes and record by file name. It attaches all but the notes, adding to
-    `attachments`.
-    """
+    """Returns the SBOMs, notes and record by file name. It attaches all but the notes."""
     written: dict[str, str] = {}
     inventories: dict[str, Inventory] = {}
     for part in record.images:
@@ -194,29 +192,27 @@ def _documents(
         system = sbom.OperatingSystem(part.system.distribution, part.system.version, part.system.packages)
         name = f"sbom-{arch}.cdx.json"
         written[name] = sbom.sbom(lock, patches_for(spec, lock).values(), system, image)
-        attachments.append(attach(registry, image, sbom.MEDIA_TYPE, name, written[name]))
+        attach(registry, image, sbom.MEDIA_TYPE, name, written[name])
     index = publishing.repository.at(record.digest)
-    attachments.append(attach(registry, index, records.MEDIA_TYPE, "record.json", record.text))
+    attach(registry, index, records.MEDIA_TYPE, "record.json", record.text)
     previous = previous_release(spec, registry, record, publishing.day, publishing.previous)
     written["notes.md"] = notes(spec, record, inventories, previous)
     return written | {"record.json": record.text}
 
 
-def _retention_tags(
-    registry: Registry, parts: Sequence[ReleasePart], publishing: PublishOptions
-) -> list[TagMove]:
-    """Returns the tags that keep a registry from deleting the system images and a mirrored base."""
-    kept: dict[str, Manifest] = {}
+def _retain(registry: Registry, parts: Sequence[ReleasePart], publishing: PublishOptions) -> None:
+    """Sets the tags that keep a registry from deleting the system images and a mirrored base."""
+    repository = publishing.repository
     for part in parts:
-        system = registry.manifest(publishing.repository.at(part.system.digest))
-        newest = system_tag(part.target.arch, part.system.key)
-        own = f"{newest}-{_short(system.digest)}"
+        system = registry.manifest(repository.at(part.system.digest))
+        current = repository.tagged(system_tag(part.target.arch, part.system.key))
+        own = repository.tagged(f"{current.tag}-{_short(system.digest)}")
         # Running an old release again must not undo a later --refresh-system.
-        if not all(registry.find(publishing.repository.tagged(tag)) for tag in (newest, own)):
-            kept[newest] = kept[own] = system
+        if not (registry.find(current) and registry.find(own)):
+            advance(registry, current, system)
+            advance(registry, own, system)
         base = Reference.parse(part.base)
-        if publishing.mirror_base and base.digest and base_tag(base.digest) not in kept:
+        if publishing.mirror_base and base.digest:
             log.info("Mirroring %s", base)
-            here = registry.find(publishing.repository.at(base.digest))
-            kept[base_tag(base.digest)] = here or registry.copy(base, publishing.repository)
-    return [TagMove(Tag(name, fixed=False), manifest) for name, manifest in kept.items()]
+            mirrored = registry.find(repository.at(base.digest)) or registry.copy(base, repository)
+            advance(registry, repository.tagged(base_tag(base.digest)), mirrored)

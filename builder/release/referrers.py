@@ -1,58 +1,91 @@
 """Documents attached to an image as OCI referrers, which leaves the image's own digest as it is."""
 
-from dataclasses import dataclass
+import logging
 
+from builder.errors import BadInput, NetworkError
 from builder.registry.client import Registry
 from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Descriptor, Manifest, ManifestBody
 from builder.registry.reference import Reference
+from builder.registry.transport import Invalid
+from builder.release.series import advance, newest
+
+log = logging.getLogger(__name__)
 
 _EMPTY = "application/vnd.oci.empty.v1+json"
 _TITLE = "org.opencontainers.image.title"
 
 
-def empty_artifact(registry: Registry, repository: Reference, kind: str) -> ManifestBody:
-    """Pushes the empty blob, and returns the manifest of an artifact of this kind with no content."""
-    empty = registry.put_blob(repository, b"{}", _EMPTY)
-    return ManifestBody(media_type=OCI_MANIFEST, artifact_type=kind, config=empty, layers=(empty,))
+def try_kind(registry: Registry, repository: Reference, kind: str) -> None:
+    """Pushes an artifact with no content, and says so if the registry does not take its type."""
+    pushed = _put_artifact(registry, repository, kind, b"{}", "probe")
+    if pushed is None:
+        log.warning("%s takes no %s, so that document will only be a file", repository.registry, kind)
+    elif pushed.artifact_type != kind:
+        log.info("%s does not know %s, so it will be attached as %s", repository.registry, kind, _EMPTY)
 
 
-@dataclass(frozen=True)
-class Referrer:
-    """An artifact that is attached to the image `subject`."""
-
-    subject: Reference
-    descriptor: Descriptor
-    listed: bool
-    """Whether the registry lists it by itself. If not, `fallback_index` has to be tagged."""
-
-    def fallback_index(self, registry: Registry) -> tuple[Reference, Manifest]:
-        """Returns the tag and index that list this artifact where a registry has no referrers API.
-
-        The index keeps what others have attached.
-        """
-        tag = _fallback_tag(self.subject)
-        found = registry.find(tag)
-        others = [e for e in (found.manifests if found else ()) if e.digest != self.descriptor.digest]
-        if found and len(others) < len(found.manifests):
-            return tag, found
-        return tag, Manifest.of(ManifestBody(media_type=OCI_INDEX, manifests=(*others, self.descriptor)))
-
-
-def attach(registry: Registry, subject: Reference, kind: str, name: str, text: str) -> Referrer:
-    """Pushes `text` as an artifact that refers to `subject`. It goes by digest, so no tag moves."""
-    layer = registry.put_blob(subject, text.encode(), kind).model_copy(update={"annotations": {_TITLE: name}})
-    parts = {"layers": (layer,), "subject": registry.manifest(subject).descriptor}
-    manifest = Manifest.of(empty_artifact(registry, subject, kind).model_copy(update=parts))
-    listed = registry.put_manifest(subject.at(manifest.digest), manifest)
-    return Referrer(subject, manifest.descriptor.model_copy(update={"artifact_type": kind}), listed)
+def attach(registry: Registry, subject: Reference, kind: str, name: str, text: str) -> None:
+    """Pushes `text` as an artifact that refers to `subject`, and lists it if the registry does not."""
+    described = registry.manifest(subject).descriptor
+    pushed = _put_artifact(registry, subject, kind, text.encode(), name, described)
+    if pushed is None:
+        log.warning("the registry refuses %s, so it is not attached to %s", name, subject)
+    elif pushed.digest not in (each.digest for each in _listed_by_api(registry, subject)):
+        others = _listed_by_tag(registry, subject)
+        if pushed.digest not in (each.digest for each in others):
+            index = Manifest.of(ManifestBody(media_type=OCI_INDEX, manifests=(*others, pushed)))
+            advance(registry, _fallback_tag(subject), index)
 
 
 def read_attached(registry: Registry, subject: Reference, kind: str) -> bytes | None:
     """Returns the last document of this kind that is attached to NAME@DIGEST, or None."""
-    index = registry.referrers(subject) or registry.find(_fallback_tag(subject))
-    entries = [entry for entry in (index.manifests if index else ()) if entry.artifact_type == kind]
-    manifest = registry.find(subject.at(entries[-1].digest)) if entries else None
-    return registry.blob(subject, manifest.layers[0]) if manifest and manifest.layers else None
+    for listing in (_listed_by_api, _listed_by_tag):  # A registry may have gained the API since.
+        for entry in reversed(listing(registry, subject)):
+            manifest = entry.artifact_type in (kind, _EMPTY) and registry.find(subject.at(entry.digest))
+            if manifest and manifest.layers and manifest.layers[0].media_type == kind:
+                return registry.blob(subject, manifest.layers[0])
+    return None
+
+
+def _put_artifact(
+    registry: Registry,
+    repository: Reference,
+    kind: str,
+    data: bytes,
+    name: str,
+    subject: Descriptor | None = None,
+) -> Descriptor | None:
+    """Pushes an artifact by digest, and returns its descriptor, or None if the registry refuses it.
+
+    GitLab takes only artifact types that it knows, but any type of layer. There, only the layer has `kind`.
+    """
+    layer = registry.put_blob(repository, data, kind).model_copy(update={"annotations": {_TITLE: name}})
+    config = registry.put_blob(repository, b"{}", _EMPTY)
+    body = ManifestBody(media_type=OCI_MANIFEST, config=config, layers=(layer,), subject=subject)
+    for artifact_type in (kind, _EMPTY):
+        typed = {"artifact_type": artifact_type}
+        manifest = Manifest.of(body.model_copy(update=typed))
+        try:
+            registry.put_manifest(repository.at(manifest.digest), manifest)
+            return manifest.descriptor.model_copy(update=typed)
+        except Invalid as error:
+            log.debug("%s", error)
+    return None
+
+
+def _listed_by_api(registry: Registry, subject: Reference) -> tuple[Descriptor, ...]:
+    """Returns what the referrers API lists. Registries that lack the API fail in many ways besides 404."""
+    try:
+        index = registry.referrers(subject)
+    except (NetworkError, BadInput) as error:
+        log.debug("no referrers API: %s", error)
+        return ()
+    return index.manifests if index else ()
+
+
+def _listed_by_tag(registry: Registry, subject: Reference) -> tuple[Descriptor, ...]:
+    index = newest(registry, _fallback_tag(subject))[1]
+    return index.manifests if index else ()
 
 
 def _fallback_tag(subject: Reference) -> Reference:

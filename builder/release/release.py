@@ -13,11 +13,12 @@ from builder.checks.report import Report
 from builder.errors import BadInput, Refused, Stale
 from builder.host.bases_lock import BasesLock
 from builder.registry.client import Registry
+from builder.release import sbom
 from builder.release.machines import BuildMachines
 from builder.release.part import ImagePlan, make_part, plan_image, reusable_part
 from builder.release.publish import PublishOptions, publish
 from builder.release.record import MEDIA_TYPE, ReleasePart, ReleaseRecord
-from builder.release.referrers import empty_artifact
+from builder.release.referrers import try_kind
 from builder.release.released import read_record
 from builder.release.tags import REVISION_DIGITS, Tag, require_distinct, tag_taken
 from builder.release.targets import families, release_choices
@@ -137,9 +138,8 @@ def make_release(project: Project, choice: Choice, options: ReleaseOptions) -> R
     registry, publishing = Registry(), options.publishing
     planned = _families(project, choice, options)
     locks = _locks(project, [target for family in planned for target in family.targets], options.lock)
-    empty_artifact(
-        registry, publishing.repository, MEDIA_TYPE
-    )  # Bad credentials show now, and not after a build.
+    for kind in (MEDIA_TYPE, sbom.MEDIA_TYPE):  # Bad credentials also show now, and not after a build.
+        try_kind(registry, publishing.repository, kind)
     if publishing.previous:
         registry.manifest(publishing.previous)
     labels = {LABEL_REVISION: options.revision} if options.revision else {}

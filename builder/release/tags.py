@@ -1,4 +1,4 @@
-"""Naming a release's tags, and setting them under a lock so that a rerun finishes an interrupted run."""
+"""Naming a release's tags, and setting them so that a rerun finishes an interrupted run."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,8 +12,7 @@ from builder.errors import BadInput, Refused
 from builder.registry.client import Registry
 from builder.registry.manifest import Manifest
 from builder.registry.reference import TAG, Reference
-from builder.release.referrers import Referrer
-from builder.release.tag_lock import tag_lock
+from builder.release.series import Immutable, put_tag
 from builder.spec.publish import Publish
 from builder.spec.target import Target
 from builder.spec.versions import parsed
@@ -121,29 +120,26 @@ def pending_moves(
 
 
 def set_tags(
-    registry: Registry,
-    repository: Reference,
-    moves: Sequence[TagMove],
-    referrers: Sequence[Referrer],
-    force: bool,
-) -> None:
-    """Sets the tags in order, after the referrers' fallback tags, so a tagged image has its documents."""
+    registry: Registry, repository: Reference, moves: Sequence[TagMove], force: bool
+) -> list[Immutable]:
+    """Sets the tags in order, and returns the registry's refusals of moving tags.
 
-    def remaining() -> list[TagMove]:
-        indexes = [each.fallback_index(registry) for each in referrers if not each.listed]
-        first = [TagMove(Tag(tag.version, fixed=False), fallback_index) for tag, fallback_index in indexes]
-        return pending_moves(registry, repository, [*first, *moves], force)
-
-    if not remaining():
-        return
-    with tag_lock(registry, repository) as require_lock:
-        left = remaining()
-        for move in left:
-            require_lock()
-            registry.put_manifest(repository.tagged(move.tag.name), move.manifest)
-        if lost := pending_moves(registry, repository, moves, force=True):
-            raise Refused(
-                f"something else moved {repository.tagged(lost[0].tag.name)} while this release was tagged",
-                details=[f"this release is {lost[0].manifest.digest}"],
-                ways_out=["find out what else pushes to this repository, and run again"],
-            )
+    Registries cannot compare and swap. So each tag is read just before it is set, and all are read back.
+    """
+    stuck: dict[str, Immutable] = {}
+    for move in pending_moves(registry, repository, moves, force):
+        try:
+            if pending_moves(registry, repository, [move], force):
+                put_tag(registry, repository.tagged(move.tag.name), move.manifest)
+        except Immutable as error:
+            if move.tag.fixed:
+                way_out = "give this release another name with --tag"
+                raise Refused(error.message, details=error.details, ways_out=[way_out]) from None
+            stuck[move.tag.name] = error
+    if lost := pending_moves(registry, repository, [m for m in moves if m.tag.name not in stuck], force=True):
+        raise Refused(
+            f"something else moved {repository.tagged(lost[0].tag.name)} while this release was tagged",
+            details=[f"this release is {lost[0].manifest.digest}"],
+            ways_out=["find out what else pushes to this repository, and run again"],
+        )
+    return list(stuck.values())

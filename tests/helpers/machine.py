@@ -14,10 +14,9 @@ from tests.helpers.stack import SmallStack
 
 # The small stack is built and released as one that is too large for the disk.
 _AS_LARGE = """\
-import builder.build.image, builder.release.part, builder.release.tag_lock
+import builder.build.image, builder.release.part
 builder.build.image._PRUNE_ABOVE_BYTES = -1
 builder.release.part.ROOM_PER_STORED_BYTE = 10**12
-builder.release.tag_lock.SETTLE_SECONDS = 0.1
 import builder.__main__
 """
 

@@ -104,11 +104,10 @@ def test_a_copy_keeps_every_digest(front, image, registry, mounted):
 def test_attachments_are_found_by_tag_or_by_the_referrers_api(front, image):
     client = Registry()
     subject = image.at(client.manifest(image).digest)
+    tag = image.tagged(subject.digest.replace(":", "-"))
     for kind in ("text/one", "text/two"):
-        done = attach(client, subject, kind, "file", kind)
-        assert not done.listed
-        tag, listing = done.fallback_index(client)
-        client.put_manifest(tag, listing)
+        attach(client, subject, kind, "file", kind)
+    listing = client.manifest(tag)
     assert [read_attached(client, subject, f"text/{n}") for n in ("one", "two", "three")] == [
         b"text/one",
         b"text/two",
@@ -122,5 +121,7 @@ def test_attachments_are_found_by_tag_or_by_the_referrers_api(front, image):
         return request.answer(status, body, headers | {"OCI-Subject": subject.digest})
 
     front.intercept = with_api
-    assert attach(client, subject, "text/one", "file", "text/one").listed
+    front.requests.clear()
+    attach(client, subject, "text/one", "file", "text/one")
+    assert not any(tag.tag in request for request in front.requests)
     assert read_attached(client, subject, "text/two") == b"text/two"

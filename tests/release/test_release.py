@@ -20,25 +20,19 @@ from builder.host.base import pull
 from builder.host.connect import connect
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
-from builder.release import tag_lock
 from builder.spec.target import host_arch
 from tests.helpers.cli import gpubake
 from tests.helpers.programs import program
 from tests.helpers.registries import Front, log_in
 from tests.helpers.registry import PASSWORD, USER, closed_port
+from tests.helpers.stand_ins import GITLAB, StandIn
 from tests.released.compare import assert_as_released
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("engine")]
 
 TAG = "v0.5.22-cu130"
 NATIVE = ("--arch", host_arch(), "--gpu", "none")
 OTHER_ARCH = "arm64" if host_arch() == "amd64" else "amd64"
-
-
-@pytest.fixture(autouse=True)
-def quick_tag_lock(monkeypatch, engine):
-    monkeypatch.setattr(tag_lock, "SETTLE_SECONDS", 0.5)
-    monkeypatch.setattr(tag_lock, "LEASE_SECONDS", 4)
 
 
 def release(stack, repository, *flags, status=0):
@@ -229,20 +223,22 @@ def test_a_kill_before_or_between_tags_is_finished_by_a_rerun(stack, registry):
         shutil.rmtree(stack.folder / "build")  # The rerun may be on another machine.
         again = release(stack, repository, *flags).stderr
         assert "Building" not in again
-        assert "Another release is setting tags" in again
         assert [tags(repository)[tag] for tag in (TAG, "second", "third")] == [half[TAG]] * 3
 
 
 @pytest.mark.slow
-def test_of_two_releases_that_race_one_wins_whole(stack, registry):
+def test_with_immutable_tags_one_of_two_releases_that_race_wins_whole(stack, registry):
     stack.lock(host_arch(), gpu="none")
     both, arrivals = threading.Barrier(2), itertools.count()
     with Front(registry.host) as front:
         repository = f"{front.host}/sglang"
 
-        def intercept(request):  # Both have passed their checks before either sets a tag.
-            if "/manifests/sha256-" in request.path and next(arrivals) < 2:
+        gitlab = StandIn(GITLAB, knows_our_types=False)
+
+        def intercept(request):  # Both have seen the first tag free before either sets it.
+            if request.command == "PUT" and request.path.endswith("/one") and next(arrivals) < 2:
                 both.wait(600)
+            return gitlab(request)
 
         front.intercept = intercept
         flags = (*NATIVE, "--tag", "one", "--tag", "two", "--compression")
@@ -252,7 +248,10 @@ def test_of_two_releases_that_race_one_wins_whole(stack, registry):
         ]
         outcomes = {each.returncode: said for each in rivals if (said := each.communicate(timeout=300))}
         assert sorted(outcomes) == [0, 1], outcomes
-        assert "is released already" in outcomes[1][1]
+        assert "does not let it move" in outcomes[1][1]
+        assert outcomes[0][1].index("does not know application/vnd.gpubake") < outcomes[0][1].index(
+            "Building"
+        )
         won = outcomes[0][0].strip().partition("@")[2]
         assert [tags(repository)[tag] for tag in ("one", "two")] == [won, won]
         assert len(list(stack.folder.glob("*/one/record.json"))) == 1

@@ -1,7 +1,7 @@
 """Which images a release has, what they are called, and how tags are set. No engine is needed."""
 
+import itertools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import partial
@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from builder.errors import BadInput, NetworkError, Refused
-from builder.registry.client import Registry
+from builder.errors import BadInput, Refused
+from builder.registry.client import Denied, Registry
 from builder.registry.reference import Reference
-from builder.release import tag_lock
 from builder.release.tags import Tag, TagMove, previous_tag, release_tags, require_distinct, set_tags
 from builder.release.targets import release_choices
 from builder.spec.project import Project
 from builder.spec.publish import Publish
 from builder.spec.select import Choice, select_target
 from tests.helpers.registries import Front, put_image
+from tests.helpers.stand_ins import ECR, GITLAB, HARBOR, StandIn
 
 SPEC = Project(Path(__file__).parents[2]).spec
 DAY = date(2026, 3, 4)
@@ -92,9 +92,7 @@ def test_the_previous_release_is_of_the_same_family():
 
 
 @pytest.fixture
-def front(registry, monkeypatch):
-    monkeypatch.setattr(tag_lock, "SETTLE_SECONDS", 0.4)
-    monkeypatch.setattr(tag_lock, "LEASE_SECONDS", 6)
+def front(registry):
     with Front(registry.host) as served:
         yield served
 
@@ -104,7 +102,7 @@ def rival(front, name, tags=(("one", True), ("two", True), ("latest", False))):
     repository = Reference.parse(f"{front.host}/app")
     manifest = Registry().manifest(repository.at(put_image(f"{repository}:{name}", content=name.encode())))
     moves = [TagMove(Tag(*tag), manifest) for tag in tags]
-    return lambda force=False: set_tags(Registry(), repository, moves, [], force), manifest.digest
+    return lambda force=False: set_tags(Registry(), repository, moves, force), manifest.digest
 
 
 def tagged(front):
@@ -123,42 +121,54 @@ def test_one_taken_tag_stops_them_all_unless_forced(front):
     assert tagged(front) == [new] * 3
     front.requests.clear()
     second()
-    assert all(request.startswith("GET") for request in front.requests)
+    assert all(request.startswith(("GET", "HEAD")) for request in front.requests)
     third, newest = rival(front, "c", [("latest", False)])
     third()
     assert tagged(front) == [new, new, newest]
 
 
-@pytest.mark.parametrize("stall", [0, 0.6], ids=["together", "one-is-slow"])
-def test_of_two_that_race_one_gets_every_tag(front, stall):
-    """Both see the lock free. Writes are then slow enough that, without it, both would see the tags free."""
+@pytest.mark.parametrize("refusal", [ECR, GITLAB, HARBOR])
+def test_with_immutable_tags_one_of_two_that_race_gets_every_tag(front, refusal):
     rivals = [rival(front, name) for name in "ab"]
-    both, stalls = threading.Barrier(2), [stall, 0]
+    both, immutable = threading.Barrier(2), StandIn(refusal)
+    arrivals = itertools.count()
 
-    def intercept(request):
-        if request.command == "PUT" and request.path.endswith(tag_lock.TAG) and stalls:
-            pause = stalls.pop()
+    def intercept(request):  # Both have seen the first tag free.
+        if request.command == "PUT" and request.path.endswith("/one") and next(arrivals) < 2:
             both.wait(10)
-            time.sleep(pause)
-        elif request.command == "PUT" and request.path.endswith("/one"):
-            time.sleep(0.8)
+        return immutable(request)
 
     front.intercept = intercept
     with ThreadPoolExecutor() as pool:
         outcomes = [each.exception() for each in [pool.submit(run) for run, _ in rivals]]
     assert sorted(type(each).__name__ for each in outcomes) == ["NoneType", "Refused"]
     assert tagged(front) == [rivals[outcomes.index(None)][1]] * 3
-    assert front.requests.count("PUT /v2/app/manifests/one") == 1
 
 
-def test_a_holder_that_outlasts_its_lease_stops_and_a_rerun_finishes(front):
+def test_a_tag_that_was_taken_meanwhile_is_not_overwritten(front):
     run, digest = rival(front, "a")
-    front.intercept = lambda r: r.command == "PUT" and r.path.endswith("/one") and time.sleep(2.1)
-    with pytest.raises(NetworkError, match="too slow"):
+    front.intercept = lambda r: (
+        r.command == "PUT" and "/one" in r.path and not put_image(f"{front.behind}/app:two")
+    )
+    with pytest.raises(Refused, match="app:two is released already"):
         run()
-    assert tagged(front) == [digest, None, None]
+    assert tagged(front)[1] not in (None, digest)
+
+
+def test_a_write_whose_answer_was_lost_counts_on_gitlab(front):
+    run, digest = rival(front, "a")
+    gitlab = StandIn(GITLAB)
+    front.intercept = lambda r: gitlab(r, answer_with=503)
     run()
+    assert gitlab.refused == ["one", "two", "latest"]
     assert tagged(front) == [digest] * 3
+
+
+def test_a_denied_new_tag_is_not_taken_for_an_immutable_one(front):
+    run, _ = rival(front, "a")
+    front.intercept = lambda r: r.command == "PUT" and r.answer(403)
+    with pytest.raises(Denied):
+        run()
 
 
 def test_a_push_from_outside_is_noticed(front):
@@ -168,11 +178,3 @@ def test_a_push_from_outside_is_noticed(front):
     )
     with pytest.raises(Refused, match=r"something else moved \S+app:one"):
         run()
-
-
-def test_a_registry_that_refuses_the_lock_still_gets_the_release(front, caplog):
-    run, digest = rival(front, "a")
-    front.intercept = lambda r: r.command == "PUT" and r.path.endswith(tag_lock.TAG) and r.answer(412)
-    run()
-    assert tagged(front) == [digest] * 3
-    assert "other releases are not kept out" in caplog.text
