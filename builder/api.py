@@ -78,7 +78,7 @@ def resolve(
     **target: Unpack[_Target],
 ) -> Resolution:
     """As `gpubake lock`: reads the target's lock if it is fresh, and otherwise solves and writes it."""
-    folder = Project(Path(project))
+    folder = Project.find(Path(project))
     options = LockOptions(
         require=_many(require), wheels=tuple(map(Path, _many(wheels))), offline=offline, follow_gpubake=True
     )
@@ -99,7 +99,7 @@ def render(project: _Path = ".", **target: Unpack[_Target]) -> Path:
     """As `gpubake render`: writes the Dockerfile beside the files that it needs, and returns its path."""
     from builder.dockerfile.folder import render_locks
 
-    folder = Project(Path(project))
+    folder = Project.find(Path(project))
     lock = ensure_lock(folder, select_target(folder.spec, _choice(target))).lock
     return render_locks(folder, [lock]) / "Dockerfile"
 
@@ -117,7 +117,7 @@ def check(
     from builder.checks.options import CheckOptions
 
     options = CheckOptions(choice=_choice(target), only=_many(only), depth="static" if static else "full")
-    report = run_checks(Project(Path(project)).spec, os.fspath(subject), options)
+    report = run_checks(Project.find(Path(project)).spec, os.fspath(subject), options)
     return Report(ok=report.ok, findings=report.findings)
 
 

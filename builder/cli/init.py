@@ -2,9 +2,9 @@ from pathlib import Path
 
 import click
 
-from builder.cli.options import current_project
 from builder.errors import BadInput
 from builder.spec.init import init_project, write_schemas
+from builder.spec.project import Project
 
 
 @click.command("init")
@@ -24,9 +24,9 @@ def command(folder: Path, source: Path | None, full: bool, schema: bool) -> None
     """Start a project in FOLDER that extends gpubake's constraints for SGLang."""
     if bool(source) + full + schema > 1:
         raise BadInput("give only one of --from, --full and --schema")
-    root = current_project().root / folder
+    root = click.get_current_context().find_root().obj / folder  # Never the project above.
     if schema:
-        write_schemas(root / "constraints")
+        write_schemas(Project.find(root).root / "constraints")
         return
     if source:
         from builder.adopt.adopt import adopt

@@ -92,7 +92,7 @@ class _LogHandler(logging.Handler):
     metavar="DIR",
     default=".",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The folder that holds constraints/ and dockerfiles/.",
+    help="Look for the project in this folder and above it. Other paths start from the current folder.",
 )
 @click.version_option(__version__, prog_name="gpubake")
 @click.pass_context

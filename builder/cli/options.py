@@ -25,7 +25,7 @@ def _completed(
 
     def complete(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
         try:
-            spec = Project(ctx.find_root().params["directory"] or Path()).spec
+            spec = Project.find(ctx.find_root().params["directory"] or Path()).spec
         except GpubakeError:
             return []
         return [value for value in of(spec) if value.startswith(begun)]
@@ -131,7 +131,7 @@ def _with_all(options: Sequence[Callable[[Command], Command]], command: Command)
 
 
 def current_project() -> Project:
-    return Project(click.get_current_context().find_root().obj)
+    return Project.find(click.get_current_context().find_root().obj)
 
 
 def print_json(data: object) -> None:

@@ -1,11 +1,12 @@
 """A project folder: where constraints are read from, and where output goes."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from builder.errors import BadInput
-from builder.spec.folder import packaged_constraints
+from builder.spec.folder import packaged_constraints, toml_files
 from builder.spec.load import load_spec
 from builder.spec.model import Spec
 
@@ -17,6 +18,23 @@ class Project:
     def __post_init__(self) -> None:
         if not self.root.is_dir():
             raise BadInput(f"{self.root} is not a folder")
+
+    @classmethod
+    def find(cls, start: Path) -> "Project":
+        """Returns the nearest project at or above `start`. If there is none, `start` is the project."""
+        here = cls(start)
+        if toml_files(start / "constraints"):
+            return here
+        root = next((each for each in start.resolve().parents if toml_files(each / "constraints")), None)
+        if root is None:
+            return here
+        # Anyone can leave constraints in /tmp, and they name indexes to trust and steps to run.
+        if (root / "constraints").lstat().st_uid not in (0, os.geteuid(), start.stat().st_uid):
+            raise BadInput(
+                f"the project in {root} belongs to another user",
+                ways_out=[f"pass -C {root} if you trust it", "start your own here with `gpubake init`"],
+            )
+        return cls(root if start.is_absolute() else Path(os.path.relpath(root)))
 
     @cached_property
     def packaged(self) -> bool:
