@@ -1,5 +1,6 @@
 """The disk cache, for everything that can be fetched or worked out again. One rule holds for every entry.
 
+- Ownership: all of it lies in `store()`, a folder that gpubake can prove it made. `clean` removes that whole.
 - Versions: an entry is the file `entries/NAME-VERSION/HASH-OF-KEY`. Other versions are never read.
 - Locking: an entry is written whole and renamed into place, so reading needs no lock. Slow work takes
   `Cache.lock`, which makes a second run wait for the result of the first.
@@ -26,6 +27,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter
 
+from builder import owned
 from builder.errors import DiskError
 from builder.files import cache_dir, exclusive, try_lock, write_atomic
 
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+STORE = "gpubake-store"
 FOLDER = "entries"
 DAY = 24 * 3600
 MAX_AGE = 90 * DAY
@@ -40,6 +43,11 @@ MAX_BYTES = 30 * 10**9
 
 _CRC_BYTES = 4
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
+
+
+def store(root: Callable[[], Path] = cache_dir) -> Path:
+    """Returns the folder for all that gpubake keeps in `root`, which may hold a user's files too."""
+    return owned.claim(root() / STORE)
 
 
 def key_of(*inputs: object) -> str:
@@ -60,7 +68,7 @@ class Cache(Generic[T]):
 
     @property
     def folder(self) -> Path:
-        return self.root() / f"{FOLDER}/{self.name}-{self.version}"
+        return store(self.root) / f"{FOLDER}/{self.name}-{self.version}"
 
     def path(self, key: str) -> Path:
         return self.folder / hashlib.sha256(key.encode()).hexdigest()
@@ -123,7 +131,7 @@ class FileCache:
 
     @property
     def folder(self) -> Path:
-        return self.root() / FOLDER / f"{self.name}-1"
+        return store(self.root) / FOLDER / f"{self.name}-1"
 
     def get(self, sha256: str, filename: str) -> Path | None:
         path = self.folder / sha256 / filename
@@ -153,7 +161,7 @@ def scratch(root: Callable[[], Path] = cache_dir) -> Iterator[Path]:
     The folder lies in a locked slot. The next run to take a killed run's slot removes what was left there.
     """
     for number in itertools.count():
-        slot = root().resolve() / FOLDER / "scratch-1" / key_of(number)
+        slot = store(root).resolve() / FOLDER / "scratch-1" / key_of(number)
         with try_lock(_lock_of(slot)) as taken:
             if taken:
                 shutil.rmtree(slot, ignore_errors=True)

@@ -60,7 +60,7 @@ def test_an_entry_of_another_shape_is_a_miss(notes):
 
 
 def test_a_cache_that_cannot_be_written_warns_once(notes, tmp_path, caplog):
-    (tmp_path / cache.FOLDER).touch()
+    (tmp_path / cache.STORE).touch()
     for key in "ab":
         notes.put(key, Note(long_text=key))
     assert notes.get("a") is None

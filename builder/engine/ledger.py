@@ -6,25 +6,25 @@ Labels would not do: an image that the user builds on one of gpubake's inherits 
 from collections.abc import Collection
 from pathlib import Path
 
-from builder.files import cache_dir, exclusive, write_atomic
+from builder.cache import store
+from builder.files import exclusive, write_atomic
 from builder.registry.reference import Reference
 
+FOLDER = "made"
 OWN_NAMES = "localhost/gpubake/"
 
 
 def note(engine_id: str, image_id: str, name: str = "") -> None:
     path = path_of(image_id)
     with exclusive(path.with_name("ledger.lock"), "the list of images"):
-        lines = {*(_lines(path) or ()), f"{engine_id} {name}".strip()}
+        lines = {*_lines(path), f"{engine_id} {name}".strip()}
         write_atomic(path, "".join(f"{line}\n" for line in sorted(lines)))
 
 
 def own_names(engine_id: str, image_id: str, names: Collection[str]) -> list[str] | None:
     """Returns those of an image's `names` that gpubake gave it, or None if gpubake did not put it there."""
     lines = _lines(path_of(image_id))
-    if lines == []:  # Releases up to 0.2.0 noted neither the engine nor the names.
-        return list(names)
-    noted = [name for owner, _, name in (line.partition(" ") for line in lines or ()) if owner == engine_id]
+    noted = [name for owner, _, name in (line.partition(" ") for line in lines) if owner == engine_id]
     given = {_spelled_out(name) for name in noted if name}
     return [n for n in names if _spelled_out(n) in given or n.startswith(OWN_NAMES)] if noted else None
 
@@ -37,11 +37,11 @@ def _spelled_out(name: str) -> str:
 
 def path_of(image_id: str) -> Path:
     """Returns the image's file, which has a line for each engine and name."""
-    return cache_dir() / "made" / image_id.removeprefix("sha256:")
+    return store() / FOLDER / image_id.removeprefix("sha256:")
 
 
-def _lines(path: Path) -> list[str] | None:
+def _lines(path: Path) -> list[str]:
     try:
         return path.read_text("utf-8", "replace").splitlines()
     except FileNotFoundError:
-        return None
+        return []

@@ -13,6 +13,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from builder import progress
+from builder.cache import store
 from builder.engine.process import run
 from builder.errors import DiskError, EngineError, NetworkError
 from builder.files import cache_dir, exclusive, write_atomic
@@ -88,7 +89,7 @@ def open_repository(suites: Sequence[str], arch: Arch, *, updates: bool = True) 
             "this machine has no Debian mirror to fetch packages from",
             ways_out=["install apt and debian-archive-keyring, and set GPUBAKE_APT_MIRROR"],
         )
-    state = cache_dir() / "apt" / "-".join([*suites, arch])
+    state = store() / "apt" / "-".join([*suites, arch])
     state.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(state).free) < _MIN_FREE_BYTES:  # On a full disk, apt stalls for minutes.
         raise DiskError(

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 import tomlkit
 
-from builder.files import cache_dir, exclusive, read_text, write_atomic
+from builder.cache import store
+from builder.files import exclusive, read_text, write_atomic
 from builder.registry.reference import DIGEST, Reference
 from builder.spec.document import parse_document
 from builder.spec.fields import Table, matching
@@ -43,7 +44,7 @@ class BasesLock:
     def record(self, reference: Reference, digest: str) -> str:
         """Returns the digest that is now recorded. Another run may have recorded one first."""
         path, key = self._path(reference), _key(reference)
-        with exclusive(cache_dir() / "bases" / "record.lock", path.name):
+        with exclusive(store() / "record.lock", path.name):
             digests = {key: digest, **_read(path)}
             table = tomlkit.dumps({"format": FORMAT, "digests": dict(sorted(digests.items()))})
             if write_atomic(path, f"{_HEADER}\n{table}"):

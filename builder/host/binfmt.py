@@ -5,8 +5,9 @@ import logging
 import os
 from pathlib import Path
 
+from builder.cache import store
 from builder.engine.process import failure, run
-from builder.files import cache_dir, exclusive
+from builder.files import exclusive
 from builder.host.programs import emulator
 from builder.spec.fields import Arch
 
@@ -41,7 +42,7 @@ def registered(owner: str, arch: Arch) -> Path | None:
 
 def register(owner: str, arch: Arch) -> None:
     table = _table(owner)
-    with exclusive(cache_dir() / "emulation.lock", "emulation"):
+    with exclusive(store() / "emulation.lock", "emulation"):
         if registered(owner, arch):
             return
         qemu = emulator(arch).resolve()

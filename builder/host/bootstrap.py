@@ -13,11 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from builder.cache import store
 from builder.engine import containers
 from builder.engine.engine import LABEL, Engine
 from builder.engine.process import run
 from builder.errors import BadInput
-from builder.files import cache_dir, draft_of, exclusive, sha256_of
+from builder.files import draft_of, exclusive, sha256_of
 from builder.host import emulation
 from builder.host.apt import open_repository
 from builder.spec.fields import ARCHES, Arch
@@ -76,7 +77,7 @@ def cached_stand_ins(suite: str) -> list[Arch]:
 
 
 def _folder(suite: str, arch: Arch) -> Path:
-    return cache_dir() / "bases" / f"stand-in-{FORMAT}-{suite}-{arch}"
+    return store() / "bases" / f"stand-in-{FORMAT}-{suite}-{arch}"
 
 
 def _load(engine: Engine, archive: Path, name: str) -> bool:

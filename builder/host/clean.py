@@ -1,50 +1,72 @@
 """Removing what gpubake made, and nothing else."""
 
+import logging
 import math
+import shutil
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from docker.errors import APIError
 
+from builder import cache, owned
 from builder.engine import containers, ledger
 from builder.engine.buildx import prune
 from builder.engine.engine import Engine
-from builder.errors import EngineError
+from builder.errors import DiskError, EngineError
 from builder.files import cache_dir
-from builder.host import cache_layout
 from builder.host.base import PINNED
 from builder.host.connect import connect, names_engine, open_private
 from builder.host.private import PrivateEngine, why_unavailable
 from builder.index.settings import index_cache_dir
 from builder.registry.reference import Reference
 
+log = logging.getLogger(__name__)
+
 _OWN_MOUNTS = {"type": "exec.cachemount", "description~": "with.id...gpubake-"}
-_LOCKS = ("engine.lock", "emulation.lock")
+_ABOUT_IMAGES = ("builds", "systems", "layouts", "scratch")
+"""The kinds of cache entries that `clean --images` removes."""
 
 
 def clean(*, images_only: bool) -> Iterator[str]:
     """Yields a line for each thing that it has removed, or had to leave."""
     out_of_reach = yield from _clean_engines(images_only)
-    patterns = [
-        each for each in cache_layout.ALL_PATHS if not (out_of_reach and each == cache_layout.LEDGER_PATH)
-    ]
+    for root in dict.fromkeys((cache_dir(), index_cache_dir())):
+        store = root / cache.STORE
+        try:
+            if removed := _clean_store(store, images_only, keep_ledger=out_of_reach):
+                yield f"removed {', '.join(removed)} from {store}"
+        except OSError as error:
+            raise DiskError(f"cannot remove {error.filename} from {store}: {error.strerror}") from None
+        if not images_only and (others := [each for each in root.glob("*") if not owned.is_owned(each)]):
+            log.info("Left %s in %s: not marked as gpubake's own", _listed(others), root)
+
+
+def _clean_store(store: Path, images_only: bool, *, keep_ledger: bool) -> list[str]:
+    """Returns the names of the folders that it removed."""
+    if not owned.is_owned(store):
+        return []
+    before = {path for pattern in ("*/", f"{cache.FOLDER}/*/") for path in store.glob(pattern)}
     if images_only:
-        yield from cache_layout.remove_matching(cache_dir(), cache_layout.BUILD_PATHS)
-        return
-    yield from cache_layout.remove_matching(cache_dir(), patterns)
-    if index_cache_dir() != cache_dir():
-        yield from cache_layout.remove_matching(index_cache_dir(), cache_layout.INDEX_PATHS)
-    for name in _LOCKS:
-        (cache_dir() / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        cache_dir().rmdir()
+        for path in before:
+            if path.name.rpartition("-")[0] in _ABOUT_IMAGES and not path.is_symlink():
+                shutil.rmtree(path)
+    elif keep_ledger:
+        owned.empty(store, keep=ledger.FOLDER)
+    else:
+        owned.remove(store)
+    return sorted(path.name for path in before if not path.exists() and (images_only or path.parent == store))
+
+
+def _listed(paths: list[Path]) -> str:
+    names = sorted(path.name for path in paths)
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _clean_engines(images_only: bool) -> Generator[str, None, bool]:
     """Returns whether an engine that the user named was out of reach."""
     own = PrivateEngine()
-    if images_only and own.client.exists() and not why_unavailable():
+    if images_only and own.is_set_up() and not why_unavailable():
         own.start()
         yield from _remove_own_objects(open_private(own))
     users = None
@@ -56,7 +78,7 @@ def _clean_engines(images_only: bool) -> Generator[str, None, bool]:
     if users and users.host != f"unix://{own.socket}":
         yield from _remove_own_objects(users)
     if not images_only and not why_unavailable():
-        had_engine, emulators = own.home.exists(), own.emulators()
+        had_engine, emulators = own.exists(), own.emulators()
         own.remove()
         if had_engine:
             yield f"removed the private engine in {own.home}, with its images"

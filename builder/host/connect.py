@@ -81,7 +81,7 @@ def _private_engine(problem: EngineError, set_up: bool, restart: bool) -> Engine
         )
     engine = PrivateEngine()
     if not (engine.pid() and engine.answers()):
-        if restart and engine.client.exists():
+        if restart and engine.is_set_up():
             log.info("The private engine in %s has stopped; starting it again", engine.home)
         elif set_up:
             log.info("Setting up a private engine in %s, because %s", engine.home, problem.message)

@@ -72,7 +72,7 @@ def _no_engine(error: EngineError) -> Iterator[DoctorItem]:
     if why_unavailable() or not wants_private():
         yield _failed("engine", error)
         return
-    if own.client.exists():
+    if own.is_set_up():
         yield DoctorItem(
             "engine", "ok", f"the private engine in {own.home} has stopped; the next command starts it"
         )

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from builder import owned
+from builder.cache import store
 from builder.engine.process import failure
 from builder.errors import EngineError, refuse_newer_format
 from builder.files import cache_dir, exclusive, write_atomic
@@ -77,6 +79,17 @@ class PrivateEngine:
     def _config(self) -> Path:
         return self.home / "daemon.json"
 
+    def exists(self) -> bool:
+        """Returns whether `home` is gpubake's own. It may be absent, or a user's folder of that name."""
+        with contextlib.suppress(OSError):
+            # An engine that is older than the marker may still run. Its settings prove whose it is.
+            if not owned.is_owned(self.home) and os.fsencode(self.socket) in self._config.read_bytes():
+                (self.home / owned.MARKER).touch()
+        return owned.is_owned(self.home)
+
+    def is_set_up(self) -> bool:
+        return self.exists() and self.client.exists()
+
     def pid(self) -> int | None:
         """Returns the process that holds the engine's namespaces, from /proc: a PID file could be stale."""
         try:
@@ -84,7 +97,8 @@ class PrivateEngine:
         except (OSError, ValueError, KeyError, TypeError):
             version = FORMAT
         elsewhere = "set GPUBAKE_CACHE_DIR to another folder"
-        refuse_newer_format(f"the engine in {self.home}", version, FORMAT, elsewhere, error=EngineError)
+        if self.exists():
+            refuse_newer_format(f"the engine in {self.home}", version, FORMAT, elsewhere, error=EngineError)
         start, end = f"{_ISOLATE[0]}\0".encode(), os.fsencode(f"\0{self._config}\0")
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -132,17 +146,16 @@ class PrivateEngine:
             for group in (f"*/{self.name}", self.name):
                 for top in Path("/sys/fs/cgroup").glob(group):
                     _remove_if_empty(top)
-            if (self.home / _MADE_OPT).exists():
+            if self.exists() and (self.home / _MADE_OPT).exists():
                 _remove_if_empty(_OPT)
-            if self.home.exists():
-                shutil.rmtree(self.home)
+            owned.remove(self.home)
 
     def _lock(self) -> contextlib.AbstractContextManager[None]:
-        return exclusive(self.home.with_name(f"{self.home.name}.lock"), "the private engine")
+        return exclusive(store(lambda: self.home.parent) / "engine.lock", "the private engine")
 
     def _prepare(self) -> None:
+        owned.claim(self.home).chmod(0o700)
         programs = docker_programs().resolve()
-        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.runtime.mkdir(mode=0o700)
         if not _OPT.exists():
             write_atomic(self.home / _MADE_OPT, "")

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from builder.cache import store
 from builder.engine.process import run
 from builder.errors import EngineError
-from builder.files import cache_dir, draft_of, exclusive, write_atomic
+from builder.files import draft_of, exclusive, write_atomic
 from builder.host.apt import open_repository
 from builder.host.apt_settings import host_suite
 from builder.spec.fields import MACHINES, Arch
@@ -84,7 +85,7 @@ def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
 
 
 def _folder(name: str) -> Path:
-    return cache_dir() / "programs" / name
+    return store() / "programs" / name
 
 
 def _fetch(packages: list[str], scratch: Path) -> Path:

@@ -110,7 +110,7 @@ def clean(machine, is_all_that_is_left):
     assert "of gpubake's images" in machine.gpubake("clean").stdout
     is_all_that_is_left()
     assert not [text for text in records(machine).values() if 'id "/gpubake-' in text]
-    assert not Path(machine.env["GPUBAKE_CACHE_DIR"]).exists()
+    assert not list(Path(machine.env["GPUBAKE_CACHE_DIR"]).iterdir())
 
 
 def add_builder_image(machine):

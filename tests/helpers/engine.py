@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from builder.cache import store
 from builder.host import emulation, private
 from builder.host.connect import connect, open_private
 from builder.host.private import PrivateEngine
@@ -17,7 +18,7 @@ from builder.host.programs import docker_programs
 from builder.spec.fields import ARCHES
 from builder.spec.target import host_arch
 from tests.helpers import bases
-from tests.helpers.programs import CACHE
+from tests.helpers.programs import CACHE, STORE
 from tests.helpers.registry import HTPASSWD, LocalRegistry
 
 
@@ -74,8 +75,8 @@ def throwaway_cache(shared=()):
         docker_programs()
     folder = Path(tempfile.mkdtemp(prefix="throwaway-", dir=CACHE.parent)).resolve()
     for name in ("programs", *shared):
-        (CACHE / name).mkdir(exist_ok=True)
-        (folder / name).symlink_to(CACHE / name)
+        (STORE / name).mkdir(exist_ok=True)
+        (store(lambda: folder) / name).symlink_to(STORE / name)
     try:
         yield folder
     finally:

@@ -3,15 +3,17 @@
 import shutil
 import subprocess
 
+from builder.cache import store
 from builder.files import cache_dir, exclusive
 from builder.host.programs import unpack_programs
 
 # Fixed now, because a test may point GPUBAKE_CACHE_DIR elsewhere.
 CACHE = cache_dir().resolve()
+STORE = store().resolve()
 
 
 def registry_program():
-    kept = CACHE / "programs/registry/docker-registry"
+    kept = STORE / "programs/registry/docker-registry"
     if found := shutil.which(kept) or shutil.which("docker-registry"):
         return found
     return unpack_programs("registry", {"docker-registry": ("docker-registry",)}) / "docker-registry"

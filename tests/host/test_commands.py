@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from builder.cache import store
 from builder.engine import ledger
 from builder.engine.buildx import BuildRequest, run_build, store_exporter
 from builder.host import binfmt, emulation
@@ -66,18 +67,17 @@ def test_clean_removes_the_private_engine_and_its_emulator_and_no_others(
     entry = binfmt.registered(private.name, foreign)
     import_tiny(own, "localhost/gpubake/base:1")
     image = build(own, tmp_path, "localhost/gpubake/base:1")
-    (own_cache / "index").mkdir()
+    (store() / "bases").mkdir()
     (own_cache / "notes.txt").write_text("the user's")
 
     assert gpubake("clean", "--images").exit_code == 0
     assert own.image(image) is None
     assert own.client.images.list() == []
     assert not own.client.df()["BuildCache"]
-    assert (own_cache / "index").exists()
+    assert (store() / "bases").exists()
 
     result = gpubake("clean")
     assert "removed the private engine" in result.stdout
-    (own_cache / "programs").unlink()  # The fixture's link.
     assert [path.name for path in own_cache.iterdir()] == ["notes.txt"]
     assert (private.pid(), private.runtime.exists()) == (None, False)
     assert private.name not in Path("/proc/mounts").read_text()

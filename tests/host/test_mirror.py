@@ -8,8 +8,8 @@ import pytest
 
 from builder import http
 from builder.build.options import BuildOptions
+from builder.cache import store
 from builder.errors import BadInput, EngineError, NetworkError
-from builder.files import cache_dir
 from builder.host import apt_settings
 from builder.host.apt import open_repository
 from builder.host.bootstrap import public_sources
@@ -184,7 +184,7 @@ def test_a_build_installs_from_a_mirror_in_a_folder(stack, engine, tmp_path, mon
     (dists / f"main/binary-{engine.arch}").mkdir(parents=True)
     with open_repository(["bookworm"], engine.arch) as archive:
         (deb,) = archive.download(["hello"], tmp_path)
-        lists = cache_dir() / f"apt/bookworm-{engine.arch}/lists"
+        lists = store() / f"apt/bookworm-{engine.arch}/lists"
         shutil.copy(next(lists.glob("*InRelease")), dists / "InRelease")
         packages = subprocess.check_output(
             ["/usr/lib/apt/apt-helper", "cat-file", next(lists.glob("*Packages*"))]

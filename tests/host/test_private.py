@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from builder.cache import store
 from builder.engine import containers
 from builder.errors import DiskError, EngineError, NetworkError
 from builder.host.base import pull
@@ -104,7 +105,7 @@ def test_an_interrupted_download_leaves_no_files_and_no_apt(tmp_path, monkeypatc
             while connection.recv(4096):  # The end of the stream shows that apt's helper has gone.
                 pass
     assert run.returncode == 128 + signal.SIGTERM
-    assert not [path for path in (tmp_path / "programs").iterdir() if path.suffix != ".lock"]
+    assert not [path for path in (store() / "programs").iterdir() if path.suffix != ".lock"]
 
 
 def test_a_mirror_that_does_not_answer_is_named_without_its_password(tmp_path, monkeypatch):
@@ -122,7 +123,7 @@ def test_a_full_disk_during_set_up(tmp_path, monkeypatch, small_disk):
     monkeypatch.setenv("GPUBAKE_CACHE_DIR", str(tmp_path / "cache"))
     with pytest.raises(DiskError, match=r"needs about 0\.6 GB in .*cache, and 0\.0 GB is free"):
         unpack_programs("runc", {"runc": ["runc"]})
-    assert not (tmp_path / "cache/programs/runc").exists()
+    assert not (store() / "programs/runc").exists()
 
 
 def test_a_full_disk_in_the_engine(own_cache, small_disk, import_tiny):
