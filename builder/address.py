@@ -5,25 +5,48 @@ import re
 from contextlib import suppress
 from urllib.parse import quote, unquote, unquote_to_bytes
 
-from builder.errors import BadInput, conceal
+from builder.errors import BadInput, conceal, conceal_segment
 
 WEB = ("http", "https")
 GIT = ("https", "http", "ssh", "git", "file")
+HIDDEN = "***"
+PUBLIC = "public"
+"""The fragment by which a user says that an address has no token in its path."""
 
 _MAX_LENGTH = 16384
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{0,31})://")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.{}-]+)(?::([0-9]{0,5}))?(?=[/?#]|\Z)")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
+# Some services take a token as a segment of the path, and a token can look like any name. So a segment is
+# shown only if it is made of these words and of short numbers, or is the name of a package's file.
+_WORD = r"""
+    simple | index | html | pypi | pypy | python | pip | whl | wheels? | wheelhouse | packages? | packaging
+    | files? | dist | downloads? | releases? | api | apis | artifactory | artifacts | nexus | repository
+    | repositories | repos? | projects? | groups? | feeds? | root | mirrors? | proxy | remote | local
+    | virtual | hosted | cache | all | web | public | private | internal | basic | main | stable | latest
+    | nightly | test | dev | staging | prod | cpu | gpu | cuda | compute | torch | pytorch | nvidia | sglang
+    | flashinfer | vllm | debian | ubuntu | apt | deb | linux | security | ports | archive | pub | docs?
+    | x86 | amd64 | arm64 | aarch64 | sbsa | \{cuda\} | (?:v|cu|cuda|rocm|torch)?\d{1,4}
+"""
+_HARMLESS = re.compile(
+    rf"""[-+_.@]{{0,2}} (?:(?:{_WORD}) (?:[-_.@](?:{_WORD})){{0,3}})?
+    | [\w.-]+ -\d [\w.+!%-]* \.(?:whl|tar\.gz|zip) (?:\.metadata)?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_HOSTS_WITHOUT_TOKENS = ("github.com", "raw.githubusercontent.com", "huggingface.co")
+_whole_urls: dict[str, str] = {}
+
 
 class Address:
-    """`str()` and `repr()` give the URL without its login, query and fragment.
+    """`str()` and `repr()` give the URL without its login, query and fragment, and with *** for a token.
 
-    The login and the query count as credentials. Only `login`, `query` and `reveal` return them, and the
-    object cannot be pickled or turned into JSON.
+    The login and the query count as credentials, and so does each segment of the path that is not known to
+    be harmless. Only `login`, `query`, `path`, `tokens`, `url` and `reveal` return them, and the object
+    cannot be pickled or turned into JSON.
     """
 
-    __slots__ = ("_login", "_query", "fragment", "host", "path", "port", "scheme")
+    __slots__ = ("_login", "_query", "fragment", "host", "path", "port", "public", "scheme")
 
     def __init__(
         self,
@@ -35,9 +58,12 @@ class Address:
         login: tuple[bytes, bytes] | None = None,
         query: str = "",
         fragment: str = "",
+        public: bool = False,
     ) -> None:
         self.scheme, self.host, self.port, self.path, self.fragment = scheme, host, port, path, fragment
         self._login, self._query = login, query
+        self.public = public or fragment == PUBLIC or not host or host in _HOSTS_WITHOUT_TOKENS
+        """Whether the whole path may be shown."""
 
     @classmethod
     def parse(cls, text: str, where: str, schemes: tuple[str, ...] | None = WEB) -> "Address":
@@ -67,7 +93,10 @@ class Address:
     def parse_with_ref(
         cls, text: str, where: str, schemes: tuple[str, ...] | None = GIT
     ) -> tuple["Address", str | None]:
-        """Reads pip's URL[@REF][#FRAGMENT] for a repository. Returns the address, and REF if there is one."""
+        """Reads pip's URL[@REF][#FRAGMENT] for a repository. Returns the address, and REF if there is one.
+
+        The path is public: it is the repository's name, and git takes a token as a login.
+        """
         before, _, after = text.strip().rpartition("@")
         ref, _, fragment = after.partition("#")
         with suppress(BadInput):
@@ -75,9 +104,11 @@ class Address:
             # Otherwise that @ may end a password which holds a slash.
             could_be_host = "/" in ref and (host := _HOST.match(ref)) and (host[2] or _is_qualified(host[1]))
             if address.path and (_is_qualified(address.host) or not address.host or not could_be_host):
-                address.fragment = fragment
+                address.fragment, address.public = fragment, True
                 return address, ref.partition("?")[0]
-        return cls.parse(text, where, schemes), None
+        address = cls.parse(text, where, schemes)
+        address.public = True
+        return address, None
 
     @property
     def login(self) -> tuple[bytes, bytes] | None:
@@ -93,8 +124,25 @@ class Address:
         return query
 
     @property
+    def tokens(self) -> list[str]:
+        """The segments of the path that may be tokens. Never print or store them."""
+        segments = () if self.public else self.path.split("/")
+        return [each for each in segments if not _HARMLESS.fullmatch(each)]
+
+    @property
+    def url(self) -> str:
+        """The URL to ask for: with its whole path, and no login or query. Never print or store it."""
+        segments, tokens = self.path.split("/"), self.tokens
+        for end, segment in enumerate(segments, 1):
+            if segment in tokens:
+                conceal_segment("/".join(segments[:end]))
+                conceal_segment(quote("/".join(segments[:end]), safe="/%!$&'()*+,:;=@"))
+        return self._spelled(self._ssh_user, self.path)
+
+    @property
     def has_credentials(self) -> bool:
-        return bool(self._query or (self._login and not self._ssh_user))
+        """Whether `str()` leaves out something that a request needs."""
+        return bool(self._query or self.tokens or (self._login and not self._ssh_user))
 
     @property
     def origin(self) -> tuple[str, str, int | None]:
@@ -106,15 +154,17 @@ class Address:
         return is_loopback(self.host)
 
     def with_login(self, user: str, password: str) -> "Address":
-        login = (user.encode(), password.encode())
-        return Address(self.scheme, self.host, self.port, self.path, login=login, query=self._query)
+        return self._changed(self.host, self.path, (user.encode(), password.encode()))
 
     def replace(self, placeholder: str, value: str) -> "Address":
         host, path = (each.replace(placeholder, value) for each in (self.host, self.path))
-        return Address(self.scheme, host, self.port, path, login=self._login, query=self._query)
+        return self._changed(host, path, self._login)
 
     def with_path(self, path: str) -> "Address":
-        return Address(self.scheme, self.host, self.port, path, login=self._login, query=self._query)
+        return self._changed(self.host, path, self._login)
+
+    def _changed(self, host: str, path: str, login: tuple[bytes, bytes] | None) -> "Address":
+        return Address(self.scheme, host, self.port, path, login=login, query=self._query, public=self.public)
 
     def reveal(self) -> str:
         """Returns the URL with its credentials, percent-encoded, for another program.
@@ -126,7 +176,8 @@ class Address:
         login = f"{user}:{password}@" if password else f"{user}@" if user else ""
         if password:
             conceal(f":{password}@", ":***@")
-        return self._spelled(login) + (f"?{self.query}" if self._query else "")
+        url = self.url.replace(f"://{self._ssh_user}", f"://{login}", 1)
+        return url + (f"?{self.query}" if self._query else "")
 
     @property
     def _ssh_user(self) -> str:
@@ -134,11 +185,13 @@ class Address:
         user, password = self._login or (b"", b"")
         return f"{quote(user)}@" if self.scheme.endswith("ssh") and user and not password else ""
 
-    def _spelled(self, login: str) -> str:
-        return f"{self.scheme}://{login}{self.host}{f':{self.port}' if self.port else ''}{self.path}"
+    def _spelled(self, login: str, path: str) -> str:
+        return f"{self.scheme}://{login}{self.host}{f':{self.port}' if self.port else ''}{path}"
 
     def __str__(self) -> str:
-        return self._spelled(self._ssh_user)
+        tokens = self.tokens
+        shown = (HIDDEN if each in tokens else each for each in self.path.split("/"))
+        return self._spelled(self._ssh_user, "/".join(shown))
 
     def __repr__(self) -> str:
         return f"Address({str(self)!r})"
@@ -153,7 +206,7 @@ def url_or_folder(text: str, where: str) -> Address | str:
     if local := re.fullmatch(r"(?i)file:(?://(?:localhost)?|(?!//))(/.*)", text):
         return unquote(local[1])
     # A URL that lacks its scheme would be shown as a missing folder.
-    mistyped = not text.startswith(("/", ".", "~")) and re.search(r"(?s):.*@|\?.*=|@[\w-]+\.[a-z]", text)
+    mistyped = re.match(r"(?s)(?![/.~])(https?:|.*?(:.*@|\?.*=|@[\w-]+\.[a-z]))", text)
     return Address.parse(text, where) if "://" in text or mistyped else text
 
 
@@ -177,9 +230,16 @@ def _public_piece(text: str) -> str:
         else:
             address, ref = Address.parse(url, "", None), None
         shown = f"{address}{f'@{ref}' if ref else ''}{f'#{address.fragment}' if address.fragment else ''}"
-        if shown.count("://") == 1:
+        if shown.count("://") == 1 and "://" not in address.path:
+            if HIDDEN not in address.path:
+                _whole_urls[str(address)] = address._spelled("", address.path)
             return before + shown
     return f"{before}{start[1]}://***"
+
+
+def whole_url(shown: str) -> str:
+    """Returns the URL to ask for, given one that `public_url` has returned. Never print or store it."""
+    return Address.parse(_whole_urls[shown], "a URL").url if shown in _whole_urls else shown
 
 
 def quotable(text: str) -> str:
@@ -187,8 +247,12 @@ def quotable(text: str) -> str:
     start, scheme, rest = text.partition("://")
     if not scheme:
         start, colon, rest = text.partition(":")
-        return f"{start}{colon}..." if re.search(r"@(?!sha256)|\?\w+=", rest) else text
-    return f"{start}{scheme}..." if re.search(r"[@?]|^[^/]*:(?!\d+(/|$))", rest) else text
+        return f"{start}{colon}..." if re.search(r"@(?!sha256)|\?\w+=|^/\w", rest) else text
+    if re.search(r"[@?]|^[^/]*:(?!\d+(/|$))", rest):
+        return f"{start}{scheme}..."
+    host, *segments = rest.split("/")
+    harmless = all(_HARMLESS.fullmatch(each.rstrip("\"', ")) for each in segments)
+    return text if harmless else f"{start}{scheme}{host}/..."
 
 
 def is_loopback(host: str) -> bool:

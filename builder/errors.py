@@ -5,12 +5,19 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+@")
+_URL_OR_PATH = re.compile(r"""(?:://|(?<![\w.~*/-])/)[^\s'"]+""")
 _concealed: dict[str, str] = {}
+_concealed_paths: dict[str, str] = {}
 
 
 def conceal(secret: str, shown: str) -> None:
     """Makes `redact` replace this text, which was handed to a program that may quote it."""
     _concealed[secret] = shown
+
+
+def conceal_segment(path: str) -> None:
+    """Makes `redact` hide the last segment of this path: in any URL, and in a bare path that begins so."""
+    _concealed_paths[path] = rf"(?<=/){re.escape(path.rpartition('/')[2])}(?![\w-]|\.\w)"
 
 
 def redact(text: str) -> str:
@@ -20,7 +27,15 @@ def redact(text: str) -> str:
     """
     for secret in sorted(_concealed, key=len, reverse=True):
         text = text.replace(secret, _concealed[secret])
-    return _USERINFO.sub("***@", text)
+    return _URL_OR_PATH.sub(_without_segments, _USERINFO.sub("***@", text))
+
+
+def _without_segments(match: re.Match[str]) -> str:
+    text = match[0]
+    for path, segment in list(_concealed_paths.items()):
+        if match[0].startswith((":", path)):
+            text = re.sub(segment, "***", text)
+    return text
 
 
 class GpubakeError(Exception):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builder.address import Address, public_url
+from builder.address import Address, public_url, quotable, whole_url
 from builder.errors import BadInput, redact
 
 AWKWARD = st.lists(st.sampled_from([*"#/?[]@:% '\"\\$&=é", "12", "%zz"]), min_size=1, max_size=5)
@@ -43,7 +43,7 @@ def test_an_encoded_password_is_always_read(password, host):
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("HTTPS://me:p#a/s?s[@Example.com/x", "https://example.com/x"),
+        ("HTTPS://me:p#a/s?s[@Example.com/simple", "https://example.com/simple"),
         ("https://token@example.com/feed@Release/simple", "https://example.com/feed@Release/simple"),
         ("git+https://me:a/b@example.com/a.git@v1.2#egg=a", "git+https://example.com/a.git@v1.2#egg=a"),
         ("git+https://token@example.com/a.git", "git+https://example.com/a.git"),
@@ -52,9 +52,15 @@ def test_an_encoded_password_is_always_read(password, host):
         ("https://me:12/s3cret@example.com/x", "https://***"),
         ("https://me:12/s3cret@[/x", "https://***"),
         ("https://me:s3cret", "https://***"),
-        ("x @ https://me:a b@example.com/x.whl", "x @ https://example.com/x.whl"),
+        ("x @ https://me:a b@example.com/x-1.whl", "x @ https://example.com/x-1.whl"),
         ("https://a:b@example.com/1 http://c:d/e@nexus/2", "https://example.com/1 http://nexus/2"),
         ("/work/a@b", "/work/a@b"),
+        ("https://example.com/Zq3xK9/acme/python/simple/", "https://example.com/***/***/python/simple/"),
+        ("https://example.com/letmein/x-1-py3-none-any.whl", "https://example.com/***/x-1-py3-none-any.whl"),
+        ("https://example.com/pypi-s3cret/8351270946/whl/cu130", "https://example.com/***/***/whl/cu130"),
+        ("https://example.com/api/pypi-remote/+simple", "https://example.com/api/pypi-remote/+simple"),
+        ("https://example.com/acme/simple#public", "https://example.com/acme/simple#public"),
+        ("https://github.com/acme/lib/issues/1", "https://github.com/acme/lib/issues/1"),
     ],
 )
 def test_what_is_shown(text, shown):
@@ -68,6 +74,17 @@ def test_a_refusal_names_the_setting_and_not_its_value(text):
     with pytest.raises(BadInput, match="SOME_VARIABLE") as caught:
         Address.parse(text, "SOME_VARIABLE")
     assert "cret" not in str(caught.value)
+
+
+def test_a_token_in_the_path_is_sent_and_hidden_in_what_other_programs_say():
+    text = "https://example.com/s3cret/{cuda}/simple"
+    address = Address.parse(text, "X").replace("{cuda}", "cu130")
+    assert (str(address), address.has_credentials) == ("https://example.com/***/cu130/simple", True)
+    assert address.reveal() == "https://example.com/s3cret/cu130/simple"
+    said = "(https://cdn.example.com/files/s3cret/a.whl) with url: /s3cret/cu130/simple/a/ in /srv/s3cret/a"
+    assert redact(said) == said.replace("s3cret", "***", 2)
+    assert quotable(f'url = "{text}') == 'url = "https://example.com/...'
+    assert whole_url(public_url(text)) == text
 
 
 def test_it_cannot_be_stored():

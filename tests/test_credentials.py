@@ -108,6 +108,50 @@ def test_a_token_in_the_query_works_and_stays_with_its_server(project, index, tm
     assert holders(tmp_path, project.root / "constraints/stack.toml") == []
 
 
+@pytest.mark.parametrize("place", ["GPUBAKE_INDEX_PYPI", "constraints"])
+@pytest.mark.parametrize(("token", "as_json"), [(MARK, True), (f"{MARK} é", False)])
+def test_a_token_in_the_path_works_and_never_shows(
+    project, index, tmp_path, monkeypatch, caplog, place, token, as_json
+):
+    caplog.set_level(logging.DEBUG)
+    index.json, prefix, source = as_json, f"/{quote(token)}", None
+    for name in (index.add("app", "1").name, index.add("uv", "1").name):
+        index.details[name] = {"url": f"{prefix}/files/{name}"}
+
+    def intercept(request):
+        allowed, request.path = request.path.startswith(prefix), request.path.removeprefix(prefix)
+        return not allowed and request.answer(403)
+
+    index.intercept = intercept
+    url = index.url.replace("/simple/", f"/{token}/simple/")
+    if place == "constraints":
+        source = project.write("more.toml", f'[indexes.ours]\nurl = "{url}"\npackages = "*"\n')
+    else:
+        monkeypatch.setenv(place, url)
+    (ticket := tmp_path / "freeze.txt").write_text("app==1\n")
+    runs = [project.run("lock", "--json"), project.run("render"), project.run("export")]
+    runs.append(project.run("reproduce", ticket, "--no-build", "--output", tmp_path / "found"))
+    assert [run.exit_code for run in runs] == [0] * 4
+    assert "/***/files/app-1" in runs[2].stdout and "#public" in runs[2].stderr
+    index.intercept = lambda request: request.answer(503)
+    runs.append(project.run("lock", "--upgrade"))
+    assert MARK not in "".join([*(run.output for run in runs), caplog.text])
+    assert holders(tmp_path, source) == []
+
+
+def test_a_path_that_is_marked_public_is_written_whole_and_a_hidden_one_is_asked_for(project, index):
+    name = index.add("app", "1").name
+    index.add("uv", "1")
+    index.details[name] = {"url": f"/acme/files/{name}"}
+    index.intercept = lambda request: setattr(request, "path", request.path.removeprefix("/acme"))
+    url = index.url.replace("/simple/", "/acme/simple/")
+    project.declare(more=f'[indexes.ours]\nurl = "{url}#public"\npackages = "app"\n')
+    assert f"/acme/files/{name}" in project.run("export").stdout
+    assert url in project.run("render", "--stdout").stdout
+    project.declare(more=f'[indexes.ours]\nurl = "{url.replace("acme", "***")}"\npackages = "app"\n')
+    assert "put the whole URL in GPUBAKE_INDEX_OURS" in project.refusal(status=2)
+
+
 @QUICK
 @given(spelling=SPELLINGS.filter(lambda each: "://" in each), password=PASSWORDS)
 @example(spelling="http://{host}/?token={encoded}", password=MARK)

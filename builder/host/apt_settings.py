@@ -99,7 +99,7 @@ def _parse_mirror(text: str, where: str) -> Address:
 
 def source_line(address: Address, suite: str, components: str = "main", options: str = "") -> str:
     """Returns a line for sources.list, credentials included."""
-    login, at, rest = address.reveal().partition("@") if address.login else ("", "", str(address))
+    login, at, rest = address.reveal().partition("@") if address.login else ("", "", address.url)
     # apt decodes the line once as it splits it into words, and the login again as it reads the URL.
     return f"deb {options}{login.replace('%', '%25')}{at}{rest} {suite} {components}\n"
 

@@ -43,7 +43,7 @@ class IndexClient:
         if isinstance(where, Path):
             return iter([self._once.get((index, where), lambda: list_folder(index, where)).get(package, [])])
         page = self._once.get(
-            (index, str(where), package), lambda: read_page(self._transport, index, where, package)
+            (index, where.url, package), lambda: read_page(self._transport, index, where, package)
         )
         return page.releases(index, package, may_fit)
 

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from builder.address import Address
+from builder.address import HIDDEN, Address
 from builder.errors import BadInput, NetworkError
 from builder.index import settings
 from builder.index.client import IndexClient
@@ -48,6 +48,11 @@ class Indexes:
         """Returns an index's address or folder."""
         if index not in self._locations:
             found = self._configured(index).replace("{cuda}", self.target.cuda_tag)
+            if isinstance(found, Address) and HIDDEN in found.tokens:
+                raise BadInput(
+                    f"the address of the index {index} lacks a part that may be a token: {found}",
+                    ways_out=[f"put the whole URL in {index_variable(index)}"],
+                )
             self._locations[index] = found if isinstance(found, Address) else Path(found).expanduser()
         return self._locations[index]
 

@@ -85,7 +85,7 @@ def read_page(transport: IndexTransport, index: str, where: Address, package: st
     what = f"the page for {package} on the index {index}"
     page = cached = PAGES.get(url)
     if page is None or not transport.offline:
-        page = transport.transfer(what, lambda: _fetch(transport, url, package, cached))
+        page = transport.transfer(what, lambda: _fetch(transport, where, url, package, cached))
     if page.may_be_cut:
         log.warning("%s has no proper end, so it may be cut short and lack newer versions", what)
     if cached and cached.encoded and not page.encoded:
@@ -96,14 +96,14 @@ def read_page(transport: IndexTransport, index: str, where: Address, package: st
     return page
 
 
-def _fetch(transport: IndexTransport, url: str, package: str, cached: Page | None) -> Page:
+def _fetch(transport: IndexTransport, where: Address, url: str, package: str, cached: Page | None) -> Page:
     """Returns `cached` itself if the page has not changed."""
     condition = {"If-None-Match": cached.etag} if cached and cached.etag else {}
     with transport.get(url, {"Accept": _ACCEPT, **condition}) as response:
         if cached and condition and response.status_code == 304:
             return cached
-        url = urlsplit(transport.without_credentials(response.url))._replace(query="").geturl()
-        if response.status_code in (404, 410) and _is_page_of(url, package):
+        url = urlsplit(transport.without_credentials(response.url, where))._replace(query="").geturl()
+        if response.status_code in (404, 410) and _is_page_of(response.url, package):
             return Page(url, [])
         response.raise_for_status()
         if response.status_code not in (200, 203):
@@ -120,7 +120,7 @@ def _fetch(transport: IndexTransport, url: str, package: str, cached: Page | Non
         else:
             entries, may_be_cut = read_html(body, url, package, has_length=has_length)
         if transport.has_credentials:
-            entries = [replace(each, url=transport.without_credentials(each.url)) for each in entries]
+            entries = [replace(each, url=transport.without_credentials(each.url, where)) for each in entries]
     except ValueError:
         raise BadResponse("it holds a link that is not a URL") from None
     return Page(url, _grouped(entries), etag, sha256, may_be_cut)

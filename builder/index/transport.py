@@ -1,22 +1,23 @@
 """Requests to indexes: their credentials, pip's certificate and proxy, and errors that name the cause."""
 
+import hashlib
 import ssl
 import threading
 import zipfile
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from posixpath import commonpath
 from typing import Any, TypeVar
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 import requests
 from requests.auth import AuthBase
-from requests.utils import get_netrc_auth
+from requests.utils import get_netrc_auth, requote_uri
 from urllib3.exceptions import IncompleteRead
 
 from builder import http
-from builder.address import Address
+from builder.address import HIDDEN, Address
 from builder.errors import NetworkError
 from builder.index import settings
 
@@ -40,16 +41,20 @@ class IndexTransport:
 
     def take_credentials(self, address: Address) -> str:
         """Remembers an index's credentials, and returns its URL without them."""
-        url = str(address).rstrip("/") + "/"
+        url = address.url.rstrip("/") + "/"
         self._credentials.add(url, address)
-        return url
+        return self.without_credentials(url, address)
 
     @property
     def has_credentials(self) -> bool:
         return any(address.has_credentials for address in self._credentials.known.values())
 
-    def without_credentials(self, url: str) -> str:
-        """Returns a link without the credentials that an index may have copied into it."""
+    def without_credentials(self, url: str, index: Address) -> str:
+        """Returns a link without the credentials that the index may have copied into it.
+
+        A token in the path gets a stand-in, which `get` replaces again.
+        """
+        url = _swapped(url, _stand_ins(index))
         if "@" not in url and "?" not in url:
             return url
         parts = urlsplit(url)
@@ -72,6 +77,7 @@ class IndexTransport:
 
     def get(self, url: str, headers: dict[str, str]) -> requests.Response:
         """Returns a response whose body has not been read yet."""
+        url = _swapped(url, self._credentials.tokens)
         return http.SESSION.get(url, headers=headers, stream=True, **self.options)
 
     def transfer(self, what: str, read: Callable[[], T]) -> T:
@@ -107,11 +113,14 @@ class _Credentials(AuthBase):
 
     def __init__(self) -> None:
         self.known: dict[str, Address] = {}
+        self.tokens: dict[str, str] = {}
+        """The tokens in the indexes' paths, by their stand-ins."""
         self._adding = threading.Lock()
 
     def add(self, url: str, address: Address) -> None:
         with self._adding:
-            if url not in self.known or address.has_credentials:
+            self.tokens = self.tokens | {new: old for old, new in reversed(_stand_ins(address).items())}
+            if url not in self.known or address.login or address.query:
                 self.known = self.known | {url: address}  # Other threads are reading the old one.
 
     def closest(self, url: str) -> Address | None:
@@ -120,7 +129,7 @@ class _Credentials(AuthBase):
         found = [
             address
             for index, address in self.known.items()
-            if address.has_credentials and http.same_server(index, url)
+            if (address.login or address.query) and http.same_server(index, url)
         ]
         return max(found, key=lambda each: len(commonpath([each.path or "/", path or "/"])), default=None)
 
@@ -142,6 +151,25 @@ class _Credentials(AuthBase):
         """Returns False if only netrc's `default` entry matches, and the server is none of the indexes."""
         is_index = any(http.same_server(index, url) for index in self.known)
         return is_index or get_netrc_auth(url) != get_netrc_auth("http://no.such.machine.invalid/")
+
+
+@cache
+def _stand_ins(index: Address) -> dict[str, str]:
+    """Returns a stand-in for each spelling of each token in an index's path."""
+    return {
+        spelling: HIDDEN + hashlib.sha256(token.encode()).hexdigest()[:16]
+        for token in index.tokens
+        for spelling in (token, requote_uri(token), quote(unquote(token)))
+    }
+
+
+def _swapped(url: str, segments: dict[str, str]) -> str:
+    """Returns the URL with whole segments of its path replaced."""
+    if not segments:
+        return url
+    parts = url.split("/")
+    start = 3 if parts[1:2] == [""] else 0  # After the host, if there is one.
+    return "/".join(parts[:start] + [segments.get(each, each) for each in parts[start:]])
 
 
 def _pairs(query: str) -> list[str]:

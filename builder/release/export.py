@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,12 @@ from urllib.parse import quote
 import tomlkit
 from packaging.pylock import Pylock
 
-from builder.address import public_url
+from builder.address import HIDDEN, PUBLIC, Address
 from builder.cache import Cache
 from builder.dockerfile.patches import patches_for
 from builder.http import CONNECTIONS
 from builder.index.indexes import Indexes
+from builder.index.settings import index_variable
 from builder.resolve.locks import compute_lock
 from builder.resolve.options import LockOptions
 from builder.spec.lock import Lock, LockedPackage
@@ -67,7 +69,16 @@ def _url(indexes: Indexes, package: LockedPackage) -> str:
     """Returns the file's URL, which holds no credentials."""
     if not indexes.is_remote(package):
         return indexes.fetch(package).as_uri()
-    return public_url(indexes.locate(package).url)
+    address = Address.parse(indexes.locate(package).url, f"the URL of {package.filename}")
+    address.public = True  # The index's tokens have stand-ins already, and the rest is the file's place.
+    url, hidden = re.subn(rf"{re.escape(HIDDEN)}\w+", HIDDEN, str(address))
+    if hidden:
+        log.warning(
+            "the URLs of the index %s have %s for what may be a token; if its path holds none, end its "
+            "address with #%s, in constraints/ or in %s",
+            *(package.index, HIDDEN, PUBLIC, index_variable(package.index)),
+        )
+    return url
 
 
 def _pylock(lock: Lock, indexes: Indexes) -> str:

@@ -244,7 +244,7 @@ def test_the_main_index_comes_from_pips_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     for name in ("PIP_INDEX_URL", "GPUBAKE_INDEX_PYPI"):
         monkeypatch.delenv(name, raising=False)
-    assert str(settings.main_index()) == "http://127.0.0.1:1/%20a"
+    assert settings.main_index().url == "http://127.0.0.1:1/%20a"
     monkeypatch.setenv("PIP_INDEX_URL", "http://127.0.0.1:2/")
     assert str(settings.main_index()) == "http://127.0.0.1:2/"
 

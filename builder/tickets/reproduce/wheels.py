@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from urllib.parse import unquote
 
+from builder.address import whole_url
 from builder.errors import BadInput, NetworkError
 from builder.index.downloads import cached_file
 from builder.index.listing import IndexFile, PageEntry, parse_filename
@@ -169,7 +170,7 @@ class WheelSelector:
             return MissingPackage(package.name, f"a private wheel; pass {filename} with --wheel")
         if not self.allow_urls:
             return MissingPackage(package.name, f"it came from {url}; pass {ALLOW_URLS} to fetch that")
-        file = IndexFile("url", *named, url, PageEntry(filename, url))
+        file = IndexFile("url", *named, whole_url(url), PageEntry(filename))
         if self.finder.indexes(self.target).rank(file) is None:
             return MissingPackage(package.name, f"{filename} does not fit {self._platform}")
         try:
