@@ -18,9 +18,12 @@ class Finding:
     files: tuple[str, ...] = ()
     why: str = ""
     fix: str = ""
+    expected: bool = False
+    """Whether it is a skip that the constraints explain. Any other skip holds a release's tag back."""
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
+        data = {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
+        return {key: value for key, value in data.items() if key != "expected" or value}
 
 
 def has_errors(findings: Iterable[Finding]) -> bool:

@@ -15,7 +15,7 @@ from builder.checks.results import Result, ResultCache
 from builder.checks.static.scan import Scan
 from builder.checks.static.suite import merge, run_static
 from builder.checks.target import infer_target, parse_driver
-from builder.checks.waivers import waive
+from builder.checks.waivers import expect, waive
 from builder.errors import BadInput, CannotRun
 from builder.findings import Finding, has_errors
 from builder.inventory.opening import open_subject
@@ -64,6 +64,7 @@ def check(
     checked, today = static.checked, datetime.date.today()
     findings = [*merge(list(static.findings), live.findings), *of_recipes]
     findings = [waive(each, spec.checks.waivers, checked.target, today) for each in findings]
+    findings = [expect(each, spec.checks.skips, checked.target) for each in findings]
     return Report(
         subject=name,
         digest=subject.digest,
@@ -141,10 +142,12 @@ class _LiveRun:
             model=self.weights,
             known=self.static.findings,
         )
+        # An error or an unexpected skip may be transient, as on a busy machine.
+        lasting = not (has_errors(found) or any(f.severity == "skipped" and not f.expected for f in found))
         skipped = {finding.check for finding in found if finding.severity == "skipped"}
         message = "left for `gpubake check` or `gpubake release`, as it is slow under emulation"
         found += [Finding(check=n, severity="skipped", message=message) for n in deferred if n not in skipped]
-        if cacheable and not has_errors(found):  # An error may be transient, as on a busy machine.
+        if cacheable and lasting:
             self.cache.put(Result(self.static.checked, tuple(found)), depth, target, ids)
         return _LiveResult(tuple(found), deferred, ran=True)
 

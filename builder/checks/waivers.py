@@ -1,4 +1,4 @@
-"""Waivers: findings that someone has accepted, for a reason and until a date."""
+"""Findings that the constraints accept, each for a reason: waived faults and expected skips."""
 
 import datetime
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from builder.findings import Finding
 from builder.images.tree import globs
-from builder.spec.checks import Waiver
+from builder.spec.checks import Skip, Waiver
 from builder.spec.target import Target
 
 
@@ -22,7 +22,15 @@ def waive(finding: Finding, waivers: Iterable[Waiver], target: Target, today: da
     return replace(finding, severity="note", message=message)
 
 
-def _covers(waiver: Waiver, finding: Finding) -> bool:
+def expect(finding: Finding, skips: Iterable[Skip], target: Target) -> Finding:
+    """Returns a skip as expected, with the reason, if one of `skips` covers it. It stays a skip."""
+    for skip in skips if finding.severity == "skipped" else ():
+        if skip.when.matches(target) and _covers(skip, finding):
+            return replace(finding, expected=True, message=f"{finding.message} (expected: {skip.reason})")
+    return finding
+
+
+def _covers(waiver: Skip, finding: Finding) -> bool:
     pattern = globs(glob if glob.startswith("/") else f"*/{glob}" for glob in waiver.files)
     return (
         waiver.check == finding.check

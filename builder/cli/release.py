@@ -19,9 +19,10 @@ from builder.cli.options import (
 )
 from builder.cli.report import print_findings, print_report
 from builder.registry.reference import Reference
+from builder.release.join import join
 from builder.release.machines import BuildMachines
-from builder.release.publish import PublishOptions, join
-from builder.release.record import read_parts
+from builder.release.publish import PublishOptions
+from builder.release.record import read_parts, require_passed
 from builder.release.release import ReleaseOptions, ReleasePlan, ReleaseResult, make_release, plan_release
 from builder.release.verify import Verification, verify
 from builder.resolve.options import LockOptions, parse_date
@@ -32,7 +33,7 @@ from builder.spec.target import parse_arch
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _TARGET = set(Choice.__dataclass_fields__)
 _TAGGING = {"force", "templates", "day", "previous", "mirror_base"}
-_FOR_JOIN = {"parts", "repository", "output", "dry_run", "as_json", *_TAGGING, *_TARGET}
+_FOR_JOIN = {"parts", "repository", "output", "contexts", "dry_run", "as_json", *_TAGGING, *_TARGET}
 _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "builders", "as_json"}
 
 
@@ -54,7 +55,7 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "bui
     metavar="PATH",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="Build nothing; tag the parts in this file or folder.",
+    help="Build nothing; check and tag the parts in this file or folder.",
 )
 @click.option("--verify", "verified", metavar="REF", help="Rebuild a released image, and compare.")
 @click.option(
@@ -101,9 +102,8 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
         templates=given["templates"],
     )
     if given["parts"]:
-        records = join(project.spec, choice, read_parts(given["parts"]), publishing, dry_run)
-        parts = [part for record in records for part in record.images]
-        _print_released(ReleaseResult(parts, [], records), publishing, as_json, dry_run)
+        joined = join(project, choice, read_parts(given["parts"]), publishing, machines, dry_run)
+        _print_released(joined, publishing, as_json, dry_run)
         return
 
     release = ReleaseOptions(
@@ -168,7 +168,7 @@ def _print_released(
         print_report(report, err=True)
     if as_json:
         print_json(released.to_json(publishing.output))
-    released.require_passed()
+    require_passed(released.parts)
     if dry_run:
         click.echo("These would be tagged:", err=True)
     elif released.records:

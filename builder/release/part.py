@@ -29,6 +29,7 @@ from builder.release.series import newest
 from builder.release.system_layers import with_system_layers
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME, LABEL_REVISION
 from builder.spec.lock import Lock
+from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.target import Target
 
@@ -122,24 +123,29 @@ def make_part(
 
     The part is saved after the push and again after the checks, so that a rerun does not build again.
     """
-    repository, path = plan.publishing.repository, part_path(plan.publishing.output, plan.target)
+    path = part_path(plan.publishing.output, plan.target)
     if earlier:
         log.info("%s is in the registry already", plan.target.name)
     part = (earlier or _unchecked_part(plan, _build(plan, registry))).model_copy(
         update={"checks": {}, "findings": ()}
     )
     write_atomic(path, part.text)
-
-    image = repository.at(part.digest)
-    plan.machine.make_room(ROOM_PER_STORED_BYTE * sum(each.size for each in registry.manifest(image).layers))
-    log.info("Checking %s", image)
-    name = str(repository.tagged(tag)) if tag else None
-    checks = CheckOptions(target=plan.target, tag=name)
-    report = check(plan.project.spec, f"docker://{image}", checks, engine=plan.machine.engine)
-    results = {each: report.result(each) for each in report.checks}
-    part = part.model_copy(update={"checks": results, "findings": report.findings})
+    part, report = check_part(plan.project.spec, part, plan.machine, registry, tag)
     write_atomic(path, part.text)
     return part, report
+
+
+def check_part(
+    spec: Spec, part: ReleasePart, machine: BuildMachine, registry: Registry, tag: str | None
+) -> tuple[ReleasePart, Report]:
+    """Runs every check on the image as the registry serves it. `tag` is the one that it is to get."""
+    image = Reference.parse(part.reference)
+    machine.make_room(ROOM_PER_STORED_BYTE * sum(each.size for each in registry.manifest(image).layers))
+    log.info("Checking %s", image)
+    options = CheckOptions(target=part.target, tag=str(image.tagged(tag)) if tag else None)
+    report = check(spec, f"docker://{image}", options, engine=machine.engine)
+    results = {each: report.result(each) for each in report.checks}
+    return part.model_copy(update={"checks": results, "findings": report.findings}), report
 
 
 def system_image(registry: Registry, reference: Reference, arch: str) -> SystemImage:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from builder.registry.reference import Reference
 from builder.release import record as records
 from builder.release import sbom
 from builder.release.notes import notes
-from builder.release.record import ReleasePart, ReleaseRecord
+from builder.release.record import ReleasePart, ReleaseRecord, require_passed
 from builder.release.referrers import attach
 from builder.release.released import embedded_lock, image_inventory, previous_release
 from builder.release.series import advance
@@ -28,11 +28,9 @@ from builder.release.tags import (
     require_distinct,
     set_tags,
 )
-from builder.release.targets import families, release_choices
+from builder.release.targets import families
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM
 from builder.spec.model import Spec
-from builder.spec.platform import Base
-from builder.spec.select import Choice, select_target
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -106,6 +104,7 @@ def publish(
     pending_moves(registry, repository, last, publishing.force)
     if dry_run:
         return [record for record, _ in indexes]
+    require_passed(parts)
 
     files: dict[Path, str] = {}
     for record, moves in indexes:
@@ -128,47 +127,9 @@ def publish(
     return [record for record, _ in indexes]
 
 
-def join(
-    spec: Spec, choice: Choice, parts: Sequence[ReleasePart], publishing: PublishOptions, dry_run: bool
-) -> list[ReleaseRecord]:
-    """Publishes parts that `release --no-tag` wrote. Refuses unless they make up one whole release."""
-    kinds = {(p.target.release, p.target.cuda, p.target.features, p.revision): p for p in parts}
-    if len(kinds) > 1:
-        shown = [f"{part.target.name} {part.revision or ''}".strip() for part in kinds.values()]
-        raise BadInput("these parts belong to different releases", details=shown)
-    first = parts[0].target
-    base = Base(
-        reference=parts[0].base,
-        glibc=first.glibc,
-        python=first.python,
-        cuda=first.cuda if first.base_toolkit else None,
-    )
-    built_for = replace(
-        choice,
-        release=choice.release or first.release,
-        cuda=choice.cuda or first.cuda,
-        features=choice.features or first.features,
-        without_rules=choice.without_rules or tuple(r for part in parts for r in part.target.without_rules),
-    )
-    wanted = [t.name for t in release_choices(spec, built_for, lambda each: select_target(spec, each, base))]
-    found = {part.target.name: part for part in parts}
-    if missing := [name for name in wanted if name not in found]:
-        raise Refused(
-            f"there is no part for {' or '.join(missing)}, so no tag was moved",
-            details=[f"found {', '.join(found)}"],
-            ways_out=["build it with `release --no-tag`", "narrow the release with --arch or --gpu"],
-        )
-    for name in found.keys() - wanted:
-        log.warning("%s is not part of this release, and is left out", name)
-    return publish(spec, [found[name] for name in wanted], publishing, dry_run=dry_run)
-
-
 def _index_entry(registry: Registry, repository: Reference, part: ReleasePart) -> Descriptor:
-    """Returns the part's entry in the index. Raises unless it passed and the registry has that very image."""
+    """Returns the part's entry in the index. Raises unless the registry has that very image."""
     name = part.target.name
-    if not part.passed:
-        errors = [f"{each.check}: {each.message}" for each in part.findings if each.severity == "error"]
-        raise Refused(f"{name} has not passed its checks, so no tag was moved", details=errors)
     if Reference.parse(part.repository).full_name != repository.full_name:
         raise BadInput(f"{name} was pushed to {part.repository}, and this release goes to {repository.name}")
     image = registry.image(repository.at(part.digest), part.target.arch)

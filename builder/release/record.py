@@ -1,16 +1,18 @@
 """What is kept of a release: a part for each image, and a record for each set of tags."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 
-from builder.errors import BadInput, refuse_newer_format
+from builder.checks.report import printable
+from builder.errors import BadInput, Refused, refuse_newer_format
 from builder.files import read_text
-from builder.findings import Finding, has_errors
+from builder.findings import Finding, Severity
 from builder.registry.reference import DIGEST
+from builder.spec.checks import CHECKS
 from builder.spec.target import Target
 
 FORMAT = 1
@@ -81,9 +83,32 @@ class ReleasePart(_Stored):
     def reference(self) -> str:
         return f"{self.repository}@{self.digest}"
 
+    @field_serializer("findings")
+    def _as_reported(self, findings: tuple[Finding, ...]) -> list[dict[str, Any]]:
+        return [finding.to_json() for finding in findings]
+
+    @property
+    def errors(self) -> list[str]:
+        """A line for each error that the checks found."""
+        return self._lines("error")
+
+    @property
+    def unchecked(self) -> list[str]:
+        """A line for each check that did not run in whole, unless the constraints say why it cannot."""
+        return [
+            *(f"{name}: has not run" for name in CHECKS if name not in self.checks),
+            *self._lines("skipped"),
+        ]
+
     @property
     def passed(self) -> bool:
-        return bool(self.checks) and "error" not in self.checks.values() and not has_errors(self.findings)
+        return not (self.errors or self.unchecked)
+
+    def _lines(self, severity: Severity) -> list[str]:
+        found = [each for each in self.findings if each.severity == severity]
+        bare = {name for name, result in self.checks.items() if result == severity} - {f.check for f in found}
+        lines = [f"{each.check}: {each.message}" for each in found if not each.expected]
+        return [*map(printable, lines), *(f"{name}: {severity}" for name in sorted(bare))]
 
 
 class ReleaseRecord(_Stored):
@@ -100,6 +125,19 @@ class ReleaseRecord(_Stored):
     @property
     def reference(self) -> str:
         return f"{self.repository}:{self.tags[0]}@{self.digest}"
+
+
+def require_passed(parts: Sequence[ReleasePart]) -> None:
+    """Refuses the first part with an error or, failing that, with a skip that the constraints do not explain."""
+    if part := next((each for each in parts if each.errors), None):
+        message = f"{part.target.name} has not passed its checks, so no tag was moved"
+        raise Refused(message, details=[f"it is {part.reference}", *part.errors])
+    if part := next((each for each in parts if each.unchecked), None):
+        raise Refused(
+            f"{part.target.name} has skipped checks, so no tag was moved",
+            details=[f"it is {part.reference}", *part.unchecked],
+            ways_out=["make them run", "say under [[checks.skips]] why they cannot run on this target"],
+        )
 
 
 def part_path(folder: Path, target: Target) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 from builder.build.bases import target_on_base
 from builder.build.options import BuildOptions, SystemImage
 from builder.checks.report import Report
-from builder.errors import BadInput, Refused, Stale
+from builder.errors import BadInput, Stale
 from builder.host.bases_lock import BasesLock
 from builder.registry.client import Registry
 from builder.release import sbom
@@ -88,12 +88,6 @@ class ReleaseResult:
     def references(self) -> list[str]:
         """Each index's tag and digest or, if nothing was tagged, each image's digest."""
         return [record.reference for record in self.records] or [part.reference for part in self.parts]
-
-    def require_passed(self) -> None:
-        for part in self.parts:
-            if not part.passed:
-                message = f"{part.target.name} failed its checks, so no tag was moved"
-                raise Refused(message, details=[f"it is {part.reference}"])
 
     def to_json(self, output: Path) -> dict[str, Any]:
         releases = [

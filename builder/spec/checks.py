@@ -74,13 +74,11 @@ class KernelDownload(Table):
     """Where a server that is given no options needs such a download."""
 
 
-class Waiver(Table):
-    """Turns a finding into a note. Every key that is given must hold."""
+class Skip(Table):
+    """Says why a check cannot run, so that a release goes on without it. Every key that is given must hold."""
 
     check: CheckId
     reason: str = Field(min_length=1)
-    expires: datetime.date
-    """The last day on which it holds."""
     package: Name | None = None
     """One of the finding's packages."""
     files: Globs = ()
@@ -88,6 +86,13 @@ class Waiver(Table):
     message: str | None = None
     """Text that the finding's message contains."""
     when: Scope = Scope()
+
+
+class Waiver(Skip):
+    """Turns a finding into a note. Every key that is given must hold."""
+
+    expires: datetime.date
+    """The last day on which it holds."""
 
     @model_validator(mode="after")
     def _is_narrow(self) -> Self:
@@ -121,6 +126,7 @@ class Checks(Table):
     """Programs that launch scripts take for granted, each with its Debian package."""
     jit: JitTools = JitTools()
     downloads: tuple[KernelDownload, ...] = ()
+    skips: tuple[Skip, ...] = ()
     waivers: tuple[Waiver, ...] = ()
 
     def wheel_with(self, library: str) -> str | None:

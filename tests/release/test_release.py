@@ -165,6 +165,44 @@ def test_a_failing_check_or_another_image_moves_no_tag(stack, registry, tmp_path
     assert tags(repository)[TAG] != before[TAG]
 
 
+@pytest.mark.slow
+def test_a_skip_holds_the_tag_back_until_the_constraints_explain_it(stack, registry):
+    repository, parts = f"{registry.host}/sglang", stack.folder / "build/release"
+    stack.set(
+        "smoke.toml", "smoke", "kernels", {"later": {"package": "torch", "versions": ">=9", "code": "pass"}}
+    )
+    assert "jit: no entry point is known for torch" in release(stack, repository, *NATIVE, status=1).stderr
+    assert "has skipped checks" in release(stack, repository, *NATIVE, "--join", parts, status=1).stderr
+    assert tags(repository) == {}
+
+    stack.set("checks.toml", "checks", "skips", [{"check": "jit", "package": "torch", "reason": "too old"}])
+    [path] = parts.glob("*.part.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"checks": {}, "findings": []}))
+    assert "Building" not in release(stack, repository, *NATIVE, "--join", parts).stderr
+    [image] = document(stack, "record.json")["images"]
+    assert [image["checks"][name] for name in ("imports", "serve", "jit")] == ["passed", "passed", "skipped"]
+    assert "(expected: too old)" in document(stack, "notes.md")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["no server", "needs a GPU"])
+def test_skips_that_the_stack_explains_hold_nothing_back(stack, registry, kind):
+    if kind == "no server":
+        (stack.constraints / "smoke.toml").unlink()
+        stack.set("checks.toml", "checks", "programs", {})
+    else:
+        obstacle = {"arch": host_arch(), "error": "no CPU operators", "reason": "it has none"}
+        stack.set("smoke.toml", "smoke", "serve", "obstacles", [obstacle])
+        stack.set("smoke.toml", "smoke", "serve", "command", ["{python}", "-c", "exit('no CPU operators')"])
+        stack.set("smoke.toml", "smoke", "gpu-imports", {"sglang": ["sglang.launch_server"]})
+        stack.set("smoke.toml", "smoke", "tried", {"release": ">=9"})
+    release(stack, f"{registry.host}/sglang", *NATIVE)
+    [image] = document(stack, "record.json")["images"]
+    skipped = {each["check"] for each in image["findings"] if each.get("expected")}
+    assert skipped == {"serve", "jit", "recipe" if kind == "no server" else "imports"}
+    assert image["checks"]["serve"] == "skipped"
+
+
 def test_no_base_is_bootstrapped_unasked(stack, registry):
     stack.set("bases.toml", "bases", "debian12", "reference", f"127.0.0.1:{closed_port()}/debian:12")
     stack.set("bases.toml", "bases", "debian12", "bootstrap", "bookworm")

@@ -35,7 +35,7 @@ def judge(
     """Yields the findings of `imports`. `fresh` has, for each module, a process that imported it first."""
     if not session.modules:
         message = "none of the packages under [components] is installed, so nothing was imported"
-        yield Finding(check="imports", severity="skipped", message=message)
+        yield Finding(check="imports", severity="skipped", message=message, expected=True)
     failures = [
         failure
         for module, package in session.modules.items()
@@ -70,7 +70,8 @@ def _on_gpu(session: ProbeSession, result: TaskResult) -> Iterator[Finding]:
     if error := result.seen.get("import simulated_gpu"):
         message = f"no GPU could be simulated, so the CUDA branch was not imported: {error['error'][:300]}"
         fix = "fix `simulated-gpu` under [smoke]"
-        yield Finding(check="imports", severity="skipped", message=message, fix=fix)
+        untried = not session.spec.smoke.tried.matches(session.target)
+        yield Finding(check="imports", severity="skipped", message=message, fix=fix, expected=untried)
         return
     named: list[ImportFailure] = []
     optional: list[ImportFailure] = []
@@ -144,7 +145,14 @@ def findings(session: ProbeSession, failures: list[ImportFailure]) -> Iterator[F
         packages = tuple(dict.fromkeys(each.owner or each.package for each in alike))
         if any(text in cause for text in session.spec.smoke.needs_device):
             message, fix = f"{what} needs a GPU: {cause}", "check it with --gpus on a GPU host"
-            yield Finding(check="imports", severity="skipped", message=message, packages=packages, fix=fix)
+            yield Finding(
+                check="imports",
+                severity="skipped",
+                message=message,
+                packages=packages,
+                fix=fix,
+                expected=True,
+            )
             continue
         yield Finding(
             check="imports",

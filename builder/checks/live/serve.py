@@ -33,7 +33,8 @@ def started(
     serve = session.spec.smoke.serve
     if serve is None or serve.package not in session.inventory.packages:
         reason = f"{serve.package} is not installed" if serve else "constraints/ has no [smoke.serve]"
-        yield lambda: Finding(check="serve", severity="skipped", message=f"no server was started: {reason}")
+        message = f"no server was started: {reason}"
+        yield lambda: Finding(check="serve", severity="skipped", message=message, expected=True)
         return
 
     def finding() -> Finding:
@@ -108,7 +109,9 @@ def _judge(
     for obstacle in serve.obstacles if on_cpu else ():
         if obstacle.arch == session.target.arch and obstacle.error in f"{said['errors']}{said['tail']}":
             message = f"the server cannot run on an {obstacle.arch} CPU: {obstacle.reason}"
-            return finding("skipped", message, fix="check it with --gpus on a GPU host")
+            return replace(
+                finding("skipped", message, fix="check it with --gpus on a GPU host"), expected=True
+            )
     status, fix = result.seen.get("exit"), "fix the error that its output names"
     if answer and answer["status"]:
         problem = f"answered {serve.path} with no tokens (status {answer['status']}: {answer['body'][:300]})"

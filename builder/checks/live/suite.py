@@ -101,7 +101,7 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
             yield from kernels.not_run(session)
             if not compilers and not no_toolkit:
                 message = "nothing was compiled: [smoke] names no compiler that this image's packages use"
-                yield Finding(check="jit", severity="skipped", message=message)
+                yield Finding(check="jit", severity="skipped", message=message, expected=True)
         yield from _later_containers(session, asked, results, compilers, volume, token)
     if "caches" in asked and session.deep:
         yield from baked.run(session)

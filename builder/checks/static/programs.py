@@ -14,7 +14,10 @@ def check_programs(scan: Scan) -> Iterator[Finding]:
     if not programs or not subject.whole_system:
         reason = "the folder is not a root file system" if programs else "[checks.programs] names none"
         yield Finding(
-            check="recipe", severity="skipped", message=f"system programs were not looked for: {reason}"
+            check="recipe",
+            severity="skipped",
+            message=f"system programs were not looked for: {reason}",
+            expected=not programs,
         )
     elif missing := {name: package for name, package in programs.items() if not subject.which(name)}:
         yield Finding(
