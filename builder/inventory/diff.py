@@ -1,17 +1,20 @@
 """What differs between two inventories, the GPU stack first."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from packaging.version import Version
 
 from builder.inventory.builds import base_name, driver_floor, environment_cuda
+from builder.inventory.harmless import HIDDEN
 from builder.inventory.model import Installed, Inventory
 from builder.spec.model import Spec
 from builder.spec.versions import parsed
 
-Kind = Literal["added", "removed", "upgraded", "downgraded", "changed", "rebuilt", "patched", "not-shown"]
+Kind = Literal[
+    "added", "removed", "upgraded", "downgraded", "changed", "rebuilt", "patched", "edited", "not-shown"
+]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Change:
     after: str | None
     kind: Kind
     """One version from another file is "rebuilt". A row that a partial source lacks is "not-shown"."""
+
+
+ByFiles = Callable[[str], Change | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +57,8 @@ class Difference:
     def summary(self) -> str:
         changed = sum(change.kind != "not-shown" for change in (*self.gpu_stack, *self.packages))
         hidden = len(self.gpu_stack) + len(self.packages) - changed
+        if not (changed or hidden or self.unchanged):
+            return "Packages: none is shown, so none was compared."
         text = f"Packages: {changed} different, {self.unchanged} the same"
         text += f", {hidden} shown on one side only." if hidden else "."
         if self.pull_bytes is not None:
@@ -77,9 +85,10 @@ def code_cell(text: str | None) -> str:
     return "`" + " ".join(text.replace("`", "'").replace("|", "\\|").split()) + "`" if text else ""
 
 
-def compare(a: Inventory, b: Inventory, spec: Spec) -> Difference:
+def compare(a: Inventory, b: Inventory, spec: Spec, by_files: ByFiles = lambda _: None) -> Difference:
+    """`by_files` is asked about each package that the inventories show as the same."""
     names = sorted({*a.packages, *b.packages})
-    changes = {name: change for name in names if (change := _package(name, a, b))}
+    changes = {name: change for name in names if (change := _package(name, a, b) or by_files(name))}
     unchanged = len(names) - len(changes)
     leading = [name for part in spec.components.values() for name in part.packages]
     leading += [name for name in names if base_name(name) == spec.support.runtime]
@@ -93,7 +102,7 @@ def compare(a: Inventory, b: Inventory, spec: Spec) -> Difference:
         gpu_stack=gpu_stack,
         packages=tuple(changes.values()),
         platform=tuple(value_changes(known, facts_a, facts_b)),
-        environment=_environment(a, b),
+        environment=tuple(_environment(a, b)),
         unchanged=unchanged,
         pull_bytes=pull_bytes,
         pull_of=pull_of,
@@ -170,14 +179,21 @@ def value_changes(
             yield Change(name, before, after, kind)
 
 
-def _environment(a: Inventory, b: Inventory) -> tuple[Change, ...]:
+def _environment(a: Inventory, b: Inventory) -> Iterator[Change]:
     """A report shows only some variables, and writes ~ for the home folder that an image spells out."""
     names = {*a.env, *b.env} if a.env and b.env else set()
     for report, other in ((a, b), (b, a)):
         if report.kind == "paste" and report.packages and other.kind != "paste":
             names &= report.env.keys()
-    changes = value_changes(sorted(names), a.env, b.env)
-    return tuple(c for c in changes if _at_home(c.before) != _at_home(c.after))
+    for name in sorted(names):
+        before, after = a.env.get(name), b.env.get(name)
+        hashes = [side.hidden.get(name, "") for side in (a, b) if side.env.get(name) == HIDDEN]
+        if None not in (before, after) and not all(hashes):
+            yield Change(name, before, after, "not-shown")
+        elif len(hashes) == 2 and not max(hashes).startswith(min(hashes)):
+            yield Change(name, before, after, "changed")
+        elif _at_home(before) != _at_home(after):
+            yield from value_changes([name], a.env, b.env)
 
 
 def _at_home(value: str | None) -> str | None:

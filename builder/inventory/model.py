@@ -58,6 +58,9 @@ class Inventory:
     driver: str | None = None
     base: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    """The variables as `shareable_variables` shows them."""
+    hidden: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """For each hidden value, its hash or the start of it. Never shown."""
     labels: Mapping[str, str] = field(default_factory=dict)
     layers: Mapping[str, int] = field(default_factory=dict)
     """An image's layers: the bytes to pull for each digest."""

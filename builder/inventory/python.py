@@ -12,6 +12,7 @@ from email.message import Message
 from email.parser import HeaderParser
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
@@ -76,6 +77,13 @@ class Distribution:
             return url, bool(data.get("dir_info", {}).get("editable"))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None, False
+
+    @property
+    def checkout(self) -> str | None:
+        """An editable install's source folder. None if it holds the whole environment too."""
+        url, editable = self.origin
+        folder = unquote(urlsplit(url).path).rstrip("/") if url and editable else ""
+        return None if self.site.startswith(f"{folder}/") else folder
 
     def _text(self, name: str) -> str | None:
         return self.tree.text(f"{self.location}/{name}")

@@ -17,6 +17,7 @@ from builder.images.image import ImageReader
 from builder.images.layer import merge_layers
 from builder.images.tree import Tree
 from builder.inventory.debian import debian_owners, debian_packages
+from builder.inventory.harmless import shareable_variables
 from builder.inventory.model import Installed, Inventory
 from builder.inventory.python import Distribution, Environment, find_environment
 from builder.spec.embedded import IMAGE_PATH, LOCK_PATH, ImageFile, parse_image_file
@@ -102,6 +103,17 @@ class ImageOrFolder:
     def _sha256(self) -> Callable[[str], str | None]:
         return cache(self.tree.sha256)
 
+    def content(self, path: str) -> tuple[object, ...] | None:
+        """Returns a value that is equal for equal files, or None if there is no such file."""
+        found = self.tree.find(path, follow=False)
+        if found is None or (node := found[1]).kind == "folder":
+            return None
+        if node.kind == "link":
+            return (node.target,)
+        # A very large file is not hashed when an image is read, so RECORD's word is taken for it.
+        recorded = (each.record[spelling][0] for each, spelling in self.claims.get(path, ()))
+        return node.size, node.mode & 0o100, self._sha256(path) or next(recorded, None)
+
     def owner(self, path: str) -> str | None:
         """The distribution or Debian package that a file belongs to."""
         distribution = self.distribution_of(path)
@@ -173,6 +185,7 @@ class ImageOrFolder:
             name: tuple(in_order(code for elf in files.values() for code in elf.gpu_code))
             for name, files in self.native.items()
         }
+        env, hidden = shareable_variables(dict(self.env))
         return Inventory(
             source=self.name,
             kind=self.kind,
@@ -184,7 +197,8 @@ class ImageOrFolder:
             python=self.environment.python or self._python_by_tags(),
             glibc=self._glibc(),
             base=self.labels.get("org.opencontainers.image.base.name"),
-            env=self.env,
+            env=env,
+            hidden=hidden,
             labels=self.labels,
             layers=dict(self.layers),
             kernels={name: codes for name, codes in kernels.items() if codes},

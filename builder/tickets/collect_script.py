@@ -5,7 +5,8 @@ Run it with the Python that runs the server, and attach what it prints:
     python collect.py > environment.json
     docker exec -i CONTAINER python - < collect.py > environment.json
 
-It needs Python 3.8 or later and nothing else. Passwords, tokens and home folders are left out.
+It needs Python 3.8 or later and nothing else. It leaves out home folders, and the value of every variable
+that is not known to be harmless.
 """
 
 from __future__ import annotations
@@ -24,21 +25,23 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from builder.inventory.harmless import shareable_variables, without_home
+
 MARK = "gpubake-collect"
 FORMAT = 1
 PREFIXES = ("CUDA_", "NVIDIA_", "NCCL_", "TORCH", "TRITON_", "LD_", "PATH", "PYTHONPATH")
-HIDDEN = "(hidden)"
-
-SECRET = re.compile(
-    r"token(?!s|izer)|secret|passw|pwd|credential|auth|cookie|bearer|key(?![a-z])|(?<![a-z])pass\b"
-)
+CHECKSUM_DIGITS = 2
+"""Of a hidden value's hash. They show that two values differ, and are too few to confirm a guess."""
+PUBLIC_HOSTS = ("github.com", "huggingface.co", "files.pythonhosted.org", "download.pytorch.org")
 
 
-def shareable(name: str, value: str) -> str:
-    """A variable's value without secrets and home folders."""
-    if SECRET.search(f"{name} {value}".lower().replace("_", " ")):
-        return HIDDEN
-    return public_url(value)
+def shareable_url(url: str) -> str:
+    """A URL's host and wheel name. The rest of a path may hold a token, unless it is known to be public."""
+    url = public_url(url)
+    parts = re.fullmatch(r"(?s)(.*?://)([^/]*)(.*?)(/[\w.+%!-]+\.whl)?", url)
+    if not parts or parts[1].endswith("file://") or "git+" in parts[1] or parts[2] in PUBLIC_HOSTS:
+        return url
+    return parts[1] + parts[2] + ("/***" if parts[3] else "") + (parts[4] or "")
 
 
 def public_url(text: str) -> str:
@@ -46,7 +49,7 @@ def public_url(text: str) -> str:
     # A password may hold any character, so after USER: all goes up to the last @. A HOST:PORT/ stays.
     text = re.sub(r"(?s)(?<=://)(?:(?!(?:localhost|[\w.-]+\.\w+):\d+/)[^/:]*:.*|[^/\s]*)@", "", text[:4000])
     text = re.sub(r"\?[^#\s]*", "", text) if "://" in text else text
-    return re.sub(r"(?<![\w.-])(?:/home|/Users)/[^/:\s]+", "~", text)
+    return without_home(text)
 
 
 def fingerprint(hashes: Iterable[tuple[str, str]]) -> str:
@@ -90,13 +93,15 @@ def describe(distribution: metadata.Distribution, extras: set[str]) -> dict[str,
     rows = record_rows(distribution.read_text("RECORD") or "")
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     commit = origin.get("vcs_info", {}).get("commit_id")
+    requires = [each for each in distribution.requires or () if in_use(each, extras)]
     described = {
         "name": distribution.metadata["Name"],
         "version": distribution.version or "",
-        "requires": [each for each in distribution.requires or () if in_use(each, extras)] or None,
+        "requires": [re.sub(r"[\w+]+://\S+", lambda url: shareable_url(url[0]), each) for each in requires]
+        or None,
         "needs": cuda_needs(distribution, (path for path, _ in rows)),
         "files": fingerprint(rows) if rows else None,
-        "url": public_url(f"git+{origin['url']}@{commit}" if commit else origin.get("url", "")) or None,
+        "url": shareable_url(f"git+{origin['url']}@{commit}" if commit else origin.get("url", "")) or None,
         "editable": origin.get("dir_info", {}).get("editable") or None,
     }
     return {key: value for key, value in described.items() if value is not None}
@@ -144,6 +149,7 @@ def main() -> None:
     gpus = output_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader").splitlines()
     nvcc = output_of(os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin/nvcc", "-V")
     release = Path("/etc/os-release")
+    env, hashes = shareable_variables({k: v for k, v in sorted(os.environ.items()) if k.startswith(PREFIXES)})
     host = {
         MARK: FORMAT,
         "python": platform.python_version(),
@@ -153,7 +159,8 @@ def main() -> None:
         "gpus": sorted({line.rpartition(",")[0] for line in gpus}),
         "driver": gpus[0].rpartition(",")[2].strip() if gpus else "",
         "nvcc": first(r"release (\d+\.\d+)", nvcc or output_of("nvcc", "-V")),
-        "env": {k: shareable(k, v) for k, v in sorted(os.environ.items()) if k.startswith(PREFIXES)},
+        "env": env,
+        "hidden": {name: digest[:CHECKSUM_DIGITS] for name, digest in hashes.items()},
     }
     rows = ",\n".join(json.dumps(package) for package in packages())
     text = f'{json.dumps(host)[:-1]}, "packages": [\n{rows}\n]}}'

@@ -14,7 +14,7 @@ from builder.inventory.model import Inventory
 from builder.spec.model import Spec
 from builder.tickets.cause import find_cause
 from builder.tickets.clues import read_clues
-from builder.tickets.evidence import Evidence, quoted_lines, with_clues, with_proofs, without_secrets
+from builder.tickets.evidence import Evidence, quoted_lines, with_clues, with_proofs, with_public_urls
 from builder.tickets.infer import infer_target
 from builder.tickets.paste.model import Paste
 from builder.tickets.paste.read import empty_paste
@@ -95,7 +95,7 @@ class Diagnosis:
 
 def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
     """Returns the ticket's cause and findings, the guesses behind them, and what to ask the customer next."""
-    paste = replace(paste, lines=without_secrets(paste.lines))
+    paste = replace(paste, lines=with_public_urls(paste.lines))
     sightings = list(find_sightings(paste.lines, symptoms_of(spec)))
     clues = read_clues(paste, spec, {sighting.line for sighting in sightings})
     if paste.is_empty and not (sightings or clues.errors or clues.versions or clues.facts or clues.commands):

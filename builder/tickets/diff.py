@@ -16,6 +16,7 @@ from builder.errors import BadInput, GpubakeError, NetworkError
 from builder.findings import Finding
 from builder.inventory.builds import matches_any, with_version
 from builder.inventory.diff import Difference, compare
+from builder.inventory.edits import FileComparison
 from builder.inventory.model import Inventory
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
@@ -62,7 +63,13 @@ def diff(
         before, after = (side.inventory for side in sides)
         for paste in (side.paste for side in sides if side.paste and side.paste.unread):
             log.warning("%s: lines not understood: %d", paste.inventory.source, len(paste.unread))
-        difference = compare(before, after, spec)
+        for side in sides:
+            _require_packages(side)
+        first, second = (side.subject for side in sides)
+        if first and second and not (first.untouched_lock() and second.untouched_lock()):
+            difference = compare(before, after, spec, FileComparison(first, second).change)
+        else:
+            difference = compare(before, after, spec)
         if settings is None:
             return DiffResult(difference)
         finder = WheelFinder(spec, offline=offline)
@@ -73,6 +80,17 @@ def diff(
             log.warning("%s, so the recipe is not compared with the first side", error.message)
             old = None
         return DiffResult(difference, judge_bump(settings, old, new, after, spec))
+
+
+def _require_packages(side: OpenedEnvironment) -> None:
+    """Raises if no package was found. `docker inspect` shows none, and is compared on what it does show."""
+    if side.inventory.packages or (side.paste and "docker inspect" in side.paste.formats):
+        return
+    advice = "name a venv, a site-packages folder, a root file system or an image that holds one"
+    raise BadInput(
+        f"no Python package was found in {side.inventory.source}",
+        ways_out=[advice if side.subject else "add the output of `python -m pip freeze`"],
+    )
 
 
 def _interface(side: OpenedEnvironment, recipe: Recipe, finder: WheelFinder) -> ServerInterface:

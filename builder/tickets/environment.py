@@ -12,6 +12,7 @@ from pathlib import Path
 
 from builder.errors import BadInput
 from builder.files import read_stream, read_text
+from builder.inventory.harmless import shareable_variables
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
 from builder.inventory.opening import is_subject_path, open_subject
@@ -20,7 +21,7 @@ from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.fields import Arch
 from builder.spec.lock import parse_lock
 from builder.spec.model import Spec
-from builder.tickets.collect_script import fingerprint, record_rows, shareable
+from builder.tickets.collect_script import fingerprint, record_rows
 from builder.tickets.paste.model import Paste
 from builder.tickets.paste.read import MAX_PASTE_BYTES, parse_paste, read_paste
 
@@ -51,8 +52,8 @@ class OpenedEnvironment:
         else:
             inventory = subject.inventory
         base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
-        env = {name: shareable(name, value) for name, value in subject.env.items()}
-        return replace(inventory, base=base or None, env=env)
+        env, hidden = shareable_variables(dict(subject.env))
+        return replace(inventory, base=base or None, env=env, hidden=hidden)
 
     def as_paste(self) -> Paste:
         """Returns the environment as a paste that identifies each package's build.

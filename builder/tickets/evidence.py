@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from builder.inventory.builds import framework_name
+from builder.inventory.harmless import shareable_line
 from builder.inventory.model import Installed, Inventory
 from builder.spec.model import Spec
 from builder.spec.symptoms import MACHINE_FACTS
 from builder.tickets.clues import Clues
-from builder.tickets.collect_script import shareable
 from builder.tickets.paste.host import minor
 from builder.tickets.paste.lines import Line
 from builder.tickets.paste.model import Paste, same_release
@@ -20,7 +20,6 @@ from builder.tickets.symptoms.sightings import proved_versions
 
 _MOST_LINES, _LONGEST_QUOTE = 6, 240
 _URL = re.compile(r"(?<![\w+.-])[a-z][\w+.-]{0,20}://[^\s'\"]+", re.I)
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{0,60}(?:token|key|secret|password)[\w-]{0,60})=(\S+)", re.I)
 _TITLES = {"arch": "the CPU is", "python": "Python is", "gpu": "the GPU is", "cuda": "CUDA is"}
 
 
@@ -32,22 +31,16 @@ class Evidence:
     guesses: tuple[str, ...] = ()
 
 
-def without_secrets(lines: Iterable[Line]) -> tuple[Line, ...]:
-    """Returns the lines without URLs' credentials and secret variables, so that any of them can be quoted."""
-
-    def cleaned(text: str) -> str:
-        text = _URL.sub(lambda url: public_url(url[0]), text) if "://" in text else text
-        if "=" not in text:
-            return text
-        return _ASSIGNMENT.sub(lambda each: f"{each[1]}={shareable(each[1].upper(), each[2])}", text)
-
-    return tuple(line._replace(text=cleaned(line.text)) for line in lines)
+def with_public_urls(lines: Iterable[Line]) -> tuple[Line, ...]:
+    """Returns the lines without URLs' credentials, so that a finding can name any of their addresses."""
+    return tuple(line._replace(text=_URL.sub(lambda url: public_url(url[0]), line.text)) for line in lines)
 
 
 def quoted_lines(paste: Paste, numbers: Sequence[int]) -> dict[int, str]:
-    """Returns the first few of these lines in the ticket's order, each cut to a readable length."""
+    """Returns the first few of these lines in the ticket's order, shareable and cut to a readable length."""
     wanted = set(list(dict.fromkeys(numbers))[:_MOST_LINES])
-    texts = {line.number: " ".join(line.text.split()) for line in paste.lines if line.number in wanted}
+    lines = (line for line in paste.lines if line.number in wanted)
+    texts = {line.number: shareable_line(" ".join(line.text.split())) for line in lines}
     half = _LONGEST_QUOTE // 2
     return {n: t if len(t) <= _LONGEST_QUOTE else f"{t[:half]} ... {t[-half:]}" for n, t in texts.items()}
 

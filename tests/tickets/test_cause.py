@@ -248,6 +248,8 @@ def test_a_projects_own_symptom_opens_the_report_without_the_tickets_secrets(tmp
         'check = "host"\ncause = "{part} is out of date"\nfix = "renew {part}"\n'
     )
     text = "Hello,\nthe licence of acme expired (https://me:hunter2@a.test/x, HF_TOKEN=hunter2)"
+    text += """ GITHUB_PAT=hunter2 --api-keys hunter2 --env A=hunter2 Args(pw='a hunter2')"""
+    text += """ {"k": ["a", "hunter2"]} --tp 8"""
     result = gpubake("-C", tmp_path, "diagnose", "--offline", "-", input=text)
     assert result.stdout.startswith("cause (certain): acme is out of date [host]\n  line 2: the licence")
     cause = json.loads(gpubake("-C", tmp_path, "diagnose", "--offline", "--json", "-", input=text).stdout)[
@@ -255,3 +257,4 @@ def test_a_projects_own_symptom_opens_the_report_without_the_tickets_secrets(tmp
     ]
     assert (result.exit_code, cause["fix"], cause["symptom"]) == (1, "renew acme", "licence")
     assert "hunter2" not in f"{result.stdout}{cause}"
+    assert cause["evidence"][0]["text"].endswith("--tp 8")

@@ -11,6 +11,7 @@ from builder.spec.folder import packaged_constraints
 from builder.tickets.paste.read import read_paste
 from tests.helpers import pastes
 from tests.helpers.cli import gpubake
+from tests.helpers.subjects import SITE, image, package, write_folder
 from tests.helpers.wheels import make_wheel
 
 OLD, NEW, ARM = (
@@ -84,10 +85,95 @@ def test_a_row_that_a_paste_lacks_is_not_shown_rather_than_removed(diff, tmp_pat
 
 
 def test_markdown_keeps_text_as_text_and_secrets_out(diff):
-    other = pastes.INSPECT.replace("HF_TOKEN=hunter2", "API_KEY=hunter3").replace("12.9.1", "<i>|`x")
+    other = pastes.INSPECT.replace("HF_TOKEN=hunter2", "API_KEY=hunter3").replace("12.9.1", "12.8.0")
+    other = other.replace("API_KEY", "<i>|`x")
     markdown = diff(pastes.INSPECT, other, "--markdown").stdout
-    assert "| `CUDA_VERSION` | `12.9.1` | `<i>\\|'x` | changed |" in markdown
+    assert "| `CUDA_VERSION` | `12.9.1` | `12.8.0` | changed |" in markdown
+    assert "| `<i>\\|'x` |  | `(hidden)` | added |" in markdown
+    assert "none was compared" in markdown
     assert "hunter" not in markdown
+
+
+@pytest.mark.parametrize("output", [(), ("--json",), ("--markdown",)])
+def test_only_harmless_values_are_shown_and_the_others_still_differ(diff, tmp_path, output):
+    secrets = {
+        "GITHUB_PAT": "hunter{}",
+        "SGLANG_API_KEYS": "hunter{},b",
+        "ALERTS": "https://hooks.example/services/hunter{}",
+        "DOOR": "7391739{}",
+    }
+    env = secrets | {"SAME": "hunter0", "NCCL_SOCKET_IFNAME": "eth{}", "HF_HOME": "/shared/hf{}"}
+    sides = [image(tmp_path, package("a", "1"), env={k: v.format(n) for k, v in env.items()}) for n in (1, 2)]
+    shown = diff(*sides, *output).stdout
+    assert all(word in shown for word in (*secrets, "eth1", "eth2", "/shared/hf2"))
+    assert not any(word in shown for word in ("hunter", "7391739", "SAME"))
+
+
+FILES = {"app/__init__.py": "x = 1", "app/core.py": "y = 1"}
+
+
+@pytest.fixture(params=["folder", "image"])
+def side(request, tmp_path_factory):
+    make = {"folder": write_folder, "image": image}[request.param]
+    return lambda files: make(tmp_path_factory.mktemp("side"), package("other", "1.0") | files)
+
+
+@pytest.mark.parametrize(
+    ("path", "text"), [("app/core.py", "y = 2"), ("app/core.py", None), ("app/more/new.py", "z = 1")]
+)
+def test_an_edited_package_is_not_the_same(diff, side, path, text):
+    files = package("app", "1.0", FILES)
+    edited = {name: data for name, data in (files | {f"{SITE}/{path}": text}).items() if data}
+    result = diff(side(files), side(edited), "--json")
+    assert rows(result, "packages") == [("app", "1.0", f"1.0 ({path})", "edited")]
+    assert json.loads(result.stdout)["unchanged"] == 1
+    assert rows(diff(side(edited), side(edited), "--json"), "packages") == []
+
+
+def test_another_wheel_of_one_version_is_rebuilt(diff, side):
+    sides = (side(package("app", "1.0", FILES | {"app/core.py": text})) for text in ("y = 1", "y = 2"))
+    assert rows(diff(*sides, "--json"), "packages") == [("app", "1.0", "1.0 (app/core.py)", "rebuilt")]
+
+
+def test_two_installs_of_one_wheel_are_the_same(diff, side, tmp_path):
+    files = package("app", "1.0", FILES)
+    record = f"{SITE}/app-1.0.dist-info/RECORD"
+    by_pip = {
+        record: files[record]
+        + b"../../../bin/app,sha256=AAAA,9\napp-1.0.dist-info/INSTALLER,sha256=AAAA,3\n",
+        "/opt/venv/bin/app": "#!python3",
+        f"{SITE}/app-1.0.dist-info/INSTALLER": "pip",
+        f"{SITE}/app/__pycache__/core.cpython-311.pyc": "bytecode",
+    }
+    elsewhere = package("app", "1.0", FILES, site="/srv/lib/python3.11/site-packages")
+    result = diff(side(files | by_pip), write_folder(tmp_path / "theirs", elsewhere), "--json")
+    assert rows(result, "packages") == [("other", "1.0", None, "removed")]
+
+
+def test_an_edit_shows_across_pythons_where_the_wheels_differ_anyway(diff, tmp_path):
+    old = package("app", "1.0", FILES | {"app/ops.311.so": "1"})
+    site = SITE.replace("3.11", "3.12")
+    new = package("app", "1.0", FILES | {"app/ops.312.so": "2"}, site=site, tag="cp312-cp312-linux_x86_64")
+    assert rows(diff(image(tmp_path, old), image(tmp_path, new), "--json"), "packages") == []
+    result = diff(image(tmp_path, old), image(tmp_path, new, {f"{site}/app/core.py": "y = 2"}), "--json")
+    assert rows(result, "packages") == [("app", "1.0", "1.0 (app/core.py)", "edited")]
+
+
+def test_an_edit_to_an_editable_installs_source_shows(diff, tmp_path):
+    origin = json.dumps({"url": "file:///src/app", "dir_info": {"editable": True}})
+    files = package("app", "1.0", {"app.pth": "/src/app"}) | {
+        f"{SITE}/app-1.0.dist-info/direct_url.json": origin
+    }
+    sides = (image(tmp_path, files, {"/src/app/core.py": text}) for text in ("y = 1", "y = 2"))
+    assert rows(diff(*sides, "--json"), "packages") == [("app", "1.0", "1.0 (core.py)", "edited")]
+
+
+def test_a_side_with_no_package_is_refused(diff, tmp_path):
+    folder = write_folder(tmp_path / "empty", {"notes.txt": "nothing"})
+    for empty in (folder, image(tmp_path, {"/etc/hostname": "a"}), "Python: 3.11.2\n"):
+        for result in (diff(empty, NEW), diff(NEW, empty, "--json")):
+            assert (result.exit_code, result.stdout) == (2, "")
+            assert "no Python package was found in" in result.stderr
 
 
 def test_a_report_is_compared_on_the_variables_that_it_shows(spec):

@@ -210,3 +210,11 @@ def test_another_server_is_not_judged_and_not_passed(bump):
 def test_a_key_that_is_switched_off_is_only_a_warning(bump):
     findings, _ = bump("recipe.yaml", "sglang_config:\n  decode:\n    old-flag: false\n")
     assert findings == [("warning", "3: --old-flag is gone from sglang 0.5.22")]
+
+
+def test_the_json_shows_only_harmless_values_of_flags(bump, tmp_path):
+    bump("run.sh", "python -m sglang.launch_server --tp 4 --admin-keys hunter2")
+    sides = tmp_path / "0.5.21", tmp_path / "0.5.22"
+    result = gpubake("-C", tmp_path, "diff", *sides, "--recipe", tmp_path / "run.sh", "--json")
+    (command,) = json.loads(result.stdout)["recipe"]["commands"]
+    assert [flag["values"] for flag in command["flags"]] == [["4"], ["(hidden)"]]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from builder.deploy.recipes.text import Location
+from builder.inventory.harmless import shareable
 
 Kind = Literal["program", "path", "module"]
 
@@ -23,6 +24,10 @@ class Flag:
 
     def __str__(self) -> str:
         return " ".join([self.name, *self.values])
+
+    def to_json(self) -> dict[str, Any]:
+        values = [shareable(self.name, value) for value in self.values]
+        return {"name": self.name, "values": values, **self.place._asdict()}
 
 
 @dataclass
@@ -99,8 +104,7 @@ class Recipe:
 
     def servers_json(self) -> list[dict[str, Any]]:
         return [
-            server.place._asdict()
-            | {"flags": [{"name": f.name, "values": f.values, **f.place._asdict()} for f in server.flags]}
+            server.place._asdict() | {"flags": [flag.to_json() for flag in server.flags]}
             for server in self.servers
         ]
 

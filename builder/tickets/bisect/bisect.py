@@ -16,6 +16,7 @@ from builder.files import write_atomic
 from builder.host.bases_lock import BasesLock
 from builder.host.connect import connect
 from builder.inventory.diff import Change, compare, value_changes
+from builder.inventory.harmless import shareable_line
 from builder.spec.model import Spec
 from builder.spec.target import parse_arch
 from builder.tickets.bisect.changes import ImagePair, Outside
@@ -158,7 +159,8 @@ class _Bisect:
             summary = f"These changes fail ({run.ending}). Fewer may too, but the command skipped those."
             return replace(answer, outcome="inconclusive", summary=summary)
         named = first_few(_described(change) for group in culprits for change in group)
-        rule = rule_for(culprits, redact(f"with {named}, this fails: {self.runner.command.text}"))
+        command = shareable_line(redact(self.runner.command.text))
+        rule = rule_for(culprits, f"with {named}, this fails: {command}")
         count = sum(map(len, culprits))
         subject = "This change makes" if count == 1 else f"These {count} changes together make"
         notes = tuple(self._notes(culprits, run, failing, has_rule=rule is not None))

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from urllib.parse import unquote, urlsplit
 
 from builder.inventory.diff import Change, compare, value_changes
 from builder.inventory.python import Distribution
@@ -97,7 +96,7 @@ class ImagePair:
         files = (
             path
             for path in sorted({path for side in (good, bad) for path in _files_below(side, "/")} - packaged)
-            if _content(good, path) != _content(bad, path)
+            if good.content(path) != bad.content(path)
             and not _NEVER_A_CAUSE.search(path)
             and upgraded.isdisjoint((good.owner(path), bad.owner(path)))
         )
@@ -110,7 +109,7 @@ class ImagePair:
     def _differing(self, name: str) -> dict[str, str | None]:
         paths = sorted({*self._old_paths.get(name, ()), *self._new_paths.get(name, ())})
         sources = {path: self._sources.get(path) for path in paths}
-        return {p: s for p, s in sources.items() if _content(self.good, p) != (s and _content(self.bad, s))}
+        return {p: s for p, s in sources.items() if self.good.content(p) != (s and self.bad.content(s))}
 
     @cached_property
     def _old_paths(self) -> dict[str, set[str]]:
@@ -143,11 +142,7 @@ def _package_files(subject: ImageOrFolder) -> Iterator[tuple[Distribution, str, 
     Besides what RECORD lists, these are an editable install's source, and links to the package's files.
     """
     for distribution in subject.environment.distributions:
-        url, editable = distribution.origin
-        folder = unquote(urlsplit(url).path) if url and editable else "/"
-        # A checkout that holds the environment itself is too much to call one package.
-        is_source = not distribution.site.startswith(folder.rstrip("/") + "/")
-        source = ((path, path) for path in _files_below(subject, folder)) if is_source else ()
+        source = ((path, path) for path in _files_below(subject, distribution.checkout))
         for path, spelling in (*distribution.paths(), *source):
             if "/__pycache__/" not in path and "/.git/" not in path:
                 yield distribution, path, spelling
@@ -161,20 +156,8 @@ def _package_files(subject: ImageOrFolder) -> Iterator[tuple[Distribution, str, 
                 yield owner, path, posixpath.relpath(path, owner.site)
 
 
-def _files_below(subject: ImageOrFolder, folder: str) -> Iterator[str]:
-    return (path for path, node in subject.tree.walk(folder) if node.kind != "folder")
-
-
-def _content(subject: ImageOrFolder, path: str) -> tuple[object, ...] | None:
-    """Returns a value that is equal for equal files, or None if there is no such file."""
-    found = subject.tree.find(path, follow=False)
-    if found is None or (node := found[1]).kind == "folder":
-        return None
-    if node.kind == "link":
-        return (node.target,)
-    # A very large file is not hashed when an image is read, so RECORD's word is taken for it.
-    recorded = (each.record[spelling][0] for each, spelling in subject.claims.get(path, ()))
-    return node.size, node.mode & 0o100, subject.tree.sha256(path) or next(recorded, None)
+def _files_below(subject: ImageOrFolder, folder: str | None) -> Iterator[str]:
+    return (path for path, node in (subject.tree.walk(folder) if folder else ()) if node.kind != "folder")
 
 
 def _join(site: str, spelling: str) -> str:

@@ -9,6 +9,7 @@ from builder.cache import Cache, key_of
 from builder.engine import containers
 from builder.engine.engine import Engine
 from builder.errors import BadInput, EngineError, redact
+from builder.inventory.harmless import shareable_line
 from builder.spec.fields import Arch, Table
 from builder.tickets.bisect.search import Verdict
 
@@ -82,7 +83,8 @@ class Command:
                 f"{error.message} with GPUs", details=error.details, ways_out=ways_out
             ) from None
         lines = [line for line in (done.stdout + done.stderr).splitlines() if line.strip()][-_SHOWN_LINES:]
-        return Run(status=done.status, output=tuple(redact(line)[:_SHOWN_COLUMNS] for line in lines))
+        shown = (shareable_line(redact(line))[:_SHOWN_COLUMNS] for line in lines)
+        return Run(status=done.status, output=tuple(shown))
 
     def checksum(self) -> str:
         """Returns a key that changes with the command, its settings, or a file that is mounted."""

@@ -40,6 +40,7 @@ class _Collected(BaseModel):
     driver: str = ""
     nvcc: str = ""
     env: dict[str, str] = {}
+    hidden: dict[str, str] = {}
     packages: tuple[_Package, ...]
 
 
@@ -148,6 +149,7 @@ def _collected(draft: Draft, entry: dict[str, Any], source: str) -> None:
     draft.state(base=found.os, toolkit=minor(found.nvcc), gpu=gpu_in(" ".join(found.gpus), draft.spec))
     read_host_row(draft, "driver", _printable(found.driver))
     draft.env.update(found.env)
+    draft.hidden.update(found.hidden)
     for package in found.packages:
         draft.add(
             package.name,

@@ -6,7 +6,6 @@ from itertools import pairwise
 from builder.inventory.builds import tagged_cuda
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
-from builder.tickets.collect_script import shareable
 from builder.tickets.paste.labels import LABEL
 from builder.tickets.paste.model import Draft
 
@@ -170,7 +169,7 @@ class HostReader:
 
 
 def read_variable(draft: Draft, name: str, value: str) -> None:
-    draft.env[name] = shareable(name, value)
+    draft.env[name] = value
     if name.upper() == "CUDA_VERSION":
         draft.hint("cuda", minor(value), "CUDA_VERSION")
         draft.hint("toolkit", minor(value), "CUDA_VERSION")

@@ -61,7 +61,8 @@ class Draft:
     """Fields of the inventory that the paste states."""
     hints: dict[str, tuple[Any, str]] = field(default_factory=dict)
     """Fields that it only suggests, each with the evidence."""
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    hidden: dict[str, str] = field(default_factory=dict)
     formats: dict[str, None] = field(default_factory=dict)
     repeated: dict[str, list[str]] = field(default_factory=dict)
     unnamed_editables: list[str] = field(default_factory=list)

@@ -7,6 +7,7 @@ from itertools import chain
 
 from builder.errors import BadInput
 from builder.inventory.builds import framework_name
+from builder.inventory.harmless import shareable_variables
 from builder.inventory.model import Inventory
 from builder.spec.model import Spec
 from builder.tickets.paste.documents import read_documents
@@ -110,13 +111,15 @@ def _to_paste(draft: Draft, section: Section, source: str) -> Paste:
     if framework_name(draft.spec) in draft.packages:
         draft.hints.pop("cuda", None)  # Its wheel brings its own CUDA, whatever the base has.
     hints = {key: hint for key, hint in draft.hints.items() if key not in draft.facts}
+    env, hidden = shareable_variables(draft.env)
     inventory = Inventory(
         source=source,
         kind="paste",
         packages=dict(sorted(draft.packages.items())),
         complete=draft.complete,
         absent=frozenset(draft.absent),
-        env=draft.env,
+        env=env,
+        hidden=draft.hidden | hidden,
         **draft.facts,
         **{key: value for key, (value, _) in hints.items()},
     )
