@@ -95,7 +95,7 @@ def make_image(project: Project, choice: Choice, options: ImageOptions | None = 
     for paragraph in paragraphs:
         log.info("%s", paragraph)
 
-    dockerfile = render_locks(project, [lock], base, one_off=options.lock.one_off) / "Dockerfile"
+    folder = render_locks(project, [lock], base, one_off=options.lock.one_off, offline=options.lock.offline)
 
     engine, build = connected(), replace(options.build, base=base.reference)
     built = build_lock(project, lock, engine, build)
@@ -121,7 +121,7 @@ def make_image(project: Project, choice: Choice, options: ImageOptions | None = 
         tag=str(tag) if report.ok else None,
         has_digest=engine.containerd_store,
         advice=paragraphs,
-        dockerfile=dockerfile,
+        dockerfile=folder / "Dockerfile",
         record=project.build / "records" / f"{name}.json",
     )
     write_atomic(result.record, json.dumps(result.to_json(), indent=2) + "\n")

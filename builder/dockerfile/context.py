@@ -20,7 +20,7 @@ WORK = "/build"
 STACK = "stack"
 """The stage below a project's own steps."""
 STEPS = "steps"
-"""The stage of a project's own steps, and the context's folder for their files."""
+"""The stage of a project's own steps, and the context's folder for their plans."""
 
 IsLocal = Callable[[LockedFile], bool]
 
@@ -32,7 +32,11 @@ class Context:
     files: dict[str, LockedFile] = field(default_factory=dict)
     """Wheels and sdists that no index serves to the build, by the path that they must be copied to."""
     copies: dict[str, ProjectFile] = field(default_factory=dict)
-    """The project's own files, by their path in the context."""
+    """The files that steps copy, by their path in the context. They never go into a rendered folder."""
+    projects: dict[str, Path] = field(default_factory=dict)
+    """The folders that those come from, by the name of the build context that can stand in for the copies."""
+    originals: dict[str, Path] = field(default_factory=dict)
+    """What each copy step names, by `steps/NUMBER`."""
     dockerfile: Dockerfile = field(init=False)
     """The instructions that texts["Dockerfile"] was written from."""
 
@@ -51,12 +55,11 @@ class Context:
         return _mount(f"files/{file.filename}")
 
     def write(self, folder: Path) -> None:
-        """Writes all but `files`, and leaves alone what is right already."""
+        """Writes all but `files` into an empty folder, for one build."""
         for name, text in self.texts.items():
             write_atomic(folder / name, text)
         for name, file in self.copies.items():
-            if not file.is_at(folder / name):
-                file.copy_to(folder / name)
+            file.copy_to(folder / name)
 
     @property
     def checksum(self) -> str:

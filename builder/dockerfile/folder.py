@@ -1,15 +1,19 @@
 """The folders under dockerfiles/: rendering, writing and checking them. None of it needs an engine."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from builder.dockerfile.context import STEPS, Context
+from builder.dockerfile.ownership import GeneratedFolder
 from builder.dockerfile.render import render
-from builder.errors import BadInput, Stale
-from builder.resolve.locks import check_locks, compute_lock, ensure_locks, lock_paths
+from builder.errors import BadInput, GpubakeError, Stale
+from builder.files import exclusive
+from builder.resolve.locks import check_locks, compute_lock, ensure_lock, ensure_locks, lock_paths
 from builder.resolve.options import LockOptions
+from builder.resolve.targets import NoTarget, target_today
 from builder.spec.bases import declared_base
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock, LockedFile, read_lock
@@ -19,26 +23,21 @@ from builder.spec.project import Project
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import Target
 
-_GENERATED = (
-    "[!.]*.txt",
-    "[!.]*.json",
-    "[!.]*.toml",
-    "[!.]*.sha256",
-    "*.pth",
-    "run_*.py",
-    "simulated_gpu.py",
-)
+log = logging.getLogger(__name__)
+
 _MAX_DIFFERENCES = 10
 
+LockOf = Callable[[Project, Target, LockOptions], Lock]
 
-def render_family(spec: Spec, locks: Sequence[Lock], base: Base | None = None) -> Context:
+
+def render_family(spec: Spec, locks: Sequence[Lock], base: Base | None, folder: Path) -> Context:
     """Returns the build context for the locks of one family. `base` is used if no declared base fits."""
     base = declared_base(spec, locks[0].target) or base
     if base is None:
         raise BadInput(
             f"no declared base fits {locks[0].target}", ways_out=["declare one under [bases] in constraints/"]
         )
-    return render(spec, locks, base, lambda file: _is_local(spec, file))
+    return render(spec, locks, base, lambda file: _is_local(spec, file), folder=folder)
 
 
 @dataclass(frozen=True)
@@ -49,81 +48,85 @@ class DockerfileFolder:
     context: Context
 
     def write(self) -> None:
-        for path in reversed(self._leftovers()):
-            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-        self.context.write(self.path)
+        self._generated().write()
+        for copies in sorted(path for path in self.path.glob(f"{STEPS}/*") if path.name.isdecimal()):
+            log.warning(
+                "%s is not used by the build. If an older gpubake copied it there, delete it: "
+                "it may hold ignored files",
+                copies,
+            )
 
     def differences(self) -> list[str]:
-        """Returns a line for each file that `write` would add, change or remove."""
-        found = [f"{path} is left over" for path in self._leftovers()]
-        for name, text in self.context.texts.items():
-            path = self.path / name
-            if not path.is_file():
-                found.append(f"{path} is missing")
-            elif path.read_bytes().replace(b"\r\n", b"\n") != text.encode().replace(b"\r\n", b"\n"):
-                found.append(f"{path} is stale")
-        copies = self.context.copies.items()
-        found += [f"{self.path / name} is stale" for name, file in copies if not file.is_at(self.path / name)]
-        return found
+        return self._generated().differences()
 
-    def _leftovers(self) -> list[Path]:
-        """Returns the generated files that no step mounts any more. Any other file is the user's."""
-        paths = [path for arch in ARCHES for glob in _GENERATED for path in self.path.glob(f"{arch}/{glob}")]
-        paths += [*self.path.glob("step.py"), *self.path.glob(f"{STEPS}/**/*")]
-        return sorted(path for path in paths if not self._is_wanted(path))
-
-    def _is_wanted(self, path: Path) -> bool:
-        name = path.relative_to(self.path).as_posix()
-        if copy := self.context.copies.get(name):
-            return copy.is_folder == (path.is_dir() and not path.is_symlink())
-        return name in self.context.texts
+    def _generated(self) -> GeneratedFolder:
+        return GeneratedFolder(self.path, self.context.texts, self.context.originals)
 
 
 def plan_folders(
-    project: Project, locks: Sequence[Lock], base: Base | None = None, *, one_off: bool = False
+    project: Project,
+    locks: Sequence[Lock],
+    base: Base | None = None,
+    *,
+    one_off: bool = False,
+    offline: bool = False,
+    lock_of: LockOf = compute_lock,
 ) -> list[DockerfileFolder]:
-    """Returns the project's folder for each family among the locks, and writes nothing."""
+    """Returns a folder for each family among the locks. `lock_of` gives its other architectures' locks."""
     families: dict[str, list[Lock]] = defaultdict(list)
     for lock in locks:
         families[lock.target.family].append(lock)
     parent = project.build / "one-off" if one_off else project.dockerfiles
     folders = []
     for family, members in families.items():
-        siblings = [] if one_off else _other_architectures(project, members)
-        folders.append(
-            DockerfileFolder(parent / family, render_family(project.spec, members + siblings, base))
-        )
+        members += [] if one_off else _other_architectures(project, members, lock_of, offline)
+        path = parent / family
+        folders.append(DockerfileFolder(path, render_family(project.spec, members, base, path)))
     return folders
 
 
 def render_locks(
-    project: Project, locks: Sequence[Lock], base: Base | None = None, *, one_off: bool = False
+    project: Project,
+    locks: Sequence[Lock],
+    base: Base | None = None,
+    *,
+    one_off: bool = False,
+    offline: bool = False,
 ) -> Path:
     """Writes the folder for the locks of one family, and returns its path."""
-    (folder,) = plan_folders(project, locks, base, one_off=one_off)
-    folder.write()
-    return folder.path
+    (path,) = _write_folders(project, locks, base, one_off, offline)
+    return path
 
 
 def render_targets(project: Project, targets: Sequence[Target], options: LockOptions) -> list[Path]:
     """`render`: writes the targets' locks and folders, and returns the paths of the folders."""
     locks = [each.lock for each in ensure_locks(project, targets, options)]
-    folders = plan_folders(project, locks, one_off=options.one_off)
-    for folder in folders:
-        folder.write()
+    return _write_folders(project, locks, None, options.one_off, options.offline)
+
+
+def _write_folders(
+    project: Project, locks: Sequence[Lock], base: Base | None, one_off: bool, offline: bool
+) -> list[Path]:
+    with exclusive(project.build / ".render.lock", "the Dockerfiles"):
+        folders = plan_folders(
+            project, locks, base, one_off=one_off, offline=offline, lock_of=lambda *a: ensure_lock(*a).lock
+        )
+        for folder in folders:
+            folder.write()
     return [folder.path for folder in folders]
 
 
 def dockerfile_text(project: Project, target: Target, options: LockOptions) -> str:
     """`render --stdout`: returns the Dockerfile that `render` would write."""
-    (folder,) = plan_folders(project, [compute_lock(project, target, options)], one_off=options.one_off)
+    lock = compute_lock(project, target, options)
+    (folder,) = plan_folders(project, [lock], one_off=options.one_off, offline=options.offline)
     return folder.context.texts["Dockerfile"]
 
 
 def check_rendered(project: Project, targets: Sequence[Target], options: LockOptions) -> list[Path]:
     """`render --check`: returns the paths of the folders. Raises Stale if `render` would change a file."""
     locks = [each.lock for each in check_locks(project, targets, options)]
-    folders = plan_folders(project, locks, one_off=options.one_off)
+    folders = plan_folders(project, locks, one_off=options.one_off, lock_of=_fresh_lock)
     if found := [line for folder in folders for line in folder.differences()]:
         hidden = len(found) - _MAX_DIFFERENCES
         raise Stale(
@@ -134,12 +137,26 @@ def check_rendered(project: Project, targets: Sequence[Target], options: LockOpt
     return [folder.path for folder in folders]
 
 
-def _other_architectures(project: Project, locks: Sequence[Lock]) -> list[Lock]:
-    """Returns the family's other locks as they are on disk, so that rendering one never drops another."""
-    given = {lock.target.arch for lock in locks}
-    others = [locks[0].target.model_copy(update={"arch": arch}) for arch in ARCHES if arch not in given]
-    paths = (next(filter(Path.is_file, lock_paths(project, target)), None) for target in others)
-    return [read_lock(path) for path in paths if path]
+def _fresh_lock(project: Project, target: Target, options: LockOptions) -> Lock:
+    return check_locks(project, [target], options)[0].lock
+
+
+def _other_architectures(
+    project: Project, locks: Sequence[Lock], lock_of: LockOf, offline: bool
+) -> list[Lock]:
+    """Returns the family's other locks, up to date. A stale one that cannot be solved is left out."""
+    given, found = {lock.target.arch for lock in locks}, []
+    for other in (locks[0].target.model_copy(update={"arch": arch}) for arch in ARCHES if arch not in given):
+        if path := next(filter(Path.is_file, lock_paths(project, other)), None):
+            stored = read_lock(path)
+            try:
+                target = target_today(project.spec, stored.target, other.name)
+                found.append(lock_of(project, target, LockOptions(offline=offline)))
+            except Stale:
+                raise
+            except (NoTarget, GpubakeError) as error:
+                log.warning("The Dockerfile leaves out %s, since %s is stale: %s", other.arch, path, error)
+    return found
 
 
 def _is_local(spec: Spec, file: LockedFile) -> bool:

@@ -1,18 +1,26 @@
 """Files of the project that go into a build context."""
 
+import functools
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from builder.errors import BadInput, DiskError
-from builder.files import replacing, sha256_of
+from builder.files import sha256_of
+from builder.resolve.sources.dockerignore import DockerIgnore
+from builder.resolve.sources.git import ignored_paths
 from builder.spec.positions import Place
+
+log = logging.getLogger(__name__)
 
 MAX_FILES = 20_000
 MAX_BYTES = 4 * 2**30
 
+_NAMED = 5
 _OUTPUT_FOLDERS = ("build", "dockerfiles", ".venv")
 
 
@@ -34,19 +42,13 @@ class ProjectFile:
     def is_folder(self) -> bool:
         return self.fingerprint == "folder"
 
-    def is_at(self, other: Path) -> bool:
-        return os.path.lexists(other) and ProjectFile.at(other).fingerprint == self.fingerprint
-
     def copy_to(self, other: Path) -> None:
-        """Replaces `other` whole or not at all."""
         try:
-            if self.is_folder:
-                other.mkdir(parents=True, exist_ok=True)
-                return
-            with replacing(other) as draft:
-                shutil.copyfile(self.path, draft, follow_symlinks=False)
-                if not draft.is_symlink():
-                    draft.chmod(0o755 if self.path.stat().st_mode & 0o100 else 0o644)
+            (other if self.is_folder else other.parent).mkdir(parents=True, exist_ok=True)
+            if not self.is_folder:
+                shutil.copyfile(self.path, other, follow_symlinks=False)
+                if not other.is_symlink():
+                    other.chmod(0o755 if self.path.stat().st_mode & 0o100 else 0o644)
         except OSError as error:
             raise DiskError(f"cannot copy {self.path} to {other}: {error.strerror}") from None
 
@@ -65,9 +67,9 @@ def project_path(written: str, place: Place) -> Path:
 
 
 def read_tree(top: Path, place: Place) -> dict[str, ProjectFile]:
-    """Returns `top` as "", and all that is under it by relative path. Past the limits, it is refused."""
+    """Returns `top` as "", and by relative path all under it that neither .dockerignore nor git ignores."""
     paths, size = [], 0
-    for path in _walk(top, Path(os.path.realpath(place.project))):
+    for path in _unignored(top, place):
         paths.append(path)
         size += path.lstat().st_size
         if len(paths) > MAX_FILES or size > MAX_BYTES:
@@ -80,8 +82,46 @@ def read_tree(top: Path, place: Place) -> dict[str, ProjectFile]:
     return {"/".join(path.relative_to(top).parts): ProjectFile.at(path) for path in paths}
 
 
-def _walk(path: Path, project: Path) -> Iterator[Path]:
-    yield path
-    for each in sorted(path.iterdir()) if path.is_dir() and not path.is_symlink() else ():
-        if each.name not in (".git", "__pycache__", *(_OUTPUT_FOLDERS if path == project else ())):
-            yield from _walk(each, project)
+def _unignored(top: Path, place: Place) -> Iterator[Path]:
+    project = Path(os.path.realpath(place.project))
+    docker, left_out = DockerIgnore(project, top), []
+
+    def inside(folder: Path, by_git: set[Path]) -> Iterator[Path]:
+        if folder == top or (folder / ".git").exists():
+            by_git = ignored_paths(folder, project)
+        for path in sorted(folder.iterdir()):
+            if path.name in (".git", "__pycache__", *(_OUTPUT_FOLDERS if folder == project else ())):
+                continue
+            if path in by_git or docker.excludes_all_in(path):
+                left_out.append(path.relative_to(project).as_posix())
+                continue
+            yield from with_content(path, by_git)
+
+    def with_content(path: Path, by_git: set[Path]) -> Iterator[Path]:
+        content = inside(path, by_git) if path.is_dir() and not path.is_symlink() else iter(())
+        first = list(islice(content, 1))
+        if first or not docker.excludes(path):
+            yield from chain([path], first, content)
+        else:
+            left_out.append(path.relative_to(project).as_posix())
+
+    try:
+        paths = with_content(top, set())
+        first = list(islice(paths, 2))
+        if left_out and len(first) < 2:
+            raise BadInput(
+                f"{place}: .dockerignore or git ignores all that this step would copy",
+                details=left_out[:_NAMED],
+                ways_out=["bring it back with a `!` line in the file that ignores it"],
+            )
+        yield from chain(first, paths)
+    except OSError as error:
+        raise BadInput(f"{place}: cannot read {error.filename}: {error.strerror}") from None
+    if left_out:
+        more = f" and {len(left_out) - _NAMED} more" if len(left_out) > _NAMED else ""
+        _say_once(f"{place}: ignored, and so not copied: {', '.join(left_out[:_NAMED])}{more}")
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)

@@ -1,8 +1,11 @@
 """From the locks of one family to its Dockerfile and build context."""
 
+import os
+import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from builder.dockerfile.baking import BAKED, bake_stage
 from builder.dockerfile.context import STACK, STEPS, Context, IsLocal
@@ -24,7 +27,7 @@ from builder.dockerfile.model import (
 )
 from builder.dockerfile.plan import plan_layers
 from builder.dockerfile.shell import WIDTH, Comment, Text, Var
-from builder.dockerfile.steps import OwnSteps
+from builder.dockerfile.steps import OwnSteps, project_stages
 from builder.dockerfile.system import BASE, SYSTEM, system_stage, tools_stage
 from builder.dockerfile.trees import source_stages
 from builder.errors import BadInput
@@ -48,10 +51,14 @@ def render(
     base: Base,
     is_local: IsLocal,
     *,
+    folder: Path | None = None,
     pinned_base: str | None = None,
     system_digest: str | None = None,
 ) -> Context:
-    """`is_local` says which files the build must be handed. The last two end up in image.json."""
+    """`is_local` says which files the build must be handed. The last two end up in image.json.
+
+    `folder` is where the Dockerfile will be kept, for the paths in its header.
+    """
     context = Context()
     context.tool("layer_tool.py", TOOL)
     arches = {
@@ -95,7 +102,7 @@ def render(
         stages += _with_own_steps(layouts, context, copied)
     else:
         stages += _without_own_steps(layouts, context, copied)
-    header = _header([each.lock for each in arches.values()], context)
+    header = _header([each.lock for each in arches.values()], context, folder)
     context.dockerfile = Dockerfile(header, (Arg(BASE, base.reference),), tuple(stages))
     context.texts["Dockerfile"] = str(context.dockerfile)
     return context
@@ -134,7 +141,8 @@ def _with_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers: li
     arches, baked = list(layouts), []
     stacks = {a: Stage(STACK, SYSTEM, _stack(each, [*layers, "metadata"])) for a, each in layouts.items()}
     stages = _merge(stacks, arches, _LINK_NOTE)
-    stages += _merge({a: OwnSteps(each, context).stage(STACK) for a, each in layouts.items()}, arches)
+    steps = _merge({a: OwnSteps(each, context).stage(STACK) for a, each in layouts.items()}, arches)
+    stages += [*project_stages(context), *steps]
     if any(each.bakes for each in layouts.values()):
         stages += _merge({a: bake_stage(each, context, STEPS, ()) for a, each in layouts.items()}, arches)
         baked = [Copy("/out/", "/", stage=BAKED, link=True)]
@@ -176,8 +184,10 @@ def _start(layout: Layout) -> Iterator[Instruction]:
     yield Label(layout.labels())
 
 
-def _header(locks: list[Lock], context: Context) -> str:
+def _header(locks: list[Lock], context: Context, folder: Path | None) -> str:
     target = locks[0].target
+    paths = {n: os.path.relpath(root, folder.resolve()) for n, root in context.projects.items() if folder}
+    named = "".join(f" --build-context {shlex.quote(f'{name}={path}')}" for name, path in paths.items())
     platforms = ",".join(lock.target.platform for lock in locks)
     variant = f" ({', '.join(target.variant)})" if target.variant else ""
     mirrors = (
@@ -187,7 +197,7 @@ def _header(locks: list[Lock], context: Context) -> str:
     )
     paragraphs = [
         f"{target.stack} {target.release} on CUDA {target.cuda}{variant}. It builds without gpubake:",
-        f"    docker buildx build --platform {platforms} --tag {target.stack}:{target.family} .",
+        f"    docker buildx build --platform {platforms} --tag {target.stack}:{target.family}{named} .",
         textwrap.fill(mirrors, WIDTH - 2, break_on_hyphens=False),
     ]
     if context.files:

@@ -27,13 +27,17 @@ _MOUNT_PARENTS = ("/etc", "/run")
 _SHORTEST_SECRET = 8  # Shorter ones turn up in files by chance.
 
 
-def copy(source: Path, to: str, name: "str | None", mode: "str | None", owner: "str | None") -> None:
-    """Copies a folder's content, or one file that was called `name`."""
+def copy(
+    plan: Path, mount: Path, to: str, name: "str | None", mode: "str | None", owner: "str | None"
+) -> None:
+    """Copies the listed content of a folder, or one file that was called `name`."""
+    listed = json.loads(plan.read_bytes())
+    source = mount / listed["from"]
     target = Path(to, name) if name and (to.endswith("/") or Path(to).is_dir()) else Path(to)
     made = []
-    for each in [source] if name else [source, *sorted(source.rglob("*"))]:
-        place = target / each.relative_to(source)
-        if each.is_dir() and not each.is_symlink():
+    for inner in [""] if name else ["./", *listed["files"]]:
+        each, place = source / inner, target / inner
+        if inner.endswith("/"):
             made += [] if place.is_dir() else [place]
             place.mkdir(parents=True, exist_ok=True)
             continue
@@ -219,7 +223,8 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     command = commands.add_parser("copy", help=copy.__doc__)
     command.set_defaults(action=copy)
-    command.add_argument("source", type=Path)
+    command.add_argument("plan", type=Path)
+    command.add_argument("mount", type=Path)
     command.add_argument("to")
     for option in ("--name", "--mode", "--owner"):
         command.add_argument(option)

@@ -1,14 +1,17 @@
 """The stage with a project's own steps. Each is one layer, on top of the installed stack."""
 
 import hashlib
+import json
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from builder.dockerfile.context import STEPS, Context
 from builder.dockerfile.layout import KEYED_NOTE, Layout
-from builder.dockerfile.model import Arg, Bind, Env, Instruction, Run, Secret, Stage, Workdir
+from builder.dockerfile.model import Arg, Bind, Copy, Env, Instruction, Run, Secret, Stage, Workdir
 from builder.dockerfile.patches import Patch, patches_for
 from builder.dockerfile.project_files import project_path, read_tree
 from builder.dockerfile.shell import Command, Comment
@@ -18,6 +21,13 @@ from builder.spec.steps import CopyStep, Step
 # Under /dev, a mount point leaves no trace in the layer.
 _TOOL = "/dev/gpubake/step.py"
 _INPUT = "/dev/gpubake/input"
+_FILES = "/dev/gpubake/files"
+
+
+def project_stages(context: Context) -> list[Stage]:
+    """Returns a stage for each project whose files are copied. gpubake puts those files in the context."""
+    note = "The files that steps copy. --build-context {}=FOLDER takes this stage's place."
+    return [Stage(n, "scratch", (Copy(f"{n}/", "/"),), note=note.format(n)) for n in sorted(context.projects)]
 
 
 @dataclass
@@ -47,8 +57,9 @@ class OwnSteps:
         python = (f"{self.layout.venv}/bin/python3", "-IBS", _TOOL)
         if step.copy_:
             yield Comment(f"{number + 1}. {step.name or f'Copy {step.copy_.from_}'}")
-            arguments = self._copy(number, step.copy_, source)
-            yield Run((Command(*python, "copy", _INPUT, *arguments),), (tool, Bind(source, _INPUT)))
+            files, arguments = self._copy(number, step.copy_, source)
+            command = Command(*python, "copy", _INPUT, _FILES, *arguments)
+            yield Run((command,), (tool, Bind(f"{source}.json", _INPUT), files))
         elif step.run:
             yield Comment(f"{number + 1}. {step.name or 'Run a script'}")
             secrets = (Secret(name, required=True) for name in step.secrets)
@@ -61,16 +72,27 @@ class OwnSteps:
             command = Command(*python, "patch", _INPUT, self.layout.site_packages, embedded.IMAGE_PATH)
             yield Run((command,), (tool, Bind(f"{source}.json", _INPUT)))
 
-    def _copy(self, number: int, step: CopyStep, source: str) -> list[str]:
+    def _copy(self, number: int, step: CopyStep, source: str) -> tuple[Bind, list[str]]:
+        """Returns the mount and the arguments. Only the files that the plan lists are copied."""
         place = self.layout.spec.place("image", "steps", number)
         top = project_path(step.from_, place)
         files = read_tree(top, place)
-        self.context.copies |= {f"{source}/{name}".rstrip("/"): file for name, file in files.items()}
+        root, spec = place.project.resolve(), self.layout.spec
+        parents = {each.parent.resolve(): f"parent-{n}" for n, each in enumerate(spec.parents, 1)}
+        project, inner = parents.get(root, "project"), top.relative_to(root)
+        self.context.projects[project], self.context.originals[source] = root, top
+        self.context.copies |= {(project / inner / name).as_posix(): file for name, file in files.items()}
+        # A mount's path cannot be quoted, so the plan holds the rest of it from the first unusual name on.
+        mounted = list(takewhile(re.compile(r"[\w.-]+", re.ASCII).fullmatch, inner.parts))
+        listed = [name + "/" * file.is_folder for name, file in files.items() if name]
+        plan = {"from": "/".join(inner.parts[len(mounted) :]), "files": listed}
+        self.context.texts[f"{source}.json"] = json.dumps(plan, indent=1) + "\n"
         if f"{posixpath.normpath(step.to)}/".startswith(f"{self.layout.venv}/"):
             self._edits += [(None, f"{step.to} {name} {file.fingerprint}") for name, file in files.items()]
         name = None if top.is_dir() else posixpath.basename(step.from_)
         options = {"name": name, "mode": step.mode, "owner": step.owner}
-        return [step.to, *(f"--{key}={value}" for key, value in options.items() if value)]
+        arguments = [step.to, *(f"--{key}={value}" for key, value in options.items() if value)]
+        return Bind("/" + "/".join(mounted), _FILES, stage=project), arguments
 
     def _keyed_caches(self) -> dict[str, str]:
         """Returns the keyed caches' variables. One whose sources were edited gets a folder of its own."""

@@ -7,8 +7,9 @@ import re
 import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import tomlkit
@@ -27,6 +28,9 @@ from builder.spec.project import Project
 from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
 
+if TYPE_CHECKING:
+    from builder.dockerfile.folder import DockerfileFolder
+
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +42,7 @@ def export(project: Project, target: Target, form: str, options: LockOptions) ->
 
         return sbom(lock, patches_for(project.spec, lock).values())
     if form == "bake":
-        return _bake(project, lock, options.one_off)
+        return _bake(project, lock, options)
     _warn_of_what_is_lost(lock)
     return _FOR_INSTALLERS[form](lock, Indexes(project.spec, lock.target, options.offline))
 
@@ -139,27 +143,29 @@ def _requirements(lock: Lock, indexes: Indexes) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _bake(project: Project, lock: Lock, one_off: bool) -> str:
+def _bake(project: Project, lock: Lock, options: LockOptions) -> str:
     """Returns a bake file for the lock's architecture, to be run from the project's folder."""
+    from builder.dockerfile.folder import plan_folders
+
+    (folder,) = plan_folders(project, [lock], one_off=options.one_off, offline=options.offline)
+    named = {n: os.path.relpath(root, project.root.resolve()) for n, root in folder.context.projects.items()}
     target = lock.target
     name = target.name.replace(".", "_")
     build = {
-        "context": str(_build_context(project, lock, one_off)),
+        "context": str(_build_context(project, folder)),
+        **({"contexts": named} if named else {}),
         "platforms": [target.platform],
         "tags": [f"{target.stack}:{target.name}"],
     }
     return json.dumps({"group": {"default": {"targets": [name]}}, "target": {name: build}}, indent=2) + "\n"
 
 
-def _build_context(project: Project, lock: Lock, one_off: bool) -> Path:
+def _build_context(project: Project, folder: "DockerfileFolder") -> Path:
     """Returns the project's Dockerfile folder if it is up to date, and otherwise a copy in the cache."""
-    from builder.dockerfile.folder import DockerfileFolder, plan_folders
-
-    (folder,) = plan_folders(project, [lock], one_off=one_off)
     if not folder.differences():
         return folder.path.relative_to(project.root)
     path = Cache("bake-contexts", str).path(folder.context.checksum).resolve()
-    DockerfileFolder(path, folder.context).write()
+    replace(folder, path=path).write()
     os.utime(path)  # The cache evicts by this date.
     log.warning(
         "%s is missing or stale, so the bake file names a copy in the cache. Run `gpubake render` with the "

@@ -27,8 +27,8 @@ def all_targets(project: Project) -> list[Target]:
         if path.stem in targets or "+" in path.stem:
             continue
         try:
-            targets[path.stem] = _target_today(project.spec, read_lock(path).target, path.stem)
-        except _NoTarget as reason:
+            targets[path.stem] = target_today(project.spec, read_lock(path).target, path.stem)
+        except NoTarget as reason:
             log.warning("%s is left out, and can be deleted: %s", path, reason)
     return list(targets.values())
 
@@ -42,11 +42,11 @@ def renderable_targets(project: Project) -> list[Target]:
     return [target for target in targets if target not in probed]
 
 
-class _NoTarget(Exception):
+class NoTarget(Exception):
     """No options lead to a lock's file any more."""
 
 
-def _target_today(spec: Spec, locked: Target, name: str) -> Target:
+def target_today(spec: Spec, locked: Target, name: str) -> Target:
     """Returns the target that the options behind a lock select now, which must have this name."""
     choice = Choice(
         release=locked.release,
@@ -61,9 +61,9 @@ def _target_today(spec: Spec, locked: Target, name: str) -> Target:
     try:
         target = select_target(spec, choice, base)
     except BadInput as error:
-        raise _NoTarget(error.message) from None
+        raise NoTarget(error.message) from None
     if target.name != name:
-        raise _NoTarget(f"the lock of its target is named {target.name}.toml")
+        raise NoTarget(f"the lock of its target is named {target.name}.toml")
     return target
 
 

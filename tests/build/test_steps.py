@@ -1,6 +1,7 @@
 """A project's own steps, on the real engine."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -106,3 +107,17 @@ def test_an_image_with_steps_is_released_with_its_patch_in_the_sbom_and_verified
     assert "fix.diff sha256:" in next(own.folder.glob("build/release/**/sbom-amd64*")).read_text()
     verified = own.run("release", "--verify", f"{repository}:own")
     assert verified.exit_code == 0, verified.output
+
+
+def test_the_command_in_the_header_builds_the_steps_without_gpubake_or_ignored_files(own, engine):
+    (own.folder / ".gitignore").write_text(".env\n")
+    (own.folder / "tools/.env").write_text(TOKEN)
+    assert own.run("render", "--arch", "amd64").exit_code == 0
+    folder, mirrors = own.folder / "dockerfiles/v0.5.22-cu130", own.folder / "mirrors"
+    mirrors.write_text(f"export PIP_INDEX_URL={own.index.url} UV_DEFAULT_INDEX={own.index.url}\n")
+    words = (folder / "Dockerfile").read_text().partition("#     docker ")[2].partition("\n")[0].split()
+    secrets = ["--secret", f"id=mirrors,src={mirrors}", "--secret", "id=TOKEN"]
+    subprocess.run([*engine.command, *words, "--network=host", *secrets], cwd=folder, check=True)
+    code = "import os; print(sorted(os.listdir('/lib/my tools')), open('/etc/motd').read())"
+    for image in ("sglang:v0.5.22-cu130", own.build(engine, "amd64").digest):
+        assert python(engine, image, code) == "['go.sh', 'link'] hello"

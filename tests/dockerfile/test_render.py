@@ -77,7 +77,7 @@ def test_rendering_one_architecture_keeps_the_other(unbuilt_stack):
         assert (folder / arch / "lock.toml").read_text() == unbuilt_stack.lock(arch, gpu="none").text
 
 
-def test_check_names_what_is_stale_missing_or_left_over(unbuilt_stack):
+def test_check_names_what_is_stale_or_missing(unbuilt_stack):
     stack, folder = unbuilt_stack, unbuilt_stack.folder / FAMILY
     assert stack.run("render", "--all", "--check").exit_code == 1
     assert not (stack.folder / "dockerfiles").exists()
@@ -86,11 +86,11 @@ def test_check_names_what_is_stale_missing_or_left_over(unbuilt_stack):
     assert stack.run("render", "--all", "--check").exit_code == 0
 
     (folder / "amd64/torch.txt").write_text("torch\n")
-    (folder / "amd64/cuda.txt").rename(folder / "amd64/old.txt")
+    (folder / "amd64/cuda.txt").unlink()
     (folder / "NOTES.md").write_text("mine")
     result = stack.run("render", "--all", "--check")
     assert result.exit_code == 1
-    for said in ("torch.txt is stale", "cuda.txt is missing", "old.txt is left over"):
+    for said in ("torch.txt is stale", "cuda.txt is missing"):
         assert said in result.stderr
     stack.run("render", "--all")
     assert stack.run("render", "--all", "--check").exit_code == 0

@@ -17,7 +17,6 @@ from builder.dockerfile.model import Run
 from builder.dockerfile.shell import Command
 from builder.errors import BadInput
 
-FAMILY = "dockerfiles/v0.5.22-cu130"
 MOTD = {"copy": {"from": "files/motd", "to": "/etc/motd"}}
 DIFF = "--- a/python/sglang/x.py\n+++ b/python/sglang/x.py\n@@ -1 +1 @@\n-a\n+b\n"
 PATCH = {"patch": {"package": "sglang", "file": "fix.diff"}}
@@ -102,21 +101,6 @@ def test_content_is_identity_and_time_stamps_and_line_ends_of_a_diff_are_not(own
         edit()
         seen.append(context_checksum(own.project.spec, lock))
     assert len(set(seen)) == 4
-
-
-def test_the_rendered_folder_follows_the_projects_files(own):
-    own.set("image.toml", "image", "steps", [{"copy": {"from": ".", "to": "/app"}}])
-    own.lock("amd64")
-    for _ in range(2):
-        assert own.run("render", "--arch", "amd64").exit_code == 0
-    steps = own.folder / FAMILY / "steps"
-    assert sorted(each.name for each in (steps / "1").iterdir()) == ["constraints", "files", "fix.diff"]
-    (own.folder / "files/motd").write_text("edited")
-    assert "motd is stale" in own.run("render", "--arch", "amd64", "--check").stderr
-    own.set("image.toml", "image", "steps", [MOTD])
-    assert own.run("render", "--arch", "amd64").exit_code == 0
-    assert (steps / "1").read_text() == "edited"
-    assert own.run("render", "--arch", "amd64", "--check").exit_code == 0
 
 
 def test_a_patch_gives_new_folders_to_the_caches_that_compile_from_its_package(own):

@@ -36,7 +36,7 @@ def pack(root: Path, names: Sequence[str]) -> Archive:
             raise BadInput(
                 f"{root} is larger than the limit of {MAX_BYTES // 2**30} GiB",
                 details=[f"{member.name} has {member.size / 2**20:,.0f} MiB" for member in largest],
-                ways_out=["list what the build does not need in .gitignore"],
+                ways_out=["list what the build does not need in .dockerignore"],
             )
         with scratch(index_cache_dir) as folder:
             draft = folder / "source.tar"

@@ -17,6 +17,7 @@ from builder.address import WEB, Address
 from builder.cache import Cache, scratch
 from builder.engine.process import failure
 from builder.errors import BadInput, CannotRun, NetworkError
+from builder.resolve.sources.dockerignore import folders_between
 from builder.spec.versions import parsed
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,9 @@ def _run(
     except OSError as error:
         if shutil.which("git"):
             raise BadInput(f"cannot read {folder}: {error.strerror}") from None
-        raise CannotRun("--source needs git, which is not on PATH", ways_out=["install git"]) from None
+        raise CannotRun(
+            f"reading {folder} needs git, which is not on PATH", ways_out=["install git"]
+        ) from None
 
 
 def _git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None, doing: str = "") -> str:
@@ -101,6 +104,24 @@ def listed_files(root: Path) -> list[str]:
         elif path.is_dir() and not any(path.iterdir()):
             log.warning("%s is empty; `git submodule update --init` fills a submodule", path)
     return sorted(paths)
+
+
+def ignored_paths(folder: Path, project: Path) -> set[Path]:
+    """Returns the untracked files and folders under `folder` that git ignores, in a checkout or not.
+
+    A pattern that ignores `folder` as a whole does not count, but the other patterns still do.
+    """
+    listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+    with scratch() as empty:
+        _git(empty, "init", "--quiet", "--bare")
+        for tree in ((), (f"--git-dir={empty}", f"--work-tree={project}")):
+            if _run(folder, *tree, "check-ignore", "--quiet", "--no-index", str(folder)).returncode == 1:
+                break
+        else:
+            tree = (f"--git-dir={empty}", "--work-tree=.")
+            above = (each / ".gitignore" for each in folders_between(project, folder.parent))
+            listing += [f"--exclude-from={file}" for file in above if file.is_file()]
+        return {folder / name for name in _git(folder, *tree, *listing).split("\0") if name}
 
 
 def head_of(root: Path, left_out: Sequence[str]) -> Head | None:

@@ -14,6 +14,7 @@ from builder.address import Address, public_url
 from builder.errors import BadInput
 from builder.resolve.sources import git
 from builder.resolve.sources.archive import Archive, pack
+from builder.resolve.sources.dockerignore import DockerIgnore
 from builder.resolve.sources.metadata import (
     PROJECT_FILES,
     Metadata,
@@ -104,9 +105,10 @@ def _read(
     pyproject = read_pyproject(folder)
     metadata = static_metadata(folder, pyproject)
     skipped = tuple(f"{each}/" for each in left_out)
-    names = [name for name in git.listed_files(root) if not name.startswith(skipped)]
+    ignore = DockerIgnore(root, folder)
+    names = [n for n in git.listed_files(root) if not (n.startswith(skipped) or ignore.excludes(root / n))]
     if not {posixpath.join(subdirectory, each) for each in PROJECT_FILES} & set(names):
-        raise BadInput(f"git ignores the package in {folder}, so a build would not see it")
+        raise BadInput(f".dockerignore or git ignores the package in {folder}, so a build would not see it")
     archive = pack(root, names)
     head = git.head_of(root, left_out) if (root / ".git").exists() else None
     name = pyproject.project.name if pyproject.project else _UNNAMED
