@@ -1,4 +1,4 @@
-"""`release --join`: parts from separate jobs are held against the project, get the checks they lack, and are tagged."""
+"""`release --join`: comparing separate jobs' parts with the project, completing their checks, and tagging."""
 
 import logging
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def join(
     machines: BuildMachines,
     dry_run: bool,
 ) -> ReleaseResult:
-    """Publishes parts that `release --no-tag` wrote. Whatever can refuse them cheaply comes before any check."""
+    """Publishes parts that `release --no-tag` wrote. The quick refusals come before any check."""
     parts = _whole_release(project.spec, choice, given)
     planned = publish(project.spec, parts, publishing, dry_run=True)
     if parts[0].one_off:
@@ -119,7 +119,7 @@ def _require_same_supplied(parts: Sequence[ReleasePart]) -> None:
             for other, its in seen:
                 if its.name == file.name and not _same_build(its, file):
                     raise Refused(
-                        f"{other.target.name} and {part.target.name} were given different builds of {file.name}",
+                        f"{other.target.name} and {part.target.name} have different builds of {file.name}",
                         details=[f"{each.filename} sha256:{each.sha256}" for each in (its, file)],
                         ways_out=["give every job the same --wheel or --source"],
                     )

@@ -128,7 +128,7 @@ class ReleaseRecord(_Stored):
 
 
 def require_passed(parts: Sequence[ReleasePart]) -> None:
-    """Refuses the first part with an error or, failing that, with a skip that the constraints do not explain."""
+    """Refuses the first part with an error or, failing that, with a skip that is not expected."""
     if part := next((each for each in parts if each.errors), None):
         message = f"{part.target.name} has not passed its checks, so no tag was moved"
         raise Refused(message, details=[f"it is {part.reference}", *part.errors])

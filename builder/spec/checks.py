@@ -75,7 +75,7 @@ class KernelDownload(Table):
 
 
 class Skip(Table):
-    """Says why a check cannot run, so that a release goes on without it. Every key that is given must hold."""
+    """Says why a check cannot run, so that a release goes on. Every key that is given must hold."""
 
     check: CheckId
     reason: str = Field(min_length=1)
