@@ -29,6 +29,8 @@ class Adopted:
     folder: Path
     choices: list[str]
     left_out: list[str]
+    settled: bool
+    """Whether it can be locked as it is."""
 
 
 def adopt(source: Path, root: Path) -> Adopted:
@@ -48,7 +50,8 @@ def adopt(source: Path, root: Path) -> Adopted:
         except BadInput as error:
             details = [error.message, *error.details]
             raise BadInput(f"{source} does not make a valid project", details=details) from None
-    return Adopted(root / "constraints", new.choices, list(dict.fromkeys(stack.left_out)))
+    settled = all(each.optional for each in stack.unsettled)
+    return Adopted(root / "constraints", new.choices, list(dict.fromkeys(stack.left_out)), settled)
 
 
 def _read(path: Path) -> ExistingStack:

@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from builder.adopt.platform import choose_base, detect_cuda
 from builder.adopt.stack import ExistingStack, holds
+from builder.index.settings import index_variable
 from builder.inventory.builds import base_name, driver_floor
 from builder.spec.fields import MACHINES, covers, name_of
 from builder.spec.folder import read_with_parents
@@ -56,10 +57,17 @@ def constraints_for(stack: ExistingStack, packaged: Spec, root: Path, source: st
         )
         table = {"url": url, "packages": index.packages} | ({"fallback": True} if index.fallback else {})
         new.own.setdefault("indexes", {})[index.name] = table
+        if index.has_credentials:
+            variable = index_variable(index.name)
+            stack.leave_out(
+                f"the credentials for {url}", f"put the whole URL in {variable}", variable=variable
+            )
         if index.fallback:
             new.choices.append(
                 f"the index {index.name} is asked only when the main one has nothing that fits"
             )
+    if stack.unsettled:
+        new.own["stack"]["unsettled"] = [each.model_dump(exclude_defaults=True) for each in stack.unsettled]
     if not new.own["remove"]:
         del new.own["remove"]
     return new

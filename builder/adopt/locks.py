@@ -41,7 +41,11 @@ def read_uv_lock(data: _Table, path: Path) -> ExistingStack:
     seen = {(id(package), extra) for package, extra in queue}
     for package, extra in queue:
         if not extra:
-            _add_uv_package(stack, package, path.parent, forked=len(by_name[package["name"]]) > 1)
+            if "registry" in package["source"]:
+                _add_uv_package(stack, package, path.parent, forked=len(by_name[package["name"]]) > 1)
+            elif "virtual" not in package["source"]:
+                name = package["name"]
+                stack.leave_out(name, NOT_FROM_AN_INDEX, package=name, optional=package in roots)
         edges = (
             package.get("optional-dependencies", {}).get(extra, [])
             if extra
@@ -72,10 +76,6 @@ def read_uv_lock(data: _Table, path: Path) -> ExistingStack:
 
 def _add_uv_package(stack: ExistingStack, package: _Table, folder: Path, *, forked: bool) -> None:
     name, source = package["name"], package["source"]
-    if "registry" not in source:
-        if "virtual" not in source:
-            stack.leave_out(name, NOT_FROM_AN_INDEX)
-        return
     marker = " or ".join(f"({each})" for each in package.get("resolution-markers", []) if forked)
     if pin := stack.add(stack.pins, _requirement(name, None, f"=={package['version']}", marker)):
         stack.add_index(source["registry"], folder, name)
@@ -103,7 +103,9 @@ def read_pylock(data: _Table, path: Path) -> ExistingStack:
         if marker is None:
             continue
         if package.is_direct or package.version is None:
-            stack.leave_out(package.name, NOT_FROM_AN_INDEX if package.is_direct else "it has no version")
+            why = NOT_FROM_AN_INDEX if package.is_direct else "it has no version; add one to `requires`"
+            own = package.directory is not None and Path(package.directory.path) == Path()
+            stack.leave_out(package.name, why, package=package.name, optional=own)
         elif root := stack.add(
             stack.requires, _requirement(package.name, None, f"=={package.version}", marker)
         ):

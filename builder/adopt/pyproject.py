@@ -1,5 +1,7 @@
 """Reading a pyproject.toml: its [project] table, and what [tool.uv] says about versions and indexes."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from builder.adopt.stack import NOT_FROM_AN_INDEX, ExistingStack, holds_on_linux
 from builder.errors import BadInput
+from builder.files import read_text
 
 _UV_KEYS = (
     "constraint-dependencies",
@@ -18,6 +21,26 @@ _UV_KEYS = (
     "index-url",
     "extra-index-url",
 )
+_UV_KEYS_WITHOUT_EFFECT = (
+    "cache-dir",
+    "cache-keys",
+    "compile-bytecode",
+    "conflicts",
+    "default-groups",
+    "dev-dependencies",
+    "link-mode",
+    "managed",
+    "package",
+    "required-version",
+    "workspace",
+)
+_OTHER_TOOLS = {
+    "pdm": ("source", "resolution"),
+    "pixi": ("pypi-dependencies", "pypi-options"),
+    "poetry": ("source", "dependencies"),
+    "rye": ("sources",),
+}
+"""Settings that say where packages come from, and that are not read."""
 
 
 def read_pyproject(data: dict[str, Any], path: Path) -> ExistingStack:
@@ -42,20 +65,41 @@ def read_pyproject(data: dict[str, Any], path: Path) -> ExistingStack:
             stack.add(to, text)
     _add_indexes(stack, uv, path.parent)
     leave_out_optional(stack, project.get("optional-dependencies", {}), data.get("dependency-groups", {}))
-    for key in uv.keys() - _UV_KEYS:
-        stack.leave_out(f"tool.uv.{key}", "gpubake has no such setting")
+    for key in sorted(uv.keys() - _UV_KEYS):
+        report = stack.note if key in _UV_KEYS_WITHOUT_EFFECT else stack.leave_out
+        report(f"tool.uv.{key}", "gpubake has no such setting")
+    tools = data.get("tool", {})
+    unread = [
+        f"tool.{tool}.{k}" for tool, keys in _OTHER_TOOLS.items() for k in keys if k in tools.get(tool, ())
+    ]
+    for what in (*unread, *_uv_settings_around(path)):
+        stack.leave_out(
+            what, "init does not read it; start from a lock, or declare its indexes under [indexes]"
+        )
     stack.left_out.sort()
     if stack.name:
-        stack.leave_out(f"{stack.name} itself", NOT_FROM_AN_INDEX)
+        stack.leave_out(f"{stack.name} itself", NOT_FROM_AN_INDEX, package=stack.name, optional=True)
     return stack
+
+
+def _uv_settings_around(path: Path) -> Iterator[str]:
+    """Yields the relative paths of the other files from which uv may take this project's indexes."""
+    for folder in path.parents:
+        settings, workspace = folder / "uv.toml", folder / "pyproject.toml"
+        if settings.is_file():
+            yield os.path.relpath(settings, path.parent)
+        if (
+            workspace != path
+            and workspace.is_file()
+            and "tool.uv.workspace" in read_text(workspace, errors="replace")
+        ):
+            yield os.path.relpath(workspace, path.parent)
 
 
 def leave_out_optional(stack: ExistingStack, extras: dict[str, Any], groups: dict[str, Any]) -> None:
     for kind, names in (("extra", extras), ("dependency group", groups)):
         for name in names:
-            stack.leave_out(
-                f"the {kind} {name}", "it is optional; add its packages to `requires` or a feature"
-            )
+            stack.note(f"the {kind} {name}", "it is optional; add its packages to `requires` or a feature")
 
 
 def _add_indexes(stack: ExistingStack, uv: dict[str, Any], folder: Path) -> None:
@@ -66,6 +110,11 @@ def _add_indexes(stack: ExistingStack, uv: dict[str, Any], folder: Path) -> None
         stack.add_index(uv["index-url"], folder)
     for url in uv.get("extra-index-url", []):
         stack.add_index(url, folder, fallback=True)
+    for first in (each for each in stack.indexes if each.fallback):
+        stack.leave_out(
+            f"the order of the index {first.name}",
+            "uv asks it before the main one; list its `packages`, and delete its `fallback`",
+        )
     urls = {index.get("name"): index["url"] for index in declared}
     for written, listed in uv.get("sources", {}).items():
         name = canonicalize_name(written)
@@ -79,5 +128,6 @@ def _add_indexes(stack: ExistingStack, uv: dict[str, Any], folder: Path) -> None
             for each in sources:
                 stack.add_index(urls[each["index"]], folder, name)
         else:
-            stack.requires = [each for each in stack.requires if canonicalize_name(each.name) != name]
-            stack.leave_out(written, NOT_FROM_AN_INDEX)
+            others = [each for each in stack.requires if canonicalize_name(each.name) != name]
+            stack.leave_out(written, NOT_FROM_AN_INDEX, package=name, optional=others == stack.requires)
+            stack.requires = others

@@ -40,17 +40,20 @@ def read_requirements(path: Path) -> ExistingStack:
                     links += [(each, folder) for each in value]
                 elif option == "no_index":
                     no_index = True
+                elif option == "trusted_hosts":
+                    stack.note(f"{where}: --trusted-host", "set it in pip's own settings")
                 elif option not in _ALREADY_SO:
-                    stack.leave_out(f"{where}: {line.line}", "gpubake has no such option")
+                    stack.leave_out(where, "gpubake has no such option", line=line.line)
         if len(files) > _MAX_FILES:
             raise BadInput(f"{path} includes more than {_MAX_FILES} files")
     if no_index:
         stack.indexes.clear()
+        if not links:
+            stack.leave_out("--no-index", "the file names no folder of wheels; declare one under [indexes]")
     for link, folder in links:
         if link.startswith(("http://", "https://")):
-            stack.leave_out(
-                f"--find-links {link}", "a page of links is not an index; name a folder of wheels"
-            )
+            why = "a page of links is not an index; declare a folder of its wheels under [indexes]"
+            stack.leave_out("--find-links", why, line=link)
         else:
             stack.add_index(link, folder, fallback=not no_index)
     return stack
@@ -71,18 +74,19 @@ def _parse(file: Path) -> Any:
 
 def _add_lines(stack: ExistingStack, parsed: Any, name: str, constrains: bool) -> None:
     for line in parsed.requirements:
-        where = f"{name}:{line.line_number}: "
+        where = f"{name}:{line.line_number}"
         if line.link or line.req is None:
-            stack.leave_out(where + line.line.partition(" --hash")[0].strip(), NOT_FROM_AN_INDEX)
+            named = {"package": line.req.name, "optional": constrains} if line.req else {}
+            stack.leave_out(where, NOT_FROM_AN_INDEX, line=line.line.partition(" --hash")[0].strip(), **named)
             continue
         text = f"{line.req}; {line.marker}" if line.marker and not line.req.marker else str(line.req)
         if requirement := stack.add(stack.pins if constrains else stack.requires, text, where):
             stack.add_hashes(requirement.name, line.hash_options)
             if line.install_options or line.global_options:
-                stack.leave_out(f"{where}the build options of {requirement.name}", "use a `build` rule")
+                stack.leave_out(f"{where}: the build options of {requirement.name}", "use a `build` rule")
     for line in parsed.invalid_lines:
-        why = "; ".join(["it cannot be read", *typing_slips(line.line)])
-        stack.leave_out(f"{name}:{line.line_number}: {line.line[:200]!r}", why)
+        why = "; ".join(["it cannot be read", *typing_slips(line.line), "put what it means in constraints/"])
+        stack.leave_out(f"{name}:{line.line_number}", why, line=repr(line.line[:200])[1:-1])
 
 
 def _included(stack: ExistingStack, where: str, folder: Path, names: list[str]) -> list[Path]:
@@ -90,7 +94,9 @@ def _included(stack: ExistingStack, where: str, folder: Path, names: list[str]) 
     found = []
     for name in names:
         if "://" in name:
-            stack.leave_out(f"{where}: {name}", "init downloads nothing; save it, and include that file")
+            stack.leave_out(
+                where, "init downloads nothing; save that file, include it and start again", line=name
+            )
         elif (folder / name).is_file():
             found.append((folder / name).resolve())
         else:

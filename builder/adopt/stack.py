@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
@@ -13,14 +14,13 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
 from builder.address import Address, public_url, quotable, url_or_folder
 from builder.errors import BadInput
-from builder.index.settings import index_variable
 from builder.spec.environment import marker_values
 from builder.spec.fields import MACHINES
-from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED, Unsettled
 
 PYTHONS = tuple(f"3.{minor}" for minor in range(8, 20))
 EVERY_PACKAGE = "*"
-NOT_FROM_AN_INDEX = "it is not from an index; pass its wheel with --wheel, or build it with a `build` rule"
+NOT_FROM_AN_INDEX = "it is not from an index; pass it with --wheel or --source, or give it a `build` rule"
 
 
 def holds(marker: Marker | None, machine: str, python: str) -> bool:
@@ -37,6 +37,7 @@ class ExistingIndex:
     location: str | Path
     fallback: bool
     packages: list[str] = field(default_factory=list)
+    has_credentials: bool = False
 
 
 @dataclass
@@ -54,26 +55,39 @@ class ExistingStack:
     indexes: list[ExistingIndex] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """A line for each thing that the project cannot say."""
+    unsettled: list[Unsettled] = field(default_factory=list)
+    """Those of them that could change what is installed."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(each, str | None) for each in (self.name, self.version)):
             raise TypeError("the project's name and version must be texts")
 
-    def leave_out(self, what: str, why: str) -> None:
+    def note(self, what: str, why: str) -> None:
+        """Lists something whose loss cannot change what is installed."""
         self.left_out.append(f"{public_url(what)}: {public_url(why)}")
 
-    def add(self, to: list[Requirement], text: str, where: str = "") -> Requirement | None:
+    def leave_out(self, what: str, why: str, *, line: str = "", **settled_by: Any) -> None:
+        """Lists something that stops the lock. The `line` of the user's file is shown and never stored."""
+        self.note(f"{what}: {line}" if line else what, why)
+        if line and (word := re.match(r"[\w.-]{1,40}(?=[\s=<>~!\[;]|$)", line)):
+            what = f"{what}: {word[0]}"
+        entry = Unsettled(what=public_url(what), why=why, **settled_by)
+        if entry not in self.unsettled:
+            self.unsettled.append(entry)
+
+    def add(self, to: list[Requirement], text: str, where: str = "a requirement") -> Requirement | None:
         """Appends a requirement and returns it, unless it is invalid, a URL, or never installed on Linux."""
         try:
             requirement = Requirement(text)
             on_linux = holds_on_linux(requirement.marker)
         except (InvalidRequirement, ValueError, KeyError):
-            self.leave_out(where + text, "it is not a valid requirement")
+            self.leave_out(where, "it is not a valid requirement; add a valid one to `requires`", line=text)
             return None
         if not on_linux:
-            self.leave_out(where + text, "its marker rules out Linux on amd64 and arm64")
+            self.note(f"{where}: {text}", "its marker rules out Linux on amd64 and arm64")
         elif requirement.url:
-            self.leave_out(where + text, NOT_FROM_AN_INDEX)
+            optional = to is not self.requires
+            self.leave_out(where, NOT_FROM_AN_INDEX, line=text, package=requirement.name, optional=optional)
         else:
             to.append(requirement)
             return requirement
@@ -87,13 +101,14 @@ class ExistingStack:
             known = self.hashes.setdefault(canonicalize_name(package), [])
             known += [each for each in dict.fromkeys(usable) if each not in known]
         elif hashes:
-            self.leave_out(f"the hashes of {package}", "none is a sha256")
+            self.leave_out(f"the hashes of {package}", "none is a sha256; give one in a `hashes` rule")
 
     def add_wheels(self, package: str, marker: Marker | None, wheels: dict[str, list[str]]) -> None:
         """Keeps the tags and hashes of a locked package's Linux wheels, which are given by file name."""
         for_linux = {n: hashes for n, hashes in wheels.items() if re.search(r"(linux\w+|-any)\.whl$", n)}
         if not for_linux:
-            self.leave_out(f"the files of {package}", "none is a wheel for Linux; it may need a `build` rule")
+            why = "none is a wheel for Linux; pass one with --wheel, or add a `build` rule"
+            self.leave_out(f"the files of {package}", why, package=package)
             return
         self.wheel_tags.append(
             (marker, ["-".join(n.removesuffix(".whl").split("-")[-3:]) for n in for_linux])
@@ -104,27 +119,26 @@ class ExistingStack:
         self, url: str, folder: Path, package: str = EVERY_PACKAGE, *, fallback: bool = False
     ) -> None:
         """Ties a package to an index, unless that is the default one. A relative path starts at `folder`."""
+        declare = "declare the index under [indexes], with the packages that it serves"
         try:
             found = url_or_folder(url, "it")
         except BadInput as error:
-            self.leave_out(f"the index {quotable(url)}" if "://" in url else "an index", error.message)
+            found, fault = None, error.message
+        variables = ", ".join(re.findall(r"\$\{\w+\}", url))
+        if found is None or "${" in str(found):
+            what = f"the index with {variables}" if variables else "an index"
+            fault = "init reads no variables" if variables or found else fault
+            self.leave_out(what, f"{fault}; {declare}", line=quotable(url) if "://" in url else "")
             return
-        public = str(found)
-        if public.rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/"):
-            return
-        if "${" in public:
-            self.leave_out(f"the index {url}", "it is not a plain http(s) URL or folder")
+        if str(found).rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/"):
             return
         remote = found if isinstance(found, Address) else None
-        location = public if remote else folder / public
+        location = str(remote) if remote else folder / str(found)
         index = next((i for i in self.indexes if (i.location, i.fallback) == (location, fallback)), None)
         if index is None:
             index = ExistingIndex(self._index_name(remote.host if remote else "wheels"), location, fallback)
             self.indexes.append(index)
-            if remote and remote.has_credentials:
-                self.leave_out(
-                    f"the login for {public}", f"put the whole URL in {index_variable(index.name)}"
-                )
+        index.has_credentials |= bool(remote and remote.has_credentials)
         if package not in index.packages:
             index.packages.append(package)
 

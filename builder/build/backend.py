@@ -38,7 +38,10 @@ def backend_metadata(project: Project, choice: Choice, tree: SourceTree, *, offl
         return kept
     log.info("The files of %s do not give its metadata, so its back end is asked in a container", tree.origin)
     # A lock of the tree alone holds what its build requires.
-    stack = project.spec.stack.model_copy(update={"requires": (), "core": ()})
+    unsettled = tuple(
+        each.model_copy(update={"optional": bool(each.package)}) for each in project.spec.stack.unsettled
+    )
+    stack = project.spec.stack.model_copy(update={"requires": (), "core": (), "unsettled": unsettled})
     spec = replace(project.spec, stack=stack, image=project.spec.image.model_copy(update={"steps": ()}))
     target = target.model_copy(update={"features": ()})
     lock = solve(spec, target, Indexes(spec, target, offline), Request(sources=(tree,)))

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from builder.errors import BadInput
-from builder.spec.init import init_project, write_schemas
+from builder.spec.init import OWN_FILE, init_project, write_schemas
 from builder.spec.project import Project
 
 
@@ -36,6 +36,9 @@ def command(folder: Path, source: Path | None, full: bool, schema: bool) -> None
             if lines:
                 click.echo("\n  ".join([title, *lines]))
         written = adopted.folder
+        if not adopted.settled:
+            click.echo(f"Wrote {written}. Settle each [[stack.unsettled]] in {OWN_FILE} before you lock.")
+            return
     else:
         written = init_project(root, full=full)
     click.echo(f"Wrote {written}. Edit it, then run `gpubake lock` or `gpubake image` beside it.")

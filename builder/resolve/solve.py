@@ -17,10 +17,12 @@ from builder.resolve.refusal import refusal
 from builder.resolve.request import Request, inputs_checksum
 from builder.resolve.search import Unsatisfiable, complete_search
 from builder.resolve.tools import lock_installers, lock_runtime
+from builder.resolve.unsettled import require_settled
 from builder.resolve.verify import InvalidSolution, SolvedPackage, verify
 from builder.spec.fields import name_of
 from builder.spec.lock import Lock, LockedPackage
 from builder.spec.model import Spec
+from builder.spec.stack import GIT, SUPPLIED
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,10 @@ log = logging.getLogger(__name__)
 def solve(spec: Spec, target: Target, indexes: Indexes, request: Request | None = None) -> Lock:
     """Returns the target's lock. Raises NoSolution only after the complete search has failed."""
     request = request or Request()
-    policy = Policy(spec, target, request.require, supplied_files(request).keys(), request.sources)
+    wheels = supplied_files(request).keys()
+    supplied = {*wheels, *(tree.name for tree in request.sources)}
+    require_settled(spec, supplied)
+    policy = Policy(spec, target, request.require, wheels, request.sources)
     finder = Finder(policy, indexes, request)
     with progress.bar(f"Resolving {target.name}") as bar, Prefetcher(CONNECTIONS) as prefetcher:
         installer = name_of(spec.image.installer)
@@ -40,7 +45,9 @@ def solve(spec: Spec, target: Target, indexes: Indexes, request: Request | None 
         log.warning("%s was locked without the index %s, which may have a better fit: %s", name, index, error)
     for requirement in sorted(finder.left_out):
         log.warning("%s is left out: no wheel of it fits %s", requirement, target)
-    return _lock(finder, solution)
+    lock = _lock(finder, solution)
+    require_settled(spec, supplied, {each.name for each in lock.files if each.index not in (SUPPLIED, GIT)})
+    return lock
 
 
 def _search(graph: Graph) -> dict[str, SolvedPackage]:

@@ -38,6 +38,19 @@ class AsFound(Table):
     """For packages with several builds of one version, the one to take."""
 
 
+class Unsettled(Table):
+    """Something that `init --from` could not carry over. Nothing is solved until it is settled or deleted."""
+
+    what: str
+    why: str
+    package: Name | None = None
+    """It is settled in a run that gets this package from --wheel or --source."""
+    optional: bool = False
+    """Whether the image may lack that package, so that only an index's package of that name is refused."""
+    variable: str | None = None
+    """It is settled while this environment variable is set."""
+
+
 class Stack(Table):
     name: Name
     """The image's name, and the package whose version a release number is."""
@@ -52,6 +65,7 @@ class Stack(Table):
     core: Annotated[tuple[Name, ...], OneOrMore] = ()
     """Packages that the roots must bring. A lock without one of them is refused."""
     as_found: AsFound | None = None
+    unsettled: tuple[Unsettled, ...] = ()
 
 
 class Component(Table):

@@ -5,6 +5,7 @@ import sys
 import tomllib
 
 import pytest
+import tomlkit
 from uv import find_uv_bin
 
 from builder.spec.project import Project
@@ -111,23 +112,110 @@ def test_index_options_are_kept_without_their_logins(adopt, tmp_path, monkeypatc
     [
         "-e .",
         "git+https://me:hunter2@localhost/x.git#egg=x",
+        "lib @ git+https://localhost/lib.git",
         "x @ https://localhost/x-1-py3-none-any.whl?token=hunter2",
         "./x-1-py3-none-any.whl",
         "--pre",
         "--no-binary :all:",
-        "x=1",
+        "--no-index",
+        "lib=1",
+        "--index-ulr https://localhost/simple",
         "x==${VERSION}",
-        "x; sys_platform == 'darwin'",
         "-r https://localhost/more.txt",
         "-f https://localhost/links.html",
-        "-i ${INDEX}",
+        "--index-url ${INDEX}",
+        "--extra-index-url https://${HOST}/simple",
+        "-i https://me:hunter2@localhost/simple",
         "lib --hash=sha512:00",
     ],
 )
-def test_what_cannot_be_carried_over_is_listed(adopt, line):
-    output = adopt({"requirements.txt": f"lib\n{line}\n"}).stdout
+def test_what_cannot_be_carried_over_stops_the_lock_until_it_is_deleted(adopt, tmp_path, line):
+    output = adopt({"requirements.txt": f"app\n{line}\n"}).stdout
     assert len(output.partition("Not carried over:\n")[2].splitlines()) == 2
-    assert "hunter2" not in output
+    result = lock()
+    assert (result.exit_code, len(result.stderr.partition("error: ")[2].splitlines())) == (2, 3)
+    assert "constraints/own.toml:" in result.stderr and not (tmp_path / "new/constraints/locks").exists()
+    assert "hunter2" not in output + result.output + written(tmp_path)
+    own = tmp_path / "new/constraints/own.toml"
+    tables = tomllib.loads(own.read_text())
+    del tables["stack"]["unsettled"]
+    tables.pop("indexes", None)
+    own.write_text(tomlkit.dumps(tables))
+    assert versions() == {"app": "1", "lib": "1"}
+
+
+@pytest.mark.parametrize("line", ["x; sys_platform == 'darwin'", "--trusted-host localhost"])
+def test_what_cannot_change_the_packages_is_only_listed(adopt, line):
+    assert "Not carried over" in adopt({"requirements.txt": f"lib\n{line}\n"}).stdout
+    assert versions() == {"lib": "1"}
+
+
+def test_a_line_that_cannot_be_read_is_not_stored(adopt, tmp_path):
+    adopt({"requirements.txt": "lib\nTOKEN=hunter2"})
+    assert "hunter2" not in written(tmp_path)
+
+
+PROJECT = '[project]\nname = "service"\nversion = "1"\ndependencies = ["app", "lib"]\n'
+UV_LOCK = """version = 1
+[[package]]
+name = "service"
+source = { editable = "." }
+dependencies = [{ name = "other" }, { name = "lib" }]
+[[package]]
+name = "lib"
+source = { git = "https://localhost/lib.git" }
+[[package]]
+name = "other"
+version = "1"
+source = { registry = "index" }
+wheels = [{ path = "other-1-py3-none-any.whl" }]
+"""
+PYLOCK = """lock-version = "1.0"
+created-by = "a"
+[[packages]]
+name = "lib"
+directory = { path = "lib" }
+[[packages]]
+name = "app"
+version = "1"
+wheels = [{ url = "https://localhost/app-1-py3-none-any.whl", hashes = { sha256 = "SHA256" } }]
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("requirements.txt", "app\nLib @ git+https://localhost/lib.git"),
+        ("pyproject.toml", PROJECT.replace('"lib"', '"Lib @ git+https://localhost/lib.git"')),
+        ("pyproject.toml", PROJECT + '[tool.uv.sources]\nlib = { path = "lib" }'),
+        ("pyproject.toml", '[project]\nname = "Lib"\ndependencies = ["app"]'),
+        ("uv.lock", UV_LOCK),
+        ("pylock.toml", PYLOCK),
+    ],
+    ids=["requirements", "url", "source", "itself", "uv", "pylock"],
+)
+def test_a_private_package_is_supplied_and_never_taken_from_the_index(adopt, tmp_path, name, text):
+    sha256 = hashlib.sha256((tmp_path / "index/app-1-py3-none-any.whl").read_bytes()).hexdigest()
+    adopt({name: text.replace("SHA256", sha256)})
+    assert versions("--arch", "amd64", "--wheel", make_wheel(tmp_path / "ours", "lib", "7"))["lib"] == "7"
+    for command in ("lock", "render"):
+        result = gpubake("-C", "new", command, "--arch", "amd64")
+        assert result.exit_code == 2 and "pass it with --wheel" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("more", "beside", "named"),
+    [
+        ('[[tool.uv.index]]\nurl = "wheels"', {}, "the order of the index wheels"),
+        ('[tool.uv]\nfind-links = ["wheels"]', {}, "tool.uv.find-links"),
+        ('[[tool.poetry.source]]\nname = "ours"', {}, "tool.poetry.source"),
+        ("", {"member/uv.toml": ""}, "uv.toml"),
+        ("", {"pyproject.toml": "[tool.uv.workspace]"}, "../pyproject.toml"),
+    ],
+)
+def test_other_sources_of_a_pyproject_stop_the_lock(adopt, more, beside, named):
+    adopt({"member/pyproject.toml": PROJECT + more, **beside})
+    assert f"  {named}: " in lock().stderr
 
 
 @pytest.mark.parametrize("name", ["pyproject.toml", "uv.lock", "pylock.toml", "exported.txt"])
