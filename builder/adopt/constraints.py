@@ -12,8 +12,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from builder.address import PUBLIC
 from builder.adopt.platform import choose_base, detect_cuda
-from builder.adopt.stack import ExistingStack, holds
+from builder.adopt.stack import ExistingIndex, ExistingStack, holds
 from builder.index.settings import index_variable
 from builder.inventory.builds import base_name, driver_floor
 from builder.spec.fields import MACHINES, covers, name_of
@@ -50,18 +51,8 @@ def constraints_for(stack: ExistingStack, packaged: Spec, root: Path, source: st
     _settle_inherited_rules(new, packaged, versions, cuda, python, guessed)
     new.pins += _rules(stack, packaged, source)
     for index in stack.indexes:
-        url = (
-            index.location
-            if isinstance(index.location, str)
-            else os.path.relpath(index.location, root.resolve())
-        )
-        table = {"url": url, "packages": index.packages} | ({"fallback": True} if index.fallback else {})
-        new.own.setdefault("indexes", {})[index.name] = table
-        if index.has_credentials:
-            variable = index_variable(index.name)
-            stack.leave_out(
-                f"the credentials for {url}", f"put the whole URL in {variable}", variable=variable
-            )
+        table = {"url": _url(stack, index, root), "packages": index.packages}
+        new.own.setdefault("indexes", {})[index.name] = table | ({"fallback": True} if index.fallback else {})
         if index.fallback:
             new.choices.append(
                 f"the index {index.name} is asked only when the main one has nothing that fits"
@@ -71,6 +62,19 @@ def constraints_for(stack: ExistingStack, packaged: Spec, root: Path, source: st
     if not new.own["remove"]:
         del new.own["remove"]
     return new
+
+
+def _url(stack: ExistingStack, index: ExistingIndex, root: Path) -> str:
+    """Returns what may be committed of an index's location, and leaves out its credentials."""
+    location, variable = index.location, index_variable(index.name)
+    if isinstance(location, Path):
+        return os.path.relpath(location, root.resolve())
+    if location.has_credentials:
+        why = f"put the whole URL in {variable}"
+        if location.tokens:
+            why += f", or in its `url` with #{PUBLIC} at the end if the path holds no token"
+        stack.leave_out(f"the credentials for {location}", why, variable=variable)
+    return f"{location}#{PUBLIC}" if location.fragment == PUBLIC else str(location)
 
 
 def _with_parent(

@@ -31,13 +31,17 @@ def holds_on_linux(marker: Marker | None) -> bool:
     return any(holds(marker, machine, python) for machine in MACHINES.values() for python in PYTHONS)
 
 
+def _whole(location: Address | Path) -> str:
+    """Returns a text to compare by. Two indexes may differ only in a part of the path that is not shown."""
+    return location.url if isinstance(location, Address) else str(location)
+
+
 @dataclass
 class ExistingIndex:
     name: str
-    location: str | Path
+    location: Address | Path
     fallback: bool
     packages: list[str] = field(default_factory=list)
-    has_credentials: bool = False
 
 
 @dataclass
@@ -119,26 +123,31 @@ class ExistingStack:
         self, url: str, folder: Path, package: str = EVERY_PACKAGE, *, fallback: bool = False
     ) -> None:
         """Ties a package to an index, unless that is the default one. A relative path starts at `folder`."""
-        declare = "declare the index under [indexes], with the packages that it serves"
         try:
             found = url_or_folder(url, "it")
+            if "${" in str(found):
+                raise BadInput("it has a variable")
+            if isinstance(found, str) and re.match(r"[\w-]+[.:].*/", found) and not (folder / found).exists():
+                raise BadInput("it is neither a URL nor a folder")
         except BadInput as error:
-            found, fault = None, error.message
-        variables = ", ".join(re.findall(r"\$\{\w+\}", url))
-        if found is None or "${" in str(found):
-            what = f"the index with {variables}" if variables else "an index"
-            fault = "init reads no variables" if variables or found else fault
-            self.leave_out(what, f"{fault}; {declare}", line=quotable(url) if "://" in url else "")
+            variables = ", ".join(re.findall(r"\$\{\w+\}", url))
+            what, fault = (
+                (f"the index with {variables}", "init reads no variables")
+                if variables
+                else ("an index", error.message)
+            )
+            why = f"{fault}; declare the index under [indexes], with the packages that it serves"
+            self.leave_out(what, why, line=quotable(url) if "://" in url else "")
             return
         if str(found).rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/"):
             return
-        remote = found if isinstance(found, Address) else None
-        location = str(remote) if remote else folder / str(found)
-        index = next((i for i in self.indexes if (i.location, i.fallback) == (location, fallback)), None)
+        location = found if isinstance(found, Address) else folder / found
+        same = (i for i in self.indexes if (_whole(i.location), i.fallback) == (_whole(location), fallback))
+        index = next(same, None)
         if index is None:
-            index = ExistingIndex(self._index_name(remote.host if remote else "wheels"), location, fallback)
+            host = location.host if isinstance(location, Address) else "wheels"
+            index = ExistingIndex(self._index_name(host), location, fallback)
             self.indexes.append(index)
-        index.has_credentials |= bool(remote and remote.has_credentials)
         if package not in index.packages:
             index.packages.append(package)
 

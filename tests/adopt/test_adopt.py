@@ -107,6 +107,24 @@ def test_index_options_are_kept_without_their_logins(adopt, tmp_path, monkeypatc
         assert versions() == {"lib": "1", "local": "1", "ours": "1"}
 
 
+def test_a_token_in_an_index_path_is_neither_written_nor_shown(adopt, index, tmp_path, monkeypatch):
+    first, second = (f"https://localhost/{token}/simple" for token in ("hunter2", "hunter3"))
+    output = adopt({"requirements.txt": f"--extra-index-url {first}\n--extra-index-url {second}\nlib"}).output
+    assert "hunter" not in output + written(tmp_path) + lock().output
+    monkeypatch.setenv("GPUBAKE_INDEX_LOCALHOST", index.url)
+    assert "GPUBAKE_INDEX_LOCALHOST_2" in lock().stderr
+    monkeypatch.setenv("GPUBAKE_INDEX_LOCALHOST_2", index.url)
+    assert versions() == {"lib": "1"}
+    monkeypatch.delenv("GPUBAKE_INDEX_LOCALHOST")
+    assert lock("--arch", "amd64", "--check").exit_code == 0
+
+
+def test_a_path_that_is_said_to_be_public_is_kept(adopt, tmp_path):
+    adopt({"requirements.txt": "-i https://localhost/team-red/simple#public\nlib"})
+    spec = Project(tmp_path / "new").spec
+    assert (spec.index_url("localhost"), spec.stack.unsettled) == ("https://localhost/team-red/simple", ())
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -126,6 +144,8 @@ def test_index_options_are_kept_without_their_logins(adopt, tmp_path, monkeypatc
         "--index-url ${INDEX}",
         "--extra-index-url https://${HOST}/simple",
         "-i https://me:hunter2@localhost/simple",
+        "-i https://localhost/hunter2/simple",
+        "-i localhost:8080/hunter2/simple",
         "lib --hash=sha512:00",
     ],
 )
