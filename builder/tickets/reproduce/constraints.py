@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,8 +10,7 @@ from typing import Any
 
 import tomlkit
 
-from builder.errors import BadInput
-from builder.files import read_text, write_atomic
+from builder.files import read_text
 from builder.index.settings import index_variable
 from builder.inventory.builds import driver_floor
 from builder.inventory.model import Inventory
@@ -25,13 +23,13 @@ from builder.spec.rules import ACTIONS
 from builder.spec.select import NO_GPU, Choice
 from builder.spec.target import Target
 from builder.tickets.paste.model import UNLISTED
+from builder.tickets.reproduce.folder import WHEELS, replace_project
 from builder.tickets.reproduce.wheels import ChosenWheel
 
 log = logging.getLogger(__name__)
 
 FOUND = "found"
 """The name of the generated file, and of the base and the index that it declares."""
-WHEELS = "wheels"
 
 _HEADER = """\
 # Written by `gpubake reproduce`: an environment as it was found, faults included.
@@ -74,18 +72,8 @@ def library_paths(inventory: Inventory, target: Target, spec: Spec) -> tuple[str
     return tuple(dict.fromkeys(filter(None, [*spec.image.library_paths, *folders, runtime])))
 
 
-def check_output_folder(folder: Path, spec: Spec) -> None:
-    """Raises unless `folder` is new, empty or an earlier reproduction."""
-    if spec.stack.as_found:
-        raise BadInput("this project is itself a reproduction", ways_out=["run it from the original project"])
-    ours = (folder / "constraints" / f"{FOUND}.toml").is_file()
-    if folder.exists() and not ours and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadInput(f"{folder} holds other files", ways_out=["name a new folder with --output"])
-
-
 def write_project(folder: Path, spec: Spec, stack: StackToReproduce) -> Project:
     """Writes `spec`'s constraints to `folder` with the stack replaced, and returns the new project."""
-    constraints = folder / "constraints"
     local = {name: wheel.path for name, wheel in stack.wheels.items() if wheel.path}
     texts = {f"{FOUND}.toml": _HEADER + tomlkit.dumps(_found_tables(spec, stack, sorted(local)))}
     files = standalone_files(spec)
@@ -101,15 +89,8 @@ def write_project(folder: Path, spec: Spec, stack: StackToReproduce) -> Project:
     release = f"releases/{stack.target.release}.toml"
     texts[release] = _release_file(files.get(release, ""), stack)
     texts |= {path.name: read_text(path) for path in spec.folder.glob("schema.json")}
-    for name, text in texts.items():
-        write_atomic(constraints / name, text)
-    # Remove an earlier run's releases and locks, which would be mistaken for this run's.
-    for path in [*constraints.glob("releases/*.toml"), *constraints.glob("locks/*.toml")]:
-        if path.relative_to(constraints).as_posix() not in texts:
-            path.unlink()
-    for path in local.values():
-        (folder / WHEELS).mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / WHEELS / path.name)
+    wheels = {f"{WHEELS}/{path.name}": path for path in local.values()}
+    replace_project(folder, {f"constraints/{name}": text for name, text in texts.items()}, wheels)
     return written_project(folder, spec)
 
 

@@ -32,12 +32,8 @@ from builder.tickets.environment import OpenedEnvironment, open_environment
 from builder.tickets.infer import stated_or_default_target
 from builder.tickets.paste.model import Paste
 from builder.tickets.paste_checks import paste_findings
-from builder.tickets.reproduce.constraints import (
-    StackToReproduce,
-    check_output_folder,
-    library_paths,
-    write_project,
-)
+from builder.tickets.reproduce.constraints import StackToReproduce, library_paths, write_project
+from builder.tickets.reproduce.folder import choose_folder, recording
 from builder.tickets.reproduce.repair import Repair, smallest_repair
 from builder.tickets.reproduce.target import choose_target
 from builder.tickets.reproduce.wheels import (
@@ -108,10 +104,11 @@ def reproduce(spec: Spec, name: str, parent: Path, options: ReproduceOptions) ->
     """
     if options.fix and options.sources:
         raise BadInput("--fix chooses among published wheels, so it does not go with --source")
+    if spec.stack.as_found:
+        raise BadInput("this project is itself a reproduction", ways_out=["run it from the original project"])
     paste = _read(spec, name, options)
     asked = paste.inventory
-    folder = options.output or parent / _folder_name(paste, options.fix)
-    check_output_folder(folder, spec)
+    folder = choose_folder(options.output, parent / _folder_name(paste, options.fix))
     finder = WheelFinder(spec, offline=options.offline)
     chosen = choose_target(paste, options.choice, finder, probe=options.build)
     embedded = _reusable_lock(paste, chosen.target, options)
@@ -141,10 +138,12 @@ def reproduce(spec: Spec, name: str, parent: Path, options: ReproduceOptions) ->
         project, lock = _lock(folder, spec, stack, None, options)
         found = replace(found, packages=repair.packages, lock=lock)
         asked = replace(asked, packages=repair.packages, cuda=repair.cuda)
+    with recording(folder):
+        dockerfile = render_locks(project, [lock]) / "Dockerfile"
     result = Reproduction(
         folder=folder,
         lock=lock,
-        dockerfile=render_locks(project, [lock]) / "Dockerfile",
+        dockerfile=dockerfile,
         guesses=tuple(guesses),
         missing=tuple(selection.missing),
         unread=paste.unread,
@@ -152,7 +151,9 @@ def reproduce(spec: Spec, name: str, parent: Path, options: ReproduceOptions) ->
         findings=(*judge(found, project.spec), *paste_findings(paste)),
         repair=repair,
     )
-    return _build(result, project, asked, _folder_name(paste, options.fix)) if options.build else result
+    label = _folder_name(paste, options.fix) if options.output else folder.name
+    with recording(folder):
+        return _build(result, project, asked, label) if options.build else result
 
 
 def _read(spec: Spec, name: str, options: ReproduceOptions) -> Paste:
@@ -229,13 +230,13 @@ def _lock(
     """Writes the project, and returns it with its lock."""
     project = write_project(folder, spec, stack)
     target = select_target(project.spec, stack.choice)
-    if embedded:
-        inputs = inputs_checksum(project.spec, target, Request(), embedded.files)
-        lock = Lock(**{**dict(embedded), "inputs": inputs, "target": target.as_locked()})
-        write_atomic(lock_paths(project, target)[0], lock.text)
-    return project, ensure_lock(
-        project, target, LockOptions(sources=options.sources, offline=options.offline)
-    ).lock
+    solving = LockOptions(sources=options.sources, offline=options.offline)
+    with recording(folder):
+        if embedded:
+            inputs = inputs_checksum(project.spec, target, Request(), embedded.files)
+            lock = Lock(**{**dict(embedded), "inputs": inputs, "target": target.as_locked()})
+            write_atomic(lock_paths(project, target)[0], lock.text)
+        return project, ensure_lock(project, target, solving).lock
 
 
 def _date_guesses(lock: Lock, stack: StackToReproduce, options: ReproduceOptions) -> list[str]:

@@ -168,6 +168,50 @@ def test_a_folder_with_other_files_is_left_alone(reproduce, tmp_path):
     assert [path.name for path in (tmp_path / "copy").iterdir()] == ["notes.txt"]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "name", ["constraints/found.toml", "constraints/releases/mine.toml", "constraints/locks/mine.toml", None]
+)
+def test_a_second_run_keeps_what_the_user_changed_or_made(reproduce, tmp_path, name):
+    dockerfile = Path(reproduce(HEALTHY)["dockerfile"])
+    path = tmp_path / "copy" / name if name else dockerfile
+    with path.open("a") as file:
+        file.write("# mine\n")
+    before = contents(tmp_path / "copy")
+    assert path.name in reproduce(HEALTHY, status=2)
+    assert contents(tmp_path / "copy") == before
+
+
+def test_a_second_run_replaces_its_own_files_and_no_others(reproduce, tmp_path):
+    wheel = make_wheel(tmp_path / "sent", "internal", "3.1")
+    reproduce(HEALTHY + "internal==3.1\n", "--wheel", wheel)
+    copy = tmp_path / "copy"
+    assert gpubake("-C", copy, "render", "--all").exit_code == 0
+    mine = [copy / "notes.txt", copy / "constraints/.found.toml.swp"]
+    for path in mine:
+        path.write_text("mine")
+    assert "internal" in versions(reproduce(HEALTHY + "internal==3.1\n", "--wheel", copy / "wheels"))
+    assert "internal" not in versions(reproduce(HEALTHY))
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert list((copy / "wheels").iterdir()) == []
+
+
+def test_without_output_an_edited_reproduction_gets_a_neighbour(unbuilt_stack, tmp_path):
+    (tmp_path / "ticket.txt").write_text(HEALTHY)
+
+    def run():
+        result = unbuilt_stack.run("reproduce", tmp_path / "ticket.txt", "--no-build", "--json")
+        return Path(json.loads(result.stdout)["folder"])
+
+    first = run()
+    (first / "constraints/found.toml").write_text("# mine")
+    assert run() == run() == first.with_name(f"{first.name}-2")
+    assert (first / "constraints/found.toml").read_text() == "# mine"
+
+
 def test_a_build_for_another_cuda_comes_from_that_cudas_index(unbuilt_stack, reproduce, tmp_path):
     for tag, major in (("cu129", 12), ("cu130", 13)):
         add_cuda(unbuilt_stack, "jit", f"1.0+{tag}", major, folder=unbuilt_stack.folder / tag)
