@@ -17,8 +17,13 @@ from builder.spec.target import parse_arch
 
 @click.command("pin")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--to", metavar="REF", help="Bump every mention of this image to REF.")
-@click.option("--from", "replacing", metavar="NAME[:TAG]", help="With --to: the image to replace.")
+@click.option("--to", metavar="REF", help="Bump this image to REF's version; each mention keeps its variant.")
+@click.option(
+    "--from",
+    "replacing",
+    metavar="NAME[:TAG]",
+    help="With --to: the image to replace. With a tag, it becomes exactly REF.",
+)
 @click.option("--update", is_flag=True, help="Also follow tags that are pinned already.")
 @click.option("--check", is_flag=True, help="Change nothing; fail on a pin that is missing or out of date.")
 @click.option("--arch", "arches", metavar="ARCH", multiple=True, help="With --check: what images must have.")
@@ -51,21 +56,27 @@ def command(
     if (replacing and not to) or (arches and not check):
         raise click.UsageError("--from goes with --to, and --arch with --check")
     spec = current_project().spec
-    read = read_files(files, (*spec.publish.image_keys, *keys))
+    keys = (*spec.publish.image_keys, *keys)
     if check:
         needed = [parse_arch(arch) for each in arches for arch in each.split(",")]
-        result = check_pins(read, {name: gpu.arch for name, gpu in spec.gpus.items()}, needed)
+        result = check_pins(
+            read_files(files, keys), {name: gpu.arch for name, gpu in spec.gpus.items()}, needed
+        )
     else:
         new, old = (None if text is None else Reference.parse(text) for text in (to, replacing))
         write = not (enroot or dry_run)
-        result = pin(read, to=new, replacing=old, update=update, enroot_version=enroot_version, write=write)
+        result = pin(
+            files, keys, to=new, replacing=old, update=update, enroot_version=enroot_version, write=write
+        )
 
     changed = [each for each in result.pins if each.before != each.after]
     if as_json:
         findings = [finding.to_json() for finding in result.findings]
         print_json({"images": [_to_json(each) for each in result.pins], "findings": findings})
     else:
-        lines = [f"{each.file}:{each.line}: {each.after}" for each in changed]
+        lines = [
+            f"{each.file}:{each.line}: {f'{each.before} -> ' if to else ''}{each.after}" for each in changed
+        ]
         for line in dict.fromkeys(each.reference.enroot for each in result.pins) if enroot else lines:
             click.echo(line)
         if result.findings:

@@ -6,7 +6,7 @@ from pathlib import Path
 from builder.deploy.pins.edits import rewrite
 from builder.deploy.pins.image_files import ImageFile, find_images
 from builder.deploy.pins.mentions import LeftAlone
-from builder.deploy.pins.pin import plan_bump, plan_pins
+from builder.deploy.pins.pin import plan_bump, plan_moves, plan_pins
 from builder.registry.reference import Reference
 
 DIGEST = "sha256:" + "ab" * 32
@@ -53,7 +53,8 @@ def assert_refuses(name, text, reason):
 
 def assert_bumps(name, marked, old, new):
     to, text = Reference.parse(new), before(marked)
-    wanted, obstacles = plan_bump(read(name, text), to, Reference.parse(old))
+    file = read(name, text)
+    wanted, obstacles = plan_bump(file, plan_moves([file], to, Reference.parse(old), lambda _: ["1"]))
     assert not obstacles
     assert rewrite(text, {mention: to.pinned(DIGEST) for mention in wanted}) == after(marked)
     assert to.full_name in [mention.reference.full_name for mention in read(name, after(marked)).mentions]

@@ -2,20 +2,24 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from builder.deploy.pins.edits import find_obstacles, rewrite
-from builder.deploy.pins.image_files import CHECK, IGNORE, ImageFile
+from builder.deploy.pins.image_files import CHECK, IGNORE, ImageFile, read_files
 from builder.deploy.pins.mentions import LeftAlone, Mention, WholeMention
-from builder.errors import BadInput
-from builder.files import write_atomic
+from builder.deploy.pins.variants import TagParts
+from builder.errors import BadInput, Refused
+from builder.files import read_bytes, write_atomic
 from builder.findings import Finding, Severity
 from builder.registry.client import NotFound, Registry
 from builder.registry.reference import Reference
 
 Changes = dict[Mention, Reference]
+
+_ATTEMPTS = 3
+_MOST_TAGS_SEARCHED = 100
 
 
 @dataclass(frozen=True)
@@ -67,19 +71,63 @@ def plan_pins(file: ImageFile, *, update: bool = False) -> tuple[Changes, dict[M
     return {mention: new for mention, new in wanted.items() if mention not in obstacles}, obstacles
 
 
-def plan_bump(file: ImageFile, to: Reference, old: Reference) -> tuple[Changes, dict[Mention, str]]:
-    """Returns the same as `plan_pins`, for a move of the image `old` to `to`."""
-    named = [m for m in file.mentions if m.reference.full_name == old.full_name]
-    new = to if to.digest else to.tagged(to.version)
-    wanted = {mention: new for mention in named if old.tag in (None, mention.reference.tag)}
+def plan_bump(file: ImageFile, moves: Mapping[Reference, Reference]) -> tuple[Changes, dict[Mention, str]]:
+    """Returns the same as `plan_pins`, for a move of each image in `moves`."""
+    wanted = {m: moves[m.reference] for m in file.mentions if m.reference in moves}
     # A tag written into a bare name would clash with the one that another key holds.
     obstacles: dict[Mention, str] = {m: m.no_tag for m in wanted if m.no_tag and isinstance(m, WholeMention)}
-    obstacles |= find_obstacles(file.mentions, {m: new for m in wanted if m not in obstacles})
-    return {mention: new for mention in wanted if mention not in obstacles}, obstacles
+    obstacles |= find_obstacles(file.mentions, {m: new for m, new in wanted.items() if m not in obstacles})
+    return {mention: new for mention, new in wanted.items() if mention not in obstacles}, obstacles
+
+
+def plan_moves(
+    files: Sequence[ImageFile], to: Reference, old: Reference, tags_of: Callable[[Reference], list[str]]
+) -> dict[Reference, Reference]:
+    """Returns the new image for each mentioned one that `old` selects: its own variant of `to`.
+
+    `tags_of` gives the tags of an image that is named by its digest alone.
+    """
+    to = to if to.digest else to.tagged(to.version)
+    places = {
+        m.reference: f"{file.path}:{file.line(m.start)}: {m.written}"
+        for file in files
+        for m in file.mentions
+        if m.reference.full_name == old.full_name
+        and (
+            old.digest == m.reference.digest if old.digest else old.tag in (None, _selector(m.reference).tag)
+        )
+    }
+    if old.tag or old.digest:
+        return dict.fromkeys(places, to)
+
+    def refusal(message: str, images: Sequence[Reference]) -> BadInput:
+        return BadInput(
+            message,
+            details=[*(places[image] for image in images), "no file was changed"],
+            ways_out=[f"say which image becomes which, as in --from {_selector(images[0])} --to {to}"],
+        )
+
+    wanted, parts = TagParts.of(to.tag or ""), {}
+    for image in places:
+        tags = [image.tag or "latest"] if image.tag or not image.digest else tags_of(image)
+        if not tags:
+            raise refusal("no tag tells the variant of an image that is named by its digest", [image])
+        parts[image] = max(
+            map(TagParts.of, tags), key=lambda t: (t.variant == wanted.variant, len(t.variant))
+        )
+    words = frozenset().union(*(each.variant for each in parts.values()))
+    if not words or (not to.tag and len({each.variant for each in parts.values()}) == 1):
+        return dict.fromkeys(places, to)
+    others = [image for image, each in parts.items() if each.variant != wanted.variant]
+    if others and not (wanted.version and wanted.variant <= words):
+        raise refusal(f"{to} is another variant than these images", others)
+    tags_now = {image: each.at_version_of(wanted) for image, each in parts.items()}
+    return {image: to if tag == to.tag else to.tagged(tag) for image, tag in tags_now.items()}
 
 
 def pin(
-    files: list[ImageFile],
+    paths: Sequence[Path],
+    keys: Sequence[str],
     *,
     to: Reference | None = None,
     replacing: Reference | None = None,
@@ -87,19 +135,66 @@ def pin(
     enroot_version: int | None = None,
     write: bool = True,
 ) -> PinReport:
-    """Every digest is looked up before any file is written. With `to`, only that image's mentions change."""
-    manifest = functools.cache(Registry().manifest)
+    """Every digest is looked up before any file is written. With `to`, only that image's mentions change.
+
+    If a file is saved while the registry answers, the files are read and planned again.
+    """
+    lookup = _Lookup()
+    for _ in range(_ATTEMPTS):
+        files = read_files(paths, keys)
+        report, texts = _plan(files, lookup, to, replacing, update, enroot_version)
+        changed = [file for file in files if write and texts[file.path] != file.text]
+        saved = [file.path for file in changed if read_bytes(file.path) != file.encode(file.text)]
+        if not saved:
+            for file in changed:
+                write_atomic(file.path, file.encode(texts[file.path]))
+            return report
+    raise Refused(f"{saved[0]} keeps changing", details=["no file was changed"], ways_out=["run it again"])
+
+
+class _Lookup:
+    """Asks the registry about each reference once."""
+
+    def __init__(self) -> None:
+        registry = Registry()
+        self.manifest, self._tags = functools.cache(registry.manifest), functools.cache(registry.tags)
+
+    def tags_of(self, image: Reference) -> list[str]:
+        """Returns the tags that point to a digest, or nothing if the repository has too many to ask about."""
+        tags = self._tags(Reference(image.host, image.path))
+        found = {tag: self.manifest(image.tagged(tag)) for tag in tags if len(tags) <= _MOST_TAGS_SEARCHED}
+        return [t for t, m in found.items() if image.digest in (m.digest, *(e.digest for e in m.manifests))]
+
+
+def _plan(
+    files: list[ImageFile],
+    lookup: _Lookup,
+    to: Reference | None,
+    replacing: Reference | None,
+    update: bool,
+    enroot_version: int | None,
+) -> tuple[PinReport, dict[Path, str]]:
+    """Returns the report, and each file's new text."""
 
     def resolved(file: ImageFile, mention: Mention, reference: Reference) -> Reference:
         try:
-            return reference.pinned(manifest(reference).digest)
+            return reference.pinned(lookup.manifest(reference).digest)
         except NotFound as error:
-            where = "" if to else f"{file.path}:{file.line(mention.start)}: "
-            raise NotFound(f"{where}{error.message}", details=["no file was changed"]) from None
+            where = (
+                ""
+                if reference.version == (to and to.version)
+                else f"{file.path}:{file.line(mention.start)}: "
+            )
+            details, ways_out = ["no file was changed"], []
+            if to and where:
+                details.insert(0, f"{mention.written} keeps its variant")
+                ways_out = [f"move one image at a time, as in --from {_selector(mention.reference)} --to REF"]
+            raise NotFound(f"{where}{error.message}", details=details, ways_out=ways_out) from None
 
     files = [_for_enroot_3(file) for file in files] if enroot_version == 3 else files
     if to:
-        plans = [plan_bump(file, to, replacing or Reference(to.host, to.path)) for file in files]
+        moves = plan_moves(files, to, replacing or Reference(to.host, to.path), lookup.tags_of)
+        plans = [plan_bump(file, moves) for file in files]
         if not any(wanted for wanted, _ in plans):
             raise _nothing_to_bump(files, [obstacles for _, obstacles in plans], str(replacing or to.name))
     else:
@@ -115,11 +210,13 @@ def pin(
         report.add(file, changes, obstacles, "warning")
         report.findings.extend(_left_behind(file, changes) if to else ())
         report.findings.extend(_needs_enroot_4(file, changes) if enroot_version is None else ())
-    for file in files:
-        if write and texts[file.path] != file.text:
-            write_atomic(file.path, file.encode(texts[file.path]))
     report.findings.extend(_disagreements(report.pins))
-    return report
+    return report, texts
+
+
+def _selector(image: Reference) -> Reference:
+    """Returns what --from takes to select this image's mentions."""
+    return image if image.digest and not image.tag else image.tagged(image.tag or "latest")
 
 
 def _for_enroot_3(file: ImageFile) -> ImageFile:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from builder.deploy.pins.pin import plan_bump
+from builder.deploy.pins.pin import plan_bump, plan_moves
 from builder.registry.reference import Reference
 from tests.helpers.pin_samples import SAMPLES, YAML
 from tests.helpers.pins import assert_bumps, assert_pins, assert_refuses, before, read
@@ -148,5 +148,7 @@ def test_a_bump_keeps_the_spelling(name, marked, old, new):
     ],
 )
 def test_a_bump_that_would_change_something_else_is_refused(name, text, new):
-    wanted, obstacles = plan_bump(read(name, text), Reference.parse(new), Reference.parse("app"))
+    file = read(name, text)
+    moves = plan_moves([file], Reference.parse(new), Reference.parse("app"), lambda _: [])
+    wanted, obstacles = plan_bump(file, moves)
     assert (len(wanted), len(obstacles)) == (0, 1)

@@ -1,5 +1,6 @@
 import codecs
 import json
+import os
 
 import pytest
 
@@ -67,6 +68,110 @@ def test_to_bumps_every_mention_of_one_image(app, tmp_path):
     assert "--from" in gpubake("pin", "--to", f"{app}-own:3", dockerfile).stderr
     assert gpubake("pin", "--to", f"{app}-own:3", "--from", app, dockerfile).exit_code == 0
     assert dockerfile.read_text() == f"FROM {app}-own:3@{new}\n"
+
+
+@pytest.mark.parametrize(
+    ("to", "moves"),
+    [
+        (
+            "v0.5.23-cu130",
+            {
+                "v0.5.22-cu130": "v0.5.23-cu130",
+                "v0.5.22-cu130-gb200": "v0.5.23-cu130-gb200",
+                "v0.5.22-cu129": "v0.5.23-cu129",
+            },
+        ),
+        ("v0.5.23-cu130", {"v0.5.22-cu130-gb200": "v0.5.23-cu130-gb200"}),
+        ("v0.5.23-cu130-gb200", {"v0.5.22-cu130-gb200": "v0.5.23-cu130-gb200", "v0.5.22": "v0.5.23"}),
+        (
+            "v0.5.4",
+            {"v0.4.9.post2-cu128-b200": "v0.5.4-cu128-b200", "v0.5.3rc0": "v0.5.4", "latest": "v0.5.4"},
+        ),
+        ("v0.12.0", {"v0.11.0-x86_64-cu130": "v0.12.0-x86_64-cu130", "v0.11.0-aarch64": "v0.12.0-aarch64"}),
+        ("nightly-9f8e7d6c5b", {"cu130-nightly-1a2b3c4d5e": "cu130-nightly-9f8e7d6c5b"}),
+        (
+            "nightly-dev-cu13-20260102-9f8e7d6c",
+            {"nightly-dev-cu13-20260101-1a2b3c4d-gb200": "nightly-dev-cu13-20260102-9f8e7d6c-gb200"},
+        ),
+        ("v0.5.23", {"nightly-dev-cu13-20260101-1a2b3c4d": "v0.5.23-cu13", "gb200": "v0.5.23-gb200"}),
+        ("13.1.0-devel-ubuntu24.04", {"13.0.1-devel-ubuntu22.04": None}),
+        ("2.0-cuda-13.0", {"1.0-1-cuda-13.0": "2.0-cuda-13.0", "1.0-cuda-12.9": "2.0-cuda-12.9"}),
+        ("v0.5.23-cu130", {"v0.5.22-cu129": None}),
+        ("v0.5.23-cu130", {"v0.5.22": "v0.5.23-cu130"}),
+        ("nightly-dev-cu13-20260102-9f8e7d6c", {"v0.5.22-cu130": None, "v0.5.22-cu130-gb200": None}),
+    ],
+)
+def test_to_keeps_each_mentions_variant_or_refuses(app, tmp_path, to, moves):
+    digests = {
+        tag: put_image(f"{app}:{tag}", ["arm64"], content=tag.encode())
+        for tag in {to, *moves.values()} - {None}
+    }
+    text = "".join(f"- image: {app}:{old}\n" for old in moves)
+    recipe = saved(tmp_path / "r.yaml", text)
+    result = gpubake("pin", "--to", f"{app}:{to}", recipe)
+    if None in moves.values():
+        assert (result.exit_code, recipe.read_text()) == (2, text)
+        assert f"--from {app}:{next(iter(moves))} --to {app}:{to}" in result.stderr
+        return
+    assert recipe.read_text() == "".join(f"- image: {app}:{new}@{digests[new]}\n" for new in moves.values())
+    assert result.stdout.splitlines() == [
+        f"{recipe}:{line}: {app}:{old} -> {app}:{new}@{digests[new]}"
+        for line, (old, new) in enumerate(moves.items(), 1)
+    ]
+
+
+def test_a_variant_that_was_not_released_stops_the_bump_until_it_is_named(app, tmp_path):
+    new = put_image(f"{app}:v2-cu130")
+    text = f"- image: {app}:v1-cu130\n- image: {app}:v1-cu129\n"
+    recipe = saved(tmp_path / "r.yaml", text)
+    result = gpubake("pin", "--to", f"{app}:v2-cu130@{new}", recipe)
+    assert (result.exit_code, recipe.read_text()) == (2, text)
+    assert f"r.yaml:2: {app}:v2-cu129 is not in the registry" in result.stderr
+    assert gpubake("pin", "--to", f"{app}@{new}", recipe).exit_code == 2
+    assert gpubake("pin", "--from", f"{app}:v1-cu129", "--to", f"{app}:v2-cu130", recipe).exit_code == 0
+    assert recipe.read_text() == f"- image: {app}:v1-cu130\n- image: {app}:v2-cu130@{new}\n"
+
+
+def test_the_variant_of_a_bare_digest_is_found_by_its_tag(app, tmp_path):
+    old, _, new = (put_image(f"{app}:{tag}", content=tag.encode()) for tag in ("v1-gb200", "v2", "v2-gb200"))
+    job = saved(tmp_path / "job.sh", f"apptainer run docker://{app}@{old}\n")
+    assert gpubake("pin", "--to", f"{app}:v2", job).exit_code == 0
+    assert job.read_text() == f"apptainer run docker://{app}@{new}\n"
+    put_image(f"{app}:v2-gb200", content=b"moved")
+    assert f"--from {app}@{new}" in gpubake("pin", "--to", f"{app}:v2", job).stderr
+    assert new in job.read_text()
+    assert gpubake("pin", "--from", f"{app}@{new}", "--to", f"{app}:v2", job).exit_code == 0
+    assert new not in job.read_text()
+
+
+@pytest.mark.parametrize("edits", [1, 3])
+def test_an_edit_that_is_saved_while_the_registry_answers_is_kept(registry, tmp_path, edits):
+    digest = {put_image(f"{registry.host}/waiting:{tag}", ["arm64"]) for tag in range(4)}.pop()
+    with Front(registry.host) as front:
+        lines = [f"- image: {front.host}/waiting:{tag}" for tag in range(edits + 1)]
+        recipe = saved(tmp_path / "r.yaml", lines[0])
+
+        def save_one_more_line(request):
+            if "/manifests/" in request.path:
+                recipe.write_text("\n".join(lines[: int(request.path[-1]) + 2]))
+
+        front.intercept = save_one_more_line
+        result = gpubake("pin", recipe)
+    if edits == 1:
+        assert recipe.read_text().splitlines() == [f"{line}@{digest}" for line in lines]
+    else:
+        assert (result.exit_code, recipe.read_text().splitlines()) == (1, lines)
+        assert "keeps changing" in result.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_root_keeps_a_files_owner(app, tmp_path):
+    digest = put_image(f"{app}:1")
+    recipe = saved(tmp_path / "r.yaml", f"image: {app}:1")
+    os.chown(recipe, 1234, 5678)
+    gpubake("pin", recipe)
+    assert digest in recipe.read_text()
+    assert (recipe.stat().st_uid, recipe.stat().st_gid) == (1234, 5678)
 
 
 def test_an_implied_latest_is_written_out_and_enroot_changes_nothing(app, tmp_path):
