@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound
 from requests import RequestException
 from urllib3.exceptions import HTTPError
 
+from builder.address import is_loopback
 from builder.engine import ledger
 from builder.engine.builder import Builder, parse_builder
 from builder.engine.process import failure, run
@@ -85,6 +87,12 @@ class Engine:
     def is_local(self) -> bool:
         """Whether it sees this machine's files. A socket may lead into a VM, or out of a container."""
         return self.host.startswith("unix://") and self.info["Name"] == socket.gethostname()
+
+    @property
+    def mirrors(self) -> list[str]:
+        """Its `registry-mirrors`, without those on another machine's loopback."""
+        listed = (self.info.get("RegistryConfig") or {}).get("Mirrors") or ()
+        return [url for url in listed if self.is_local or not is_loopback(urlsplit(url).hostname or "")]
 
     def builder(self, name: str | None = None, *, start: bool = True) -> Builder:
         """Returns a buildx builder; by default, the one in use. With `start`, a stopped one is started."""

@@ -18,7 +18,7 @@ from builder.host import emulation
 from builder.host.bases_lock import BasesLock
 from builder.host.bootstrap import stand_in
 from builder.host.mirror import suite_of
-from builder.registry.client import Registry, Unreachable
+from builder.registry.client import Busy, NotFound, Registry, Unreachable
 from builder.registry.reference import Reference
 from builder.spec.fields import Arch
 from builder.spec.platform import Base
@@ -63,11 +63,11 @@ def pin_base(engine: Engine, bases: BasesLock, base: Base, arch: Arch, *, bootst
     reference = Reference.parse(base.reference)
     try:
         found = _pin(engine, bases, reference, arch, local_first=base.reference not in bases.declared)
-    except Unreachable as error:
+    except (Unreachable, Busy) as error:
         if not (bootstrap and base.bootstrap):
             ways_out = [*error.ways_out, "pass --base with a copy that this machine can reach"]
             message = f"cannot find the base {base.reference}"
-            raise Unreachable(message, details=[error.message], ways_out=ways_out) from None
+            raise type(error)(message, details=[error.message], ways_out=ways_out) from None
         log.warning("%s, so a stand-in from the package mirror replaces %s", error.message, base.reference)
         name, image = stand_in(engine, base.bootstrap, arch)
         found = replace(_by_id(engine, Reference.parse(name), image), origin="stand-in")
@@ -86,7 +86,7 @@ def probe_base(engine: Engine, reference: str, arch: Arch, bases: BasesLock | No
             image = pinned.reference
             if pinned.origin == "registry" and not engine.containerd_store:
                 # The classic store keeps one architecture under an index's digest, and refuses a second.
-                image = str(Registry().image(Reference.parse(image), arch).reference)
+                image = str(Registry(mirrors=engine.mirrors).image(Reference.parse(image), arch).reference)
             if pinned.origin == "registry" and _can_pull(engine, Reference.parse(image)):
                 pull(engine, image, arch)  # It stays, for the build that follows.
             elif pinned.origin == "registry":
@@ -161,21 +161,32 @@ def _pin(
     if local_first and reference.host in ("", "localhost") and (found := _local(engine, reference, arch)):
         return found
     digest = reference.digest or (bases.digest(reference) if bases else None)
-    # Once this machine has reached a digest it need not ask again, which keeps rebuilds off the network.
-    if not digest or not _REACHED.get(f"{reference.full_name}@{digest} {arch}"):
-        registry = Registry(attempts=2, timeout=20)
-        try:
-            manifest = registry.manifest(reference.pinned(digest) if digest else reference)
-            registry.image(reference.at(manifest.digest), arch)
-        except Unreachable:
-            if found := _local(engine, reference.pinned(digest) if digest else reference, arch):
-                log.warning("No registry answers for %s, so the engine's own copy is used", reference)
-                return found
+    wanted = reference.pinned(digest) if digest else reference
+    # With a copy at hand, a registry's Retry-After is not worth the wait.
+    has_copy = has_local(engine, wanted, arch)
+    registry = Registry(attempts=1 if has_copy else 2, timeout=20, mirrors=engine.mirrors)
+    try:
+        offered = digest or registry.digest(reference)
+        # Once this machine has reached a digest it need not ask again, which keeps rebuilds off the network.
+        if not _REACHED.get(key := f"{reference.full_name}@{offered} {arch}"):
+            if arch not in (arches := registry.architectures(reference.pinned(offered))):
+                raise NotFound(
+                    f"{reference} has no image for {arch}; it has {' and '.join(arches) or 'none'}"
+                )
+            _REACHED.put(key, True)
+    except (Unreachable, Busy) as error:
+        if not (found := _local(engine, wanted, arch)):
             raise
-        digest = digest or (bases.record(reference, manifest.digest) if bases else manifest.digest)
-        _REACHED.put(f"{reference.full_name}@{digest} {arch}", True)
+        log.warning("%s, so the engine's own copy of %s is used", error.message, reference)
+        return found
+    digest = digest or (bases.record(reference, offered) if bases else offered)
     name = str(reference.tagged(reference.tag)) if reference.tag else reference.name
     return PinnedBase(reference=f"{name}@{digest}", name=name, digest=digest, origin="registry")
+
+
+def has_local(engine: Engine, reference: Reference, arch: Arch) -> bool:
+    image = engine.image(str(reference))
+    return image is not None and _has_arch(image, arch)
 
 
 def _local(engine: Engine, reference: Reference, arch: Arch) -> PinnedBase | None:

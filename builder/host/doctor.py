@@ -11,12 +11,13 @@ from builder.errors import EngineError, GpubakeError
 from builder.files import cache_dir
 from builder.host import emulation
 from builder.host.apt_settings import debian_mirror
+from builder.host.base import has_local
 from builder.host.bases_lock import BasesLock
 from builder.host.bootstrap import cached_stand_ins
 from builder.host.connect import connect, wants_private
 from builder.host.private import PrivateEngine, why_unavailable
 from builder.index.indexes import Indexes
-from builder.registry.client import Registry, Unreachable
+from builder.registry.client import Busy, Registry, Unreachable
 from builder.registry.reference import Reference
 from builder.spec.fields import ARCHES
 from builder.spec.model import Spec
@@ -42,6 +43,7 @@ class DoctorItem:
 
 def examine(project: Project, base: str | None = None, *, offline: bool = False) -> Iterator[DoctorItem]:
     """Yields the report. An item is an error if it would stop `gpubake image` for the host's CPU."""
+    engine = None
     try:
         engine = connect(set_up=False, restart=False)
     except EngineError as error:
@@ -54,7 +56,7 @@ def examine(project: Project, base: str | None = None, *, offline: bool = False)
         yield _failed("apt", error)
     asks: dict[str, Callable[[], DoctorItem]] = {
         "index": lambda: _index(project.spec),
-        "base": lambda: _base(project.spec, BasesLock.of(project), base),
+        "base": lambda: _base(project.spec, BasesLock.of(project), base, engine),
     }
     for name, ask in asks.items():
         try:
@@ -169,20 +171,21 @@ def _index(spec: Spec) -> DoctorItem:
     return DoctorItem("index", "ok", f"{url} answers")
 
 
-def _base(spec: Spec, bases: BasesLock, requested: str | None) -> DoctorItem:
+def _base(spec: Spec, bases: BasesLock, requested: str | None, engine: Engine | None) -> DoctorItem:
     declared = select_base(spec, Choice(base=requested))
     reference = Reference.parse(declared.reference if declared else str(requested))
     digest = reference.digest or bases.digest(reference)
+    wanted = reference.pinned(digest) if digest else reference
     try:
-        manifest = Registry(attempts=1, timeout=10).manifest(
-            reference.pinned(digest) if digest else reference
-        )
-    except Unreachable as error:
+        offered = Registry(attempts=1, timeout=10, mirrors=engine.mirrors if engine else ()).digest(wanted)
+    except (Unreachable, Busy) as error:
+        if engine and has_local(engine, wanted, engine.arch):
+            return DoctorItem(
+                "base", "warning", f"{error.message}; `gpubake image` will use the engine's copy"
+            )
         if not (declared and declared.bootstrap and debian_mirror()):
             raise
         cached = " and ".join(cached_stand_ins(declared.bootstrap))
         plan = f"the cached stand-in for {cached}" if cached else "a stand-in from the package mirror"
         return DoctorItem("base", "warning", f"{error.message}; `gpubake image` will use {plan}")
-    return DoctorItem(
-        "base", "ok", f"{reference.pinned(manifest.digest)}{'' if digest else ', not yet recorded'}"
-    )
+    return DoctorItem("base", "ok", f"{reference.pinned(offered)}{'' if digest else ', not yet recorded'}")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -81,11 +81,13 @@ def lock_in(layer: Layer) -> str | None:
 
 
 class RegistryImage(ImageReader):
-    def __init__(self, reference: Reference, arch: str | None, preferred: str) -> None:
+    def __init__(
+        self, reference: Reference, arch: str | None, preferred: str, mirrors: Sequence[str] = ()
+    ) -> None:
         """From a multi-arch index it takes `arch`. Without one, it takes `preferred` if that is offered."""
         from builder.registry.client import Registry  # Slow to import, and folders do not need it.
 
-        self._registry = Registry()
+        self._registry = Registry(mirrors=mirrors)
         arch = arch or (preferred if preferred in self._registry.architectures(reference) else None)
         self._remote = remote = self._registry.image(reference, arch)
         super().__init__(

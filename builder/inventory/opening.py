@@ -69,7 +69,8 @@ def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | N
         raise BadInput(f"{text} does not exist")
     is_id = bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text))
     reference = None if is_id else Reference.parse(text)
-    local = None if text.startswith(ENROOT_SCHEME) else _local_image(str(reference or text), engine)
+    engine = None if text.startswith(ENROOT_SCHEME) else engine or _existing_engine()
+    local = _local_image(str(reference or text), engine) if engine else None
     if local and local.arch and arch in (None, local.arch):
         return local
     mismatch = f"{text} is an image for {local.arch}, not for {arch}" if local else None
@@ -78,7 +79,7 @@ def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | N
     if reference is None or (reference.host == "localhost" and not text.startswith(ENROOT_SCHEME)):
         raise BadInput(mismatch or f"there is no image {text} in the engine")
     try:
-        remote = RegistryImage(reference, arch, prefer)
+        remote = RegistryImage(reference, arch, prefer, engine.mirrors if engine else ())
     except (BadInput, NetworkError) as error:
         looked = mismatch or f"no folder, file or local image is named {text}"
         details = [*error.details, *([] if text.startswith(ENROOT_SCHEME) else [looked])]
@@ -88,14 +89,19 @@ def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | N
     return remote
 
 
-def _local_image(name: str, engine: "Engine | None") -> ImageReader | None:
-    # The engine's client is slow to import, and paths do not need it.
-    from builder.host.connect import connect
-    from builder.images.local import LocalImage
+def _existing_engine() -> "Engine | None":
+    from builder.host.connect import (
+        connect,  # The engine's client is slow to import, and paths do not need it.
+    )
 
     try:
-        engine = engine or connect(set_up=False)
+        return connect(set_up=False)
     except EngineError:
         return None
+
+
+def _local_image(name: str, engine: "Engine") -> ImageReader | None:
+    from builder.images.local import LocalImage
+
     inspected = engine.image(name)
     return LocalImage(engine, name, inspected) if inspected else None

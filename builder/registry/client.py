@@ -3,28 +3,33 @@
 import hashlib
 import io
 import json
+import logging
+import re
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 import requests
 
 from builder import http, progress
 from builder.errors import BadInput, NetworkError
 from builder.registry.manifest import MANIFEST_TYPES, Descriptor, Manifest, blob_path, digest_of
-from builder.registry.reference import Reference
-from builder.registry.transport import Body, Denied, Rejected, Transport, Unreachable, linked
+from builder.registry.reference import DIGEST, DOCKER_HUB, Reference
+from builder.registry.transport import Body, Busy, Denied, Invalid, Rejected, Transport, Unreachable, linked
 
-__all__ = ["Denied", "NotFound", "Registry", "RemoteImage", "Unreachable"]
+__all__ = ["Busy", "Denied", "NotFound", "Registry", "RemoteImage", "Unreachable"]
+
+log = logging.getLogger(__name__)
 
 MAX_DOCUMENT_BYTES = 64 * 2**20
 _CHUNK = 2**20
 _UPLOADS = 4
+_ACCEPT = {"Accept": ", ".join(MANIFEST_TYPES)}
 
 
 class NotFound(BadInput):
@@ -52,12 +57,47 @@ class RemoteImage:
 class Registry:
     """A client for any number of registries. Whatever it fetches by digest is checked against it."""
 
-    def __init__(self, *, attempts: int = http.ATTEMPTS, timeout: float = 120) -> None:
+    def __init__(
+        self, *, attempts: int = http.ATTEMPTS, timeout: float = 120, mirrors: Sequence[str] = ()
+    ) -> None:
+        """`mirrors` are URLs that mirror Docker Hub. They may be stale, so a client that pushes has none."""
         self._request = Transport(attempts, timeout).request
+        urls = (url.rstrip("/").removesuffix("/v2") for url in mirrors)
+        self._mirrors = {url: Transport(attempts, timeout, url) for url in urls}
+
+    def _pull(self, method: str, repository: Reference, path: str, **options: Any) -> requests.Response:
+        """Asks each mirror and then the registry, as Docker does. A mirror gets only its own login."""
+        for url, mirror in list(self._mirrors.items()) if repository.registry == DOCKER_HUB else ():
+            there = replace(repository, host=urlsplit(url).netloc, path=repository.repository)
+            try:
+                if (response := mirror.request(method, there, path, **options)).ok:
+                    return response
+            except (Denied, Invalid):  # So a mirror answers for a private repository.
+                continue
+            except NetworkError as error:
+                log.warning("A mirror of %s is passed over: %s", DOCKER_HUB, error.message)
+                self._mirrors.pop(url, None)
+        return self._request(method, repository, path, **options)
+
+    def find_digest(self, reference: Reference) -> str | None:
+        """Asks by HEAD, which Docker Hub does not count as a pull.
+
+        Any answer but a digest is left to a GET, since only a body tells an absent image from a fault.
+        """
+        with suppress(Denied, Invalid):
+            response = self._pull("HEAD", reference, f"manifests/{reference.version}", headers=_ACCEPT)
+            stated = _stated_digest(response) or ""
+            if response.ok and re.fullmatch(reference.digest or DIGEST, stated):
+                return stated
+        return found.digest if (found := self.find(reference)) else None
+
+    def digest(self, reference: Reference) -> str:
+        if (found := self.find_digest(reference)) is None:
+            raise _not_found(reference)
+        return found
 
     def find(self, reference: Reference) -> Manifest | None:
-        accept = {"Accept": ", ".join(MANIFEST_TYPES)}
-        response = self._request("GET", reference, f"manifests/{reference.version}", headers=accept)
+        response = self._pull("GET", reference, f"manifests/{reference.version}", headers=_ACCEPT)
         if not response.ok:
             return None
         if reference.digest not in (None, digest_of(response.content)):
@@ -69,7 +109,7 @@ class Registry:
 
     def manifest(self, reference: Reference) -> Manifest:
         if (found := self.find(reference)) is None:
-            raise NotFound(f"{reference} is not in the registry {reference.registry}")
+            raise _not_found(reference)
         return found
 
     def architectures(self, reference: Reference) -> list[str]:
@@ -176,7 +216,7 @@ class Registry:
     def _chunks_from(self, blob: Reference, start: int) -> Iterator[bytes]:
         """Yields the bytes of one response. Reading past its end is an error, since the size is known."""
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-        with self._request("GET", blob, f"blobs/{blob.digest}", headers=headers, stream=True) as response:
+        with self._pull("GET", blob, f"blobs/{blob.digest}", headers=headers, stream=True) as response:
             if not response.ok:
                 raise Rejected(f"the registry has lost the blob {blob}")
             skip = 0 if response.status_code == 206 else start
@@ -227,7 +267,7 @@ class Registry:
     def copy(self, source: Reference, repository: Reference) -> Manifest:
         """Copies an image or a whole index, by digest and byte for byte. No tag is set."""
         manifest = self.manifest(source)
-        if self.find(repository.at(manifest.digest)):
+        if self.find_digest(repository.at(manifest.digest)):
             return manifest
         for entry in manifest.manifests:
             self.copy(source.at(entry.digest), repository)
@@ -277,6 +317,10 @@ class Registry:
                 ways_out=["create the repository, if this registry does not do so by itself", "run again"],
             )
         return response
+
+
+def _not_found(reference: Reference) -> NotFound:
+    return NotFound(f"{reference} is not in the registry {reference.registry}")
 
 
 def _parse(response: requests.Response, name: str) -> Manifest:

@@ -17,6 +17,8 @@ from builder.errors import NetworkError
 from builder.registry import settings
 from builder.registry.reference import DOCKER_HUB, Reference
 
+HUB_URL = "https://registry-1.docker.io"
+
 Body = bytes | Iterable[bytes] | None
 """An iterable must start from its first byte each time, since a request may be repeated."""
 
@@ -37,8 +39,14 @@ class Invalid(Rejected):
     """The registry does not take this request, and would not take it later."""
 
 
+class Busy(Rejected):
+    """The registry limits this client's requests, or is out of order for now."""
+
+
 class Transport:
-    def __init__(self, attempts: int, timeout: float) -> None:
+    def __init__(self, attempts: int, timeout: float, url: str = "") -> None:
+        """With `url`, every request goes to that address, which is a mirror's."""
+        self._url = url
         self._attempts = attempts
         self._timeout = timeout
         # By repository and action. Uploads run together, and a token to pull must not replace one to push.
@@ -112,15 +120,16 @@ class Transport:
     def _origin(self, repository: Reference) -> str:
         registry = repository.registry
         plain = settings.may_be_plain(repository) and not self._speaks_tls.get(registry)
-        host = "registry-1.docker.io" if registry == DOCKER_HUB else registry
-        return f"{'http' if plain else 'https'}://{host}"
+        return self._url or (
+            HUB_URL if registry == DOCKER_HUB else f"{'http' if plain else 'https'}://{registry}"
+        )
 
     def _in_any_scheme(
         self, method: str, repository: Reference, path: str, **options: Any
     ) -> requests.Response:
         """Tries plain HTTP where that is allowed. A TLS server answers it with 400, or hangs up."""
         registry = repository.registry
-        if registry in self._speaks_tls or not settings.may_be_plain(repository):
+        if self._url or registry in self._speaks_tls or not settings.may_be_plain(repository):
             return self._authorized(method, repository, path, **options)
         if not (settings.certificate_files(registry) and self._try_tls(repository)):
             try:
@@ -280,6 +289,6 @@ def _error_for(repository: Reference, response: requests.Response, said: dict[st
         pause = response.headers.get("Retry-After", "")
         ways_out = [f"wait {pause} s" if pause.isdigit() else "wait", f"{log_in}, which may raise the limit"]
     lasting = response.status_code < 500 and response.status_code not in http.TEMPORARY_STATUSES
-    return (Invalid if lasting else Rejected)(
+    return (Invalid if lasting else Busy)(
         f"the registry answers {status} for {repository.name}", details=details, ways_out=ways_out
     )

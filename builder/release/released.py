@@ -60,7 +60,7 @@ def previous_release(
         return None
     inventories: dict[str, Inventory] = {}
     try:
-        pinned = reference.at(registry.manifest(reference).digest)
+        pinned = reference.at(registry.digest(reference))
         for arch in {part.target.arch for part in record.images} & {*registry.architectures(pinned)}:
             if lock := embedded_lock(pinned, arch):
                 inventories[arch] = image_inventory(registry, pinned, lock)

@@ -111,10 +111,10 @@ def pending_moves(
     left = []
     for move in moves:
         tag = repository.tagged(move.tag.name)
-        now = registry.find(tag)
-        if now is None or now.digest != move.manifest.digest:
+        now = registry.find_digest(tag)
+        if now != move.manifest.digest:
             if now and move.tag.fixed and not force:
-                raise tag_taken(tag, now.digest, f"this release is {move.manifest.digest}")
+                raise tag_taken(tag, now, f"this release is {move.manifest.digest}")
             left.append(move)
     return left
 

@@ -61,7 +61,7 @@ def verify(
 ) -> list[Verification]:
     """Rebuilds each architecture without a cache, and returns how it compares. The registry is only read."""
     registry = Registry()
-    pinned = reference.at(registry.manifest(reference).digest)
+    pinned = reference.at(registry.digest(reference))
     record = read_record(registry, pinned)
     recorded = {part.digest: part for part in (record.images if record else ())}
     results = []

@@ -7,16 +7,19 @@ import pytest
 
 from builder.engine import containers
 from builder.engine.buildx import BuildRequest, run_build, store_exporter
+from builder.engine.engine import Engine
 from builder.errors import BadInput
-from builder.host.base import pin_base, probe_base
+from builder.host.base import pin_base, probe_base, pulled_for_now
 from builder.host.bases_lock import BasesLock
 from builder.host.connect import connect
 from builder.host.private import PrivateEngine
-from builder.registry.client import NotFound, Unreachable
+from builder.registry import transport
+from builder.registry.client import Busy, NotFound, Unreachable
 from builder.registry.reference import Reference
 from builder.spec.platform import Base
 from builder.spec.project import Project
 from tests.helpers.bases import put_image, put_index
+from tests.helpers.registries import Front
 from tests.helpers.registry import closed_port
 from tests.helpers.stack import SmallStack, derive
 
@@ -32,11 +35,11 @@ def declared(reference, **more):
     return Base(reference=reference, glibc="2.36", python="3.11", **more)
 
 
-def publish(registry, content, arches=("amd64", "arm64")):
+def publish(registry, content, arches=("amd64", "arm64"), name="base:1"):
     tree = io.BytesIO()
     with tarfile.open(fileobj=tree, mode="w") as tar:
         tar.addfile(tarfile.TarInfo(content))
-    reference = Reference.parse(f"{registry.host}/base:1")
+    reference = Reference.parse(f"{registry.host}/{name}")
     return put_index(reference, [put_image(reference, tree.getvalue(), arch) for arch in arches])
 
 
@@ -92,6 +95,48 @@ def test_a_record_that_cannot_be_read_is_refused_and_kept(
     with pytest.raises(BadInput, match=message):
         pin_base(engine, BasesLock.of(project), declared(f"{registry.host}/base:1"), "amd64", bootstrap=True)
     assert (project.constraints / "bases.lock").read_text() == text
+
+
+def test_a_base_costs_one_get_of_a_manifest_for_each_digest(engine, project, registry):
+    publish(registry, "first")
+    with Front(registry.host) as front:
+        base = declared(f"{front.host}/base:1")
+        for _ in range(2):
+            pin_base(engine, BasesLock.of(project), base, "amd64", bootstrap=False)
+            (project.build / "bases.lock").unlink()
+    assert [request.split()[0] for request in front.requests] == ["HEAD", "GET", "HEAD"]
+
+
+def test_a_base_on_docker_hub_comes_from_the_engines_mirror(engine, project, registry, monkeypatch):
+    digest = publish(registry, "first", name="library/mirrored:1")
+    assert engine.mirrors == (engine.info["RegistryConfig"]["Mirrors"] or [])
+    monkeypatch.setitem(engine.info["RegistryConfig"], "Mirrors", [f"http://{registry.host}/"])
+    monkeypatch.setattr(Engine, "is_local", True)
+    with Front(registry.host) as hub:
+        monkeypatch.setattr(transport, "HUB_URL", f"http://{hub.host}")
+        pinned = pin_base(engine, BasesLock.of(project), declared("mirrored:1"), "amd64", bootstrap=False)
+    assert (pinned.reference, pinned.origin, hub.requests) == (f"mirrored:1@{digest}", "registry", [])
+    monkeypatch.setattr(Engine, "is_local", False)
+    assert engine.mirrors == []
+
+
+@pytest.mark.parametrize(("status", "recorded"), [(429, False), (429, True), (503, False)])
+def test_a_busy_registry_is_not_fatal_if_the_engine_has_the_base(
+    engine, project, registry, tmp_path, caplog, status, recorded
+):
+    digest = publish(registry, tmp_path.name)
+    with Front(registry.host) as front:
+        base, bases = declared(f"{front.host}/base:1"), BasesLock.of(project)
+        reference = Reference.parse(base.reference)
+        if recorded:
+            reference = reference.pinned(bases.record(reference, digest))
+        with pulled_for_now(engine, reference, engine.arch):
+            front.intercept = lambda request: request.command == "GET" and request.answer(status)
+            pinned = pin_base(engine, bases, base, engine.arch, bootstrap=False)
+            assert pinned.origin == "local" and f"answers {status}" in caplog.text
+            engine.remove_image(build(engine, tmp_path, f"FROM {pinned.reference}\nLABEL built=1\n"))
+        with pytest.raises(Busy, match="cannot find the base"):
+            pin_base(engine, bases, base, engine.arch, bootstrap=False)
 
 
 def test_a_registry_that_answers_no_is_not_bootstrapped_around(engine, project, registry):

@@ -41,7 +41,7 @@ def _fault(registry: Registry, reference: Reference, arches: tuple[str, ...]) ->
     bump = "move to another image with `gpubake pin --to`"
     if reference.tag:
         tag = reference.tagged(reference.tag)
-        now = registry.find(tag)
+        now = pinned if registry.find_digest(tag) == reference.digest else registry.find(tag)
         if now is None:
             rest = "the pinned digest can still be pulled" if pinned else "so has the pinned digest"
             return f"the tag {tag} has vanished; {rest}", bump
@@ -50,7 +50,9 @@ def _fault(registry: Registry, reference: Reference, arches: tuple[str, ...]) ->
     if pinned is None:
         return f"{reference} has vanished", bump
     # A registry's clean-up can take an untagged platform image and leave the index that lists it.
-    listed = [arch for arch, entry in pinned.platforms.items() if registry.find(reference.at(entry.digest))]
+    listed = [
+        arch for arch, entry in pinned.platforms.items() if registry.find_digest(reference.at(entry.digest))
+    ]
     present = listed if pinned.is_index else registry.architectures(reference)
     if missing := [arch for arch in arches if arch not in present]:
         message = (
