@@ -5,19 +5,22 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from packaging.utils import canonicalize_name
+
 from builder.address import Address
 from builder.binary.reader import ByteReader
+from builder.cache import key_of
 from builder.errors import BadInput, NetworkError
-from builder.files import sha256_of
 from builder.index.archive import Archive, Member
-from builder.index.contents import MEMBERS, files_by_root
+from builder.index.contents import MEMBERS, directory_checksum, files_by_root
 from builder.index.downloads import download
-from builder.index.facts import FactStore, NotAWheel, WheelFacts
-from builder.index.listing import IndexFile, list_folder
+from builder.index.facts import READINGS, FactStore, NotAWheel, Reading, WheelFacts
+from builder.index.listing import IndexFile, list_folder, local_sha256
 from builder.index.page import read_page
 from builder.index.prefetch import OncePerKey
 from builder.index.ranges import NoRanges, remote_reader
@@ -26,15 +29,22 @@ from builder.index.transport import IndexTransport
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+OnRequires = Callable[[tuple[str, ...]], None] | None
 
 _MAX_MEMBER_BYTES = 256 * 2**20
 
 
 class IndexClient:
-    def __init__(self, shipped_facts: Iterable[Path], *, offline: bool = False) -> None:
+    def __init__(
+        self, shipped_facts: Iterable[Path], *, offline: bool = False, upgrade: Collection[str] | None = None
+    ) -> None:
+        """`upgrade` has ranged readings confirmed again, and the named packages' shipped facts ignored."""
+        self._upgrade = None if upgrade is None else set(map(canonicalize_name, upgrade))
         self._transport = IndexTransport(offline=offline)
         self.store = FactStore(shipped_facts)
         self._once = OncePerKey()
+        self._readings: dict[str, Reading] = {}
+        """Those that this run has used."""
 
     def releases(
         self, index: str, where: Address | Path, package: str, may_fit: Callable[[str], bool] | None = None
@@ -61,7 +71,7 @@ class IndexClient:
         file: IndexFile,
         *,
         files_under: Collection[str] = (),
-        on_requires: Callable[[tuple[str, ...]], None] | None = None,
+        on_requires: OnRequires = None,
     ) -> WheelFacts:
         """Returns a wheel's facts, with the file lists of at least the roots in `files_under`.
 
@@ -69,17 +79,35 @@ class IndexClient:
         """
         sha256 = self._sha256(file)
         facts = self._once.get(
-            ("facts", sha256), lambda: self.store.get(sha256) or self._read(file, sha256, on_requires)
+            ("facts", sha256),
+            lambda: self._shipped(file, sha256) or self._reading(file, sha256, on_requires).facts,
         )
         if facts.files.keys() >= set(files_under):
             return facts
         files = self._once.get(("files", sha256), lambda: files_by_root(self._members(file, sha256)))
         return facts.model_copy(update={"files": files})
 
+    def confirm(self, file: IndexFile) -> bool:
+        """Reads a wheel's directory a second time, if its facts rest on one ranged reading.
+
+        Raises if the two differ. Returns False if it cannot be done, because the client is offline.
+        """
+        sha256 = self._sha256(file)
+        first = self._readings.get(sha256)
+        if first is None or first.confirmed or self._transport.offline:
+            return first is None or first.confirmed
+        second = self._with_archive(file, partial(self._read, file, sha256, None))
+        if second.directory != first.directory:
+            raise NetworkError(
+                f"the index {file.index} gave two different answers for {file.filename}",
+                ways_out=["try again"],
+            )
+        return True
+
     def read_members(self, file: IndexFile, wanted: Callable[[str], bool]) -> dict[str, bytes]:
         """Returns the wanted members of a wheel, by name. Only their byte ranges are downloaded."""
 
-        def read(archive: Archive) -> dict[str, bytes]:
+        def read(archive: Archive, _verified: bool) -> dict[str, bytes]:
             members = [member for member in archive.members if wanted(member.filename)]
             if sum(member.file_size for member in members) > _MAX_MEMBER_BYTES:
                 raise BadInput(
@@ -91,10 +119,21 @@ class IndexClient:
 
     def download(self, file: IndexFile, sha256: str | None) -> Path:
         """Returns the file's path in the cache, SHA256/FILENAME. It must match `sha256`, if that is given."""
-        return download(self._transport, file, sha256)
+        path = download(self._transport, file, sha256)
+        earlier = READINGS.get(sha256) if sha256 else None
+        if sha256 and earlier and earlier.page:
+            local = replace(file, location=path)
+            if self._with_archive(local, partial(self._read, file, sha256, None)).facts != earlier.facts:
+                log.warning(
+                    "%s is not what its index showed of it before; run `gpubake lock --upgrade %s`",
+                    *(file.filename, file.name),
+                )
+        return path
 
     def _sha256(self, file: IndexFile) -> str:
-        return file.sha256 or self._once.get(("sha256", file.url), lambda: sha256_of(self._local_copy(file)))
+        return file.sha256 or self._once.get(
+            ("sha256", file.url), lambda: local_sha256(self._local_copy(file))
+        )
 
     def _local_copy(self, file: IndexFile) -> Path:
         if isinstance(file.location, Path):
@@ -103,45 +142,79 @@ class IndexClient:
         def fetch() -> Path:
             lacks = "ranged reads" if file.sha256 else "hash for it"
             log.info("Downloading all of %s: the index %s offers no %s", file.filename, file.index, lacks)
-            return self.download(file, file.sha256)
+            return download(self._transport, file, file.sha256)
 
         return self._once.get(("whole", file.url), fetch)
 
+    def _shipped(self, file: IndexFile, sha256: str) -> WheelFacts | None:
+        doubted = file.name in (self._upgrade or ()) and not self._transport.offline
+        return None if doubted else self.store.get_shipped(sha256)
+
+    def _reading(self, file: IndexFile, sha256: str, on_requires: OnRequires = None) -> Reading:
+        """Returns the cached reading if it can be relied on, and otherwise opens the wheel."""
+        reading = READINGS.get(sha256)
+        if not (reading and self._is_reliable(reading, file)):
+            reading = self._with_archive(file, partial(self._read, file, sha256, on_requires))
+        self._readings[sha256] = reading
+        return reading
+
+    def _is_reliable(self, reading: Reading, file: IndexFile) -> bool:
+        """A reading by ranges holds only for its own index, and once a later run has confirmed it."""
+        settled = self._transport.offline or (reading.confirmed and self._upgrade is None)
+        return reading.page is None or (reading.page == _page_of(file) and settled)
+
     def _read(
-        self, file: IndexFile, sha256: str, on_requires: Callable[[tuple[str, ...]], None] | None
-    ) -> WheelFacts:
-        from builder.index.wheel import read_facts  # Slow to import, and known wheels do not need it.
+        self, file: IndexFile, sha256: str, on_requires: OnRequires, archive: Archive, verified: bool
+    ) -> Reading:
+        """Returns a new reading, and caches it. One that confirms the last needs only the directory."""
+        directory, page = directory_checksum(archive), None if verified else _page_of(file)
+        last = READINGS.get(sha256)
+        if last and (last.directory, last.page) == (directory, page):
+            reading = last.model_copy(update={"confirmed": True})
+        else:
+            from builder.index.wheel import read_facts  # Slow to import, and known wheels do not need it.
 
-        def read(archive: Archive) -> WheelFacts:
             facts = read_facts(archive, filename=file.filename, sha256=sha256, on_requires=on_requires)
-            MEMBERS.put(sha256, archive.members)
-            return facts
-
-        facts = self._with_archive(file, read)
-        self.store.put(facts)
-        return facts
+            reading = Reading(facts=facts, directory=directory, page=page, confirmed=verified)
+            MEMBERS.put(directory, archive.members)
+        READINGS.put(sha256, reading)
+        return reading
 
     def _members(self, file: IndexFile, sha256: str) -> list[Member]:
-        members = MEMBERS.get(sha256)
+        reading = self._readings.get(sha256) or self._reading(file, sha256)
+        members = MEMBERS.get(reading.directory)
         if members is None:
-            members = self._with_archive(file, lambda archive: archive.members)
-            MEMBERS.put(sha256, members)
+            archive = self._with_archive(file, lambda archive, _verified: archive)
+            MEMBERS.put(directory_checksum(archive), members := archive.members)
         return members
 
-    def _with_archive(self, file: IndexFile, read: Callable[[Archive], T]) -> T:
+    def _with_archive(self, file: IndexFile, read: Callable[[Archive, bool], T]) -> T:
+        """Calls `read` with the archive, and with whether its bytes are known to have the wheel's hash."""
+
         def by_ranges() -> T | None:
             try:
-                return read(Archive(remote_reader(self._transport, file)))
+                reader, verified = remote_reader(self._transport, file)
+                return read(Archive(reader), verified)
             except NoRanges:
                 return None
 
         local = isinstance(file.location, Path)
         what = str(file.location) if local else f"{file.filename} from the index {file.index}"
         try:
-            if file.sha256 and (result := self._transport.transfer(what, by_ranges)) is not None:
+            if (
+                file.sha256
+                and not local
+                and (result := self._transport.transfer(what, by_ranges)) is not None
+            ):
                 return result
             path = self._local_copy(file)
             with path.open("rb") as stream:
-                return read(Archive(ByteReader(path.stat().st_size, partial(os.pread, stream.fileno()))))
+                return read(
+                    Archive(ByteReader(path.stat().st_size, partial(os.pread, stream.fileno()))), True
+                )
         except (NotAWheel, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
             raise (BadInput if local else NetworkError)(f"{what} is not a valid wheel: {error}") from None
+
+
+def _page_of(file: IndexFile) -> str:
+    return key_of(str(file.location))

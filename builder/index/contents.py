@@ -1,11 +1,12 @@
 """Where a wheel's members are installed. Their list is cached, and few wheels' paths are ever compared."""
 
+import hashlib
 from collections import defaultdict
 
 import msgspec
 
 from builder.cache import Cache
-from builder.index.archive import Member
+from builder.index.archive import Archive, Member
 from builder.index.facts import NotAWheel
 from builder.index.settings import index_cache_dir
 
@@ -24,7 +25,12 @@ class _MemberCache(Cache[list[Member]]):
             raise ValueError(error) from None
 
 
-MEMBERS = _MemberCache("wheel-members", list[Member], root=index_cache_dir)
+MEMBERS = _MemberCache("wheel-members", list[Member], version=2, root=index_cache_dir)
+"""By `directory_checksum`."""
+
+
+def directory_checksum(archive: Archive) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode((archive.size, archive.members))).hexdigest()
 
 
 def installed_roots(members: list[Member]) -> tuple[str, ...]:

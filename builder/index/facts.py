@@ -1,4 +1,4 @@
-"""What is known about a wheel. It follows from the sha256, so it is worked out once and cached."""
+"""What is known about a wheel. It follows from the wheel's bytes, so it is cached under their sha256."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -60,7 +60,19 @@ class WheelFacts(Table):
         return tuple(evidence.major for evidence in self.cuda)
 
 
-_FACTS = Cache("wheel-facts", WheelFacts, root=index_cache_dir)
+class Reading(Table):
+    """One reading of a wheel. Ranges cannot be checked against its sha256, so it has their origin."""
+
+    facts: WheelFacts
+    directory: str
+    """A checksum of the directory. That has each member's CRC-32, which is checked as a member is read."""
+    page: str | None
+    """A checksum of the address of the page that listed the wheel. None if the sha256 was checked."""
+    confirmed: bool
+    """Whether the sha256 was checked, or a second reading found the same directory."""
+
+
+READINGS = Cache("wheel-facts", Reading, version=2, root=index_cache_dir)
 
 
 class FactStore:
@@ -70,12 +82,11 @@ class FactStore:
         self._shipped_files = [path for folder in shipped if (path := folder / FILE_NAME).is_file()]
 
     def get(self, sha256: str) -> WheelFacts | None:
-        if line := self._shipped.get(sha256):
-            return _parse(line)
-        return _FACTS.get(sha256)
+        """Returns the best that is known, confirmed or not. It is for reports, and not for a lock."""
+        return self.get_shipped(sha256) or (reading.facts if (reading := READINGS.get(sha256)) else None)
 
-    def put(self, facts: WheelFacts) -> None:
-        _FACTS.put(facts.sha256, facts)
+    def get_shipped(self, sha256: str) -> WheelFacts | None:
+        return _parse(line) if (line := self._shipped.get(sha256)) else None
 
     def shipped(self) -> Iterator[WheelFacts]:
         return filter(None, map(_parse, self._shipped.values()))

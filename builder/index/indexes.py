@@ -1,13 +1,13 @@
 """The indexes as one target sees them. A package is looked for only on those that constraints/ allows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from builder.address import HIDDEN, Address
+from builder.address import Address
 from builder.errors import BadInput, NetworkError
 from builder.index import settings
 from builder.index.client import IndexClient
@@ -23,14 +23,14 @@ from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
 from builder.spec.target import Target
 
 
-def new_client(spec: Spec, *, offline: bool = False) -> IndexClient:
+def new_client(spec: Spec, *, offline: bool = False, upgrade: Collection[str] | None = None) -> IndexClient:
     """Returns a client that knows the shipped wheel facts, unless GPUBAKE_NO_SHIPPED_FACTS is set."""
     shipped = (
         []
         if os.environ.get("GPUBAKE_NO_SHIPPED_FACTS")
         else list(dict.fromkeys([packaged_constraints(), *spec.parents, spec.folder]))
     )
-    return IndexClient(shipped, offline=offline)
+    return IndexClient(shipped, offline=offline, upgrade=upgrade)
 
 
 class Indexes:
@@ -47,26 +47,8 @@ class Indexes:
     def location(self, index: str) -> Address | Path:
         """Returns an index's address or folder."""
         if index not in self._locations:
-            found = self._configured(index).replace("{cuda}", self.target.cuda_tag)
-            if isinstance(found, Address) and HIDDEN in found.tokens:
-                raise BadInput(
-                    f"the address of the index {index} lacks a part that may be a token: {found}",
-                    ways_out=[f"put the whole URL in {index_variable(index)}"],
-                )
-            self._locations[index] = found if isinstance(found, Address) else Path(found).expanduser()
+            self._locations[index] = settings.location(self.spec, self.target, index)
         return self._locations[index]
-
-    def _configured(self, index: str) -> Address | str:
-        if index == MAIN_INDEX:
-            return settings.main_index()
-        if mirror := settings.mirror(index):
-            return mirror
-        if index not in self.spec.indexes:
-            raise BadInput(
-                f"the index {index} is not declared",
-                ways_out=["declare it under [indexes] in constraints/", f"set {index_variable(index)}"],
-            )
-        return self.spec.indexes[index].address or self.spec.index_url(index)
 
     def names_for(self, package: str) -> list[str]:
         """Returns the indexes that may serve a package, in the order to ask them."""

@@ -14,7 +14,10 @@ import msgspec
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from builder.cache import Cache, key_of
 from builder.errors import BadInput, NetworkError
+from builder.files import sha256_of
+from builder.index.settings import index_cache_dir
 from builder.spec.versions import parsed
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,9 @@ log = logging.getLogger(__name__)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _WHEEL = re.compile(r"([A-Za-z0-9][\w.]*)-([\w.+!]+)(?:-\d[\w.]*)?-([\w.]+-[\w.]+-[\w.]+)\.whl", re.ASCII)
 _SDIST = re.compile(r"([A-Za-z0-9][\w.-]*)-([\w.+!]+?)\.(?:tar\.gz|zip)", re.ASCII)
+
+_HASHES = Cache("file-hashes", str, root=index_cache_dir)
+_HASHED_EACH_TIME_BYTES = 2**20
 
 
 class Hashes(msgspec.Struct, frozen=True, gc=False):
@@ -124,6 +130,20 @@ def public_version(text: str) -> Version | None:
 def local_file(index: str, path: Path) -> IndexFile | None:
     parts = parse_filename(path.name)
     return parts and IndexFile(index, *parts, path, PageEntry(path.name))
+
+
+def local_sha256(path: Path) -> str:
+    """Returns a file's hash. A large file's is cached until it is written to, which changes its ctime."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    if status.st_size <= _HASHED_EACH_TIME_BYTES:
+        return sha256_of(path)
+    key = key_of(str(path.absolute()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if not (sha256 := _HASHES.get(key)):
+        _HASHES.put(key, sha256 := sha256_of(path))
+    return sha256
 
 
 def list_folder(index: str, folder: Path) -> dict[str, list[IndexFile]]:

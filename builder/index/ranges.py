@@ -1,5 +1,6 @@
 """A wheel on an index, read by ranges. Each answer is read to its end, so its connection is used again."""
 
+import hashlib
 import re
 
 import requests
@@ -17,12 +18,18 @@ class NoRanges(Exception):
     """The server ignores ranges, or does not tell a file's size."""
 
 
-def remote_reader(transport: IndexTransport, file: IndexFile) -> ByteReader:
-    """Returns a reader that has fetched the wheel's end, where its directory and its METADATA usually are."""
+def remote_reader(transport: IndexTransport, file: IndexFile) -> tuple[ByteReader, bool]:
+    """Returns a reader that has fetched the wheel's end, where its directory and its METADATA usually are.
+
+    Also returns whether that was all of the wheel, in which case it has been checked against its hash.
+    """
     url = file.url
     size = file.size if file.size and file.size > 0 else _size(transport, url)
     start = size - _tail_bytes(file, size)
     tail = _fetch(transport, url, start, size)  # Some CDNs refuse a range that counts from the end.
+    verified = start == 0
+    if verified and (found := hashlib.sha256(tail).hexdigest()) != file.sha256:
+        raise BadResponse(f"its sha256 is {found}, and should be {file.sha256}")
 
     def pread(length: int, offset: int) -> bytes:
         nonlocal start, tail
@@ -35,7 +42,7 @@ def remote_reader(transport: IndexTransport, file: IndexFile) -> ByteReader:
             start, tail = earlier, _fetch(transport, url, earlier, start) + tail
         return tail[offset - start : end - start]
 
-    return ByteReader(size, pread)
+    return ByteReader(size, pread), verified
 
 
 def _tail_bytes(file: IndexFile, size: int) -> int:

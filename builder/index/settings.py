@@ -13,11 +13,13 @@ from pathlib import Path
 import platformdirs
 
 from builder import __version__
-from builder.address import Address, url_or_folder
+from builder.address import HIDDEN, Address, url_or_folder
 from builder.cache import Cache
 from builder.errors import BadInput
 from builder.files import cache_dir, read_text
-from builder.proxies import parse_proxy
+from builder.spec.model import Spec
+from builder.spec.stack import MAIN_INDEX
+from builder.spec.target import Target
 from builder.tls import Tls
 
 
@@ -37,6 +39,26 @@ def main_index() -> Address | str:
     return mirror("pypi") or url_or_folder(
         _pip_setting("index-url") or _default_index_url(), "pip's index-url"
     )
+
+
+def location(spec: Spec, target: Target, index: str) -> Address | Path:
+    """Returns an index's address or folder on this machine."""
+    found = main_index() if index == MAIN_INDEX else mirror(index)
+    if not found and index not in spec.indexes:
+        raise BadInput(
+            f"the index {index} is not declared",
+            ways_out=["declare it under [indexes] in constraints/", f"set {index_variable(index)}"],
+        )
+    found = found or spec.indexes[index].address or spec.index_url(index)
+    found = found.replace("{cuda}", target.cuda_tag)
+    if isinstance(found, str):
+        return Path(found).expanduser()
+    if HIDDEN in found.tokens:
+        raise BadInput(
+            f"the address of the index {index} lacks a part that may be a token: {found}",
+            ways_out=[f"put the whole URL in {index_variable(index)}"],
+        )
+    return found
 
 
 def _default_index_url() -> str:
@@ -68,6 +90,8 @@ def tls() -> Tls:
 
 def proxy() -> Address | None:
     """Returns pip's proxy. HTTPS_PROXY and the like apply when there is none."""
+    from builder.proxies import parse_proxy  # It imports requests, which reading a fresh lock does not need.
+
     text = _pip_setting("proxy")
     return parse_proxy(text, "pip's proxy") if text else None
 

@@ -18,6 +18,7 @@ from builder.files import write_atomic
 from builder.resolve.inherited import inherited_changes, own_inputs, with_inherited
 from builder.resolve.options import LockOptions, request_for
 from builder.resolve.request import Request, inputs_checksum
+from builder.resolve.swaps import rebuilt_files
 from builder.spec.document import suggest
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock, read_lock
@@ -56,6 +57,8 @@ class StoredLock:
     """Whether it was solved from today's constraints and options."""
     from_parent: bool = False
     """Whether the project has no lock of its own, and this is a parent's that fits."""
+    rebuilt: Sequence[Path] = ()
+    """The files in folder indexes that have changed since they were locked."""
 
 
 def compute_locks(project: Project, targets: Sequence[Target], options: LockOptions) -> ComputedLocks:
@@ -89,7 +92,7 @@ def compute_locks(project: Project, targets: Sequence[Target], options: LockOpti
         from builder.index.indexes import new_client
         from builder.resolve.relock import relock, shipped_facts
 
-        client = new_client(project.spec, offline=options.offline)
+        client = new_client(project.spec, offline=options.offline, upgrade=options.upgrade)
         solved = relock(project.spec, client, due, request, options)
         for target, lock in solved.items():
             write(target, lock)
@@ -131,6 +134,7 @@ def check_locks(project: Project, targets: Sequence[Target], options: LockOption
             results.append(LockResult(stored.lock, stored.path, stored.lock))
         else:
             problems.append(f"{stored.path} is stale")
+            problems += [f"  {path} has other bytes than the locked ones" for path in stored.rebuilt]
             problems += [f"  {line}" for line in inherited_changes(project.spec, stored.lock)]
     if problems:
         raise Stale(
@@ -160,16 +164,17 @@ def stored_lock(project: Project, target: Target, request: Request | None = None
     for path in filter(Path.is_file, [*lock_paths(project, target, request), *parents]):
         lock = read_lock(path)
         inputs = inputs_checksum(project.spec, target, request or Request(), lock.files)
-        fresh = lock.inputs == inputs and lock.target == target.as_locked()
+        rebuilt = rebuilt_files(project.spec, lock)
+        fresh = lock.inputs == inputs and lock.target == target.as_locked() and not rebuilt
         if fresh or path not in parents:
-            return StoredLock(lock, path, fresh, from_parent=path in parents)
+            return StoredLock(lock, path, fresh, from_parent=path in parents, rebuilt=rebuilt)
     return None
 
 
 def _is_held(spec: Spec, target: Target, stored: StoredLock, options: LockOptions) -> bool:
     """Returns whether a stale lock is used as it is, because only an upgrade of gpubake made it stale."""
     lock = stored.lock
-    if options.follow_gpubake or options.one_off:
+    if options.follow_gpubake or options.one_off or stored.rebuilt:
         return False
     if lock.target != target.as_locked() or lock.own_inputs != own_inputs(spec, lock):
         return False

@@ -3,20 +3,27 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from builder.errors import GpubakeError
+from builder.http import CONNECTIONS
 from builder.index.client import IndexClient
 from builder.index.facts import WheelFacts, shipped_text
 from builder.index.indexes import Indexes
+from builder.index.listing import IndexFile
 from builder.resolve.clashes import with_shared_files
 from builder.resolve.finder import supplied_files
 from builder.resolve.options import LockOptions
 from builder.resolve.request import Request
 from builder.resolve.solve import solve
-from builder.spec.lock import Lock
+from builder.resolve.swaps import refuse_swaps
+from builder.spec.lock import Lock, LockedFile
 from builder.spec.model import Spec
 from builder.spec.target import Target
 
@@ -48,7 +55,17 @@ def relock(
             requests[target] = replace(asked, prefer={**asked.prefer, **lower}, first=(*asked.first, *lower))
             if requests[target].prefer != asked.prefer:
                 locks[target] = solve(spec, target, Indexes(spec, target, client=client), requests[target])
+    for target, lock in locks.items():
+        indexes = Indexes(spec, target, client=client)
+        refuse_swaps(spec, lock, due[target], partial(_may_replace, indexes, options))
     return locks
+
+
+def _may_replace(indexes: Indexes, options: LockOptions, old: LockedFile) -> bool:
+    """A bare --upgrade moves to a later upload that is listed beside the locked one, and not in its place."""
+    if options.upgrade != ():
+        return any(canonicalize_name(name) == old.name for name in options.upgrade or ())
+    return any(file.sha256 == old.sha256 for file in indexes.listing(old.index, old.name))
 
 
 def _with_preferences(relatives: Sequence[Lock], request: Request, options: LockOptions) -> Request:
@@ -87,15 +104,30 @@ def _newer_than_other_arches(locks: Mapping[Target, Lock]) -> dict[Target, dict[
 
 
 def shipped_facts(spec: Spec, client: IndexClient, new: Mapping[Target, Lock], others: Sequence[Lock]) -> str:
-    """Returns the text of facts.jsonl for these locks, so that another machine need not read their wheels."""
+    """Returns the text of facts.jsonl for these locks, so that another machine need not read their wheels.
+
+    That machine takes them on trust, so none may rest on a single answer of an index.
+    """
     facts: dict[str, WheelFacts] = {}
+    read: list[IndexFile] = []
     for lock in others:
-        facts |= {f.sha256: known for f in lock.files if (known := client.store.get(f.sha256))}
+        indexes = Indexes(spec, lock.target, client=client)
+        for file in lock.files:
+            if known := client.store.get_shipped(file.sha256):
+                facts[file.sha256] = known
+            elif client.store.get(file.sha256):
+                with suppress(GpubakeError):  # This run was not asked to reach that lock's indexes.
+                    read.append(indexes.locate(file))
+                    facts[file.sha256] = indexes.facts(read[-1])
     for target, lock in new.items():
         indexes = Indexes(spec, target, client=client)
         wheels = [indexes.locate(package) for package in lock.packages if not package.source]
-        donors = [indexes.facts(indexes.locate(runtime.donor)) for runtime in lock.private_runtimes]
-        for each in (*with_shared_files(client, wheels).values(), *donors):
+        donors = [indexes.locate(runtime.donor) for runtime in lock.private_runtimes]
+        read += [*wheels, *donors]
+        for each in (*with_shared_files(client, wheels).values(), *map(indexes.facts, donors)):
             listed = (facts[each.sha256].files if each.sha256 in facts else {}) | each.files
             facts[each.sha256] = each.model_copy(update={"files": dict(sorted(listed.items()))})
-    return shipped_text(facts.values())
+    distinct = {file.sha256: file for file in read if file.sha256}
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        confirmed = dict(zip(distinct, pool.map(client.confirm, distinct.values()), strict=True))
+    return shipped_text(each for sha256, each in facts.items() if confirmed.get(sha256, True))
