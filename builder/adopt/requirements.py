@@ -22,10 +22,11 @@ def read_requirements(path: Path) -> ExistingStack:
     no_index = False
     for file, constrains in files:
         parsed = _parse(file)
-        folder = file.parent if file.is_file() else Path.cwd()  # A pipe is in no folder.
-        _add_lines(stack, parsed, file.name, constrains)
+        # A pipe is in no folder, and its name alone is a number.
+        folder, name = (file.parent, file.name) if file.is_file() else (Path.cwd(), str(file))
+        _add_lines(stack, parsed, name, constrains)
         for line in parsed.options:
-            where = f"{file.name}:{line.line_number}"
+            where = f"{name}:{line.line_number}"
             for option, value in line.options.items():
                 if option in ("requirements", "constraints"):
                     included = _included(stack, where, folder, value)

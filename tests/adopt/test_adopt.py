@@ -223,6 +223,12 @@ def test_a_private_package_is_supplied_and_never_taken_from_the_index(adopt, tmp
         assert result.exit_code == 2 and "pass it with --wheel" in result.stderr
 
 
+def test_a_source_tree_settles_its_package(adopt):
+    tree = '[project]\nname = "lib"\nversion = "7"\n[build-system]\nrequires = []\nbuild-backend = "own"'
+    adopt({"requirements.txt": "app\nlib @ git+https://localhost/lib.git", "lib/pyproject.toml": tree})
+    assert versions("--arch", "amd64", "--source", "./lib") == {"app": "1", "lib": "7"}
+
+
 @pytest.mark.parametrize(
     ("more", "beside", "named"),
     [
