@@ -1,12 +1,12 @@
 """Reading a project's patches: unified diffs, as `git diff`, `git format-patch` and `diff -u` write them."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from builder.dockerfile.project_files import project_path
+from builder.dockerfile.project_files import ProjectFile, project_path
 from builder.errors import BadInput
 from builder.files import read_text
 from builder.spec.embedded import AppliedPatch
@@ -24,8 +24,10 @@ class Patch:
     identity: AppliedPatch
     text: str
     """The diff, less the files that the step excludes."""
-    plan: str
-    """The same, as the JSON that the build's `step` tool applies."""
+    file: ProjectFile
+    """Its fingerprint is the checksum of its text, whatever the encoding and the line ends."""
+    plan: dict[str, Any]
+    """What the build's `step` tool applies. It points into the file, and holds none of its lines."""
 
 
 def patches_for(spec: Spec, lock: Lock) -> dict[int, Patch]:
@@ -47,23 +49,28 @@ def read_patch(step: PatchStep, place: Place) -> Patch:
     from unidiff.errors import UnidiffParseError
     from unidiff.patch import PatchSet
 
-    text = read_text(project_path(step.file, place)).replace("\r\n", "\n")
+    path = project_path(step.file, place)
+    text = read_text(path).replace("\r\n", "\n").removesuffix("\n") + "\n"
+    file = ProjectFile(path, hashlib.sha256(text.encode()).hexdigest())
+    ends = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
     try:
-        files = PatchSet(text if text.endswith("\n") else f"{text}\n")
+        files = PatchSet(text)
     except UnidiffParseError as error:
         raise BadInput(f"{place}: {step.file} is not a whole unified diff: {str(error).strip()}") from None
     kept = [each for each in files if not any(fnmatchcase(each.path, glob) for glob in step.exclude)]
     if not kept:
         raise BadInput(f"{place}: {step.file} changes no file", ways_out=["write it with `git diff`"])
-    changes = [_change(each, f"{place}: {step.file}") for each in kept]
+    changes = [_change(each, ends, f"{place}: {step.file}") for each in kept]
     text = "".join(map(str, kept))
     identity = AppliedPatch(
         package=step.package, file=step.file, sha256=hashlib.sha256(text.encode()).hexdigest()
     )
-    return Patch(identity, text, json.dumps(identity.model_dump() | {"changes": changes}, indent=1) + "\n")
+    return Patch(
+        identity, text, file, identity.model_dump() | {"checksum": file.fingerprint, "changes": changes}
+    )
 
 
-def _change(file: "PatchedFile", where: str) -> dict[str, Any]:
+def _change(file: "PatchedFile", ends: list[int], where: str) -> dict[str, Any]:
     if file.is_binary_file or file.is_symlink or file.is_submodule:
         raise BadInput(
             f"{where} changes {file.path}, which is not a text file",
@@ -77,7 +84,7 @@ def _change(file: "PatchedFile", where: str) -> dict[str, Any]:
         "new": new if _exists(new, file.target_timestamp) else None,
         "renamed": "\nrename from " in str(file.patch_info),
         "mode": int(file.target_mode, 8) if file.target_mode else None,
-        "hunks": list(map(_hunk, file)),
+        "hunks": [_hunk(hunk, ends) for hunk in file],
     }
 
 
@@ -86,17 +93,19 @@ def _exists(name: str, timestamp: str | None) -> bool:
     return name != "/dev/null" and not (timestamp or "").startswith(("1970-01-01", "1969-12-31"))
 
 
-def _hunk(hunk: "Hunk") -> dict[str, Any]:
-    sides: dict[str, list[str]] = {"old": [], "new": []}
+def _hunk(hunk: "Hunk", ends: list[int]) -> dict[str, Any]:
+    """Gives each line as its start and end in the diff's text. `ends` has the end of each numbered line."""
+    sides: dict[str, list[list[int]]] = {"old": [], "new": []}
     last: tuple[str, ...] = ()
     for line in hunk:
         if line.line_type == "\\":  # No newline at end of file.
             for side in last:
-                sides[side][-1] = sides[side][-1].removesuffix("\n")
+                sides[side][-1][1] -= 1
         else:
             last = {" ": ("old", "new"), "-": ("old",), "+": ("new",)}.get(line.line_type, ())
             for side in last:
-                sides[side].append(line.value)
+                end = ends[line.diff_line_no or 0]
+                sides[side].append([end - len(line.value), end])
     return sides | {
         "start": hunk.source_start - bool(hunk.source_length),
         "header": str(hunk).partition(" @@")[0] + " @@",

@@ -82,10 +82,15 @@ def _read_secrets(names: "list[str]") -> "dict[str, bytes]":
     return {name: Path("/run/secrets", name).read_bytes().strip() for name in names}
 
 
-def patch(plan: Path, site: Path, description: Path) -> None:
+def patch(plan: Path, mount: Path, site: Path, description: Path) -> None:
     """Applies a parsed diff to a package, and keeps its RECORD, its bytecode and image.json true."""
     diff, described = json.loads(plan.read_bytes()), json.loads(description.read_bytes())
     package, title = diff["package"], f"{diff['file']} does not apply to {diff['package']}"
+    data = (mount / diff["from"]).read_bytes()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    text = text.replace("\r\n", "\n") + ("" if text.endswith("\n") else "\n")
+    if hashlib.sha256(text.encode()).hexdigest() != diff["checksum"]:
+        sys.exit(f"error: {diff['file']} has changed since the Dockerfile was written; run `gpubake render`")
     (record,) = (site / each for each in _installed(package, site) if each.endswith(".dist-info/RECORD"))
     with record.open(encoding="utf-8", newline="") as stream:
         rows = {row[0]: row[1:] for row in csv.reader(stream) if row}
@@ -94,7 +99,7 @@ def patch(plan: Path, site: Path, description: Path) -> None:
         try:
             old, new = locate(change, rows)
             before = (site / old).read_bytes() if old else b""
-            after = apply_hunks(before, change["hunks"], old or str(new))
+            after = apply_hunks(before, change["hunks"], text, old or str(new))
             if new and new != old and (site / new).exists():
                 raise ValueError(f"{new} exists already")
             if after and not new:
@@ -170,12 +175,12 @@ def _tails(path: str) -> "list[str]":
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def apply_hunks(content: bytes, hunks: "list[dict[str, Any]]", name: str) -> bytes:
+def apply_hunks(content: bytes, hunks: "list[dict[str, Any]]", diff: str, name: str) -> bytes:
     """Returns the patched bytes. A hunk may have moved, but its lines must match, line ends aside."""
     lines, done, shift = content.splitlines(keepends=True), 0, 0
     ending = b"\r\n" if lines and lines[0].endswith(b"\r\n") else b"\n"
     for number, hunk in enumerate(hunks, 1):
-        old, new = ([line.encode() for line in hunk[side]] for side in ("old", "new"))
+        old, new = ([diff[start:end].encode() for start, end in hunk[side]] for side in ("old", "new"))
         wanted = hunk["start"] + shift
         at = _find(lines, old, wanted, done)
         if at is None:
@@ -233,7 +238,7 @@ def main() -> None:
     command.add_argument("secrets", nargs="*")
     command = commands.add_parser("patch", help=patch.__doc__)
     command.set_defaults(action=patch)
-    for name in ("plan", "site", "description"):
+    for name in ("plan", "mount", "site", "description"):
         command.add_argument(name, type=Path)
     arguments = vars(parser.parse_args())
     with tempfile.NamedTemporaryFile(dir="/dev") as marker:

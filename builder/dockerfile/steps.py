@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import takewhile
+from pathlib import Path
+from typing import Any
 
 from builder.dockerfile.context import STEPS, Context
 from builder.dockerfile.layout import KEYED_NOTE, Layout
 from builder.dockerfile.model import Arg, Bind, Copy, Env, Instruction, Run, Secret, Stage, Workdir
 from builder.dockerfile.patches import Patch, patches_for
-from builder.dockerfile.project_files import project_path, read_tree
+from builder.dockerfile.project_files import ProjectFile, project_path, read_tree
 from builder.dockerfile.shell import Command, Comment
 from builder.spec import embedded
 from builder.spec.steps import CopyStep, Step
@@ -25,8 +27,8 @@ _FILES = "/dev/gpubake/files"
 
 
 def project_stages(context: Context) -> list[Stage]:
-    """Returns a stage for each project whose files are copied. gpubake puts those files in the context."""
-    note = "The files that steps copy. --build-context {}=FOLDER takes this stage's place."
+    """Returns a stage for each project whose files the steps read. gpubake puts them in the context."""
+    note = "The files that the steps read. --build-context {}=FOLDER takes this stage's place."
     return [Stage(n, "scratch", (Copy(f"{n}/", "/"),), note=note.format(n)) for n in sorted(context.projects)]
 
 
@@ -52,14 +54,12 @@ class OwnSteps:
         return Stage(STEPS, parent, tuple(instructions), note=note)
 
     def _step(self, number: int, step: Step, patches: Mapping[int, Patch]) -> Iterator[Instruction]:
-        source = f"{STEPS}/{number + 1}"
         tool = Bind(self.context.tool("step_tool.py", "step.py").source, _TOOL)
         python = (f"{self.layout.venv}/bin/python3", "-IBS", _TOOL)
         if step.copy_:
             yield Comment(f"{number + 1}. {step.name or f'Copy {step.copy_.from_}'}")
-            files, arguments = self._copy(number, step.copy_, source)
-            command = Command(*python, "copy", _INPUT, _FILES, *arguments)
-            yield Run((command,), (tool, Bind(f"{source}.json", _INPUT), files))
+            mounts, arguments = self._copy(number, step.copy_)
+            yield Run((Command(*python, "copy", _INPUT, _FILES, *arguments),), (tool, *mounts))
         elif step.run:
             yield Comment(f"{number + 1}. {step.name or 'Run a script'}")
             secrets = (Secret(name, required=True) for name in step.secrets)
@@ -67,32 +67,45 @@ class OwnSteps:
         else:
             patch = patches[number].identity
             yield Comment(f"{number + 1}. {step.name or f'Patch {patch.package} with {patch.file}'}")
-            self.context.texts[f"{source}.json"] = patches[number].plan
+            file = patches[number].file
+            mounts = self._mounts(number, file.path, {"": file}, patches[number].plan)
             self._edits.append((patch.package, patch.sha256))
-            command = Command(*python, "patch", _INPUT, self.layout.site_packages, embedded.IMAGE_PATH)
-            yield Run((command,), (tool, Bind(f"{source}.json", _INPUT)))
+            command = Command(
+                *python, "patch", _INPUT, _FILES, self.layout.site_packages, embedded.IMAGE_PATH
+            )
+            yield Run((command,), (tool, *mounts))
 
-    def _copy(self, number: int, step: CopyStep, source: str) -> tuple[Bind, list[str]]:
-        """Returns the mount and the arguments. Only the files that the plan lists are copied."""
+    def _copy(self, number: int, step: CopyStep) -> tuple[list[Bind], list[str]]:
+        """Returns the mounts and the arguments. Only the files that the plan lists are copied."""
         place = self.layout.spec.place("image", "steps", number)
         top = project_path(step.from_, place)
         files = read_tree(top, place)
-        root, spec = place.project.resolve(), self.layout.spec
-        parents = {each.parent.resolve(): f"parent-{n}" for n, each in enumerate(spec.parents, 1)}
-        project, inner = parents.get(root, "project"), top.relative_to(root)
-        self.context.projects[project], self.context.originals[source] = root, top
-        self.context.copies |= {(project / inner / name).as_posix(): file for name, file in files.items()}
-        # A mount's path cannot be quoted, so the plan holds the rest of it from the first unusual name on.
-        mounted = list(takewhile(re.compile(r"[\w.-]+", re.ASCII).fullmatch, inner.parts))
+        self.context.originals[f"{STEPS}/{number + 1}"] = top
         listed = [name + "/" * file.is_folder for name, file in files.items() if name]
-        plan = {"from": "/".join(inner.parts[len(mounted) :]), "files": listed}
-        self.context.texts[f"{source}.json"] = json.dumps(plan, indent=1) + "\n"
         if f"{posixpath.normpath(step.to)}/".startswith(f"{self.layout.venv}/"):
             self._edits += [(None, f"{step.to} {name} {file.fingerprint}") for name, file in files.items()]
         name = None if top.is_dir() else posixpath.basename(step.from_)
         options = {"name": name, "mode": step.mode, "owner": step.owner}
         arguments = [step.to, *(f"--{key}={value}" for key, value in options.items() if value)]
-        return Bind("/" + "/".join(mounted), _FILES, stage=project), arguments
+        return self._mounts(number, top, files, {"files": listed}), arguments
+
+    def _mounts(
+        self, number: int, top: Path, files: Mapping[str, ProjectFile], plan: dict[str, Any]
+    ) -> list[Bind]:
+        """Adds a step's plan and its files under `top` to the context, and returns the mounts of both."""
+        spec = self.layout.spec
+        root = spec.place("image", "steps", number).project.resolve()
+        parents = {each.parent.resolve(): f"parent-{n}" for n, each in enumerate(spec.parents, 1)}
+        project, inner = parents.get(root, "project"), top.relative_to(root)
+        self.context.projects[project] = root
+        added = {(project / inner / name).as_posix(): file for name, file in files.items()}
+        # A diff that is also copied keeps the fingerprint of its bytes.
+        self.context.copies = self.context.copies | added if "files" in plan else added | self.context.copies
+        # A mount's path cannot be quoted, so the plan holds the rest of it from the first unusual name on.
+        mounted = list(takewhile(re.compile(r"[\w.-]+", re.ASCII).fullmatch, inner.parts))
+        name, rest = f"{STEPS}/{number + 1}.json", "/".join(inner.parts[len(mounted) :])
+        self.context.texts[name] = json.dumps({"from": rest, **plan}, indent=1) + "\n"
+        return [Bind(name, _INPUT), Bind("/" + "/".join(mounted), _FILES, stage=project)]
 
     def _keyed_caches(self) -> dict[str, str]:
         """Returns the keyed caches' variables. One whose sources were edited gets a folder of its own."""

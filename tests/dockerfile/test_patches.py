@@ -41,8 +41,9 @@ def apply(folder, installed, diff, exclude=()):
     description.write_text('{"patched": []}')
     (folder / "fix.diff").write_bytes(diff)
     step = PatchStep(package="pkg", file="fix.diff", exclude=exclude)
-    (folder / "plan").write_text(read_patch(step, Place("own.toml", "", project=folder)).plan)
-    step_tool.patch(folder / "plan", site, description)
+    plan = read_patch(step, Place("own.toml", "", project=folder)).plan
+    (folder / "plan").write_text(json.dumps({"from": "fix.diff", **plan}))
+    step_tool.patch(folder / "plan", folder, site, description)
     return {path.relative_to(site).as_posix(): path.read_bytes().decode() for path in site.rglob("*.py")}
 
 
@@ -61,6 +62,17 @@ def test_files_are_changed_added_renamed_and_removed(tmp_path, program):
     assert Path(importlib.util.cache_from_source(tmp_path / "site/pkg/a.py")).is_file()
     described = json.loads((tmp_path / "image.json").read_text())
     assert len(described["patched"]) == 4 and described["patches"][0]["file"] == "fix.diff"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_plan_points_into_the_diff_and_refuses_another(tmp_path, encoding):
+    after = {"pkg/a.py": BODY.replace("line20 ", "privé ")}
+    diff = diff_of(tmp_path, {"pkg/a.py": BODY}, after).decode().replace("\n", "\r\n")
+    assert apply(tmp_path, {"pkg/a.py": BODY}, diff.encode(encoding)) == after
+    assert "priv" not in (tmp_path / "plan").read_text()
+    (tmp_path / "fix.diff").write_text(diff.replace("priv", "edit"))
+    with pytest.raises(SystemExit, match="has changed since"):
+        step_tool.patch(tmp_path / "plan", tmp_path, tmp_path / "site", tmp_path / "image.json")
 
 
 def test_a_hunk_may_have_moved_and_line_ends_stay(tmp_path):
