@@ -108,7 +108,9 @@ def test_pastes_are_rebuilt_and_say_what_they_could_not_have(engine, stack, tmp_
     arguments = "-C", stack.folder, "bisect", good, "-", "--arch", engine.arch, "--run"
     bad, before = "$ pip freeze\nlib0==2\nlib1==2\nprivate==3\n", snapshot(stack.folder)
 
-    answer = bisect(*arguments, "python -c 'import lib1; assert lib1.__version__ == \"1\"'", input=bad)
+    script = "python -c 'import lib1; assert lib1.__version__ == \"1\"'"
+    answer = bisect(*arguments, f"echo GITHUB_PAT=hunter2; {script}", input=bad)
+    assert "hunter2" not in json.dumps(answer) and script in answer["rule"].replace("\\", "")
     assert culprits(answer) == [("lib1", "1", "2")] and answer["output"][-1] == "AssertionError"
     assert any("could not get private" in note for note in answer["notes"])
     answer = bisect(*arguments, "true", input=bad)

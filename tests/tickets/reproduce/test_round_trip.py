@@ -54,6 +54,7 @@ def test_an_orphaned_runtime_is_collected_reproduced_and_fixed(engine, stack, tm
     assert (status, errors(copy)) == (1, [("cudart", TWO_RUNTIMES)])
     assert packages(collected(engine, stack, copy["reference"])) == packages(ticket.read_text())
     assert not copy["difference"]["gpu_stack"] + copy["difference"]["packages"]
+    assert reproduce(stack, ticket, "--no-build")[1]["folder"] == copy["folder"]
 
     status, fixed = reproduce(stack, ticket, "--fix")
     untag(fixed["reference"])
