@@ -6,6 +6,7 @@ from builder.errors import NetworkError
 from builder.registry import transport
 from builder.registry.client import NotFound, Registry
 from builder.registry.reference import Reference
+from tests.helpers.cli import gpubake
 from tests.helpers.registries import Front, log_in, put_image
 
 APP = Reference.parse("app:1")
@@ -70,3 +71,11 @@ def test_a_load_balancers_404_is_not_an_absent_digest(front, image):
     front.intercept = lambda request: request.answer(404)
     with pytest.raises(NetworkError, match="has no registry API"):
         Registry().find_digest(image)
+
+
+def test_pinning_pulls_no_manifest_and_checking_pulls_one(front, image, tmp_path):
+    (file := tmp_path / "compose.yaml").write_text(f"services:\n  app:\n    image: {image}\n")
+    assert gpubake("pin", str(file)).exit_code == 0 and "@sha256:" in file.read_text()
+    assert not [request for request in front.requests if request.startswith("GET")]
+    assert gpubake("pin", "--check", str(file)).exit_code == 0
+    assert len([request for request in front.requests if request.startswith("GET")]) == 1

@@ -157,12 +157,13 @@ class _Lookup:
 
     def __init__(self) -> None:
         registry = Registry()
-        self.manifest, self._tags = functools.cache(registry.manifest), functools.cache(registry.tags)
+        self.digest = functools.cache(registry.digest)
+        self._manifest, self._tags = functools.cache(registry.manifest), functools.cache(registry.tags)
 
     def tags_of(self, image: Reference) -> list[str]:
         """Returns the tags that point to a digest, or nothing if the repository has too many to ask about."""
         tags = self._tags(Reference(image.host, image.path))
-        found = {tag: self.manifest(image.tagged(tag)) for tag in tags if len(tags) <= _MOST_TAGS_SEARCHED}
+        found = {tag: self._manifest(image.tagged(tag)) for tag in tags if len(tags) <= _MOST_TAGS_SEARCHED}
         return [t for t, m in found.items() if image.digest in (m.digest, *(e.digest for e in m.manifests))]
 
 
@@ -178,7 +179,7 @@ def _plan(
 
     def resolved(file: ImageFile, mention: Mention, reference: Reference) -> Reference:
         try:
-            return reference.pinned(lookup.manifest(reference).digest)
+            return reference.pinned(lookup.digest(reference))
         except NotFound as error:
             where = (
                 ""
