@@ -28,7 +28,10 @@ class Layout:
     def image(self) -> Image:
         image = self.spec.image_for(self.lock.target)
         added = {k: v for p in self.lock.packages if p.tree for k, v in p.tree.image_env.items()}
-        return image.model_copy(update={"env": image.env | added}) if added else image
+        versions = {package.name: package.version for package in self.lock.packages}
+        rules = () if self.spec.stack.as_found else self.spec.rules_for(self.lock.target)
+        defaults = {k: v for rule in rules for k, v in rule.env_beside(versions).items()}
+        return image.model_copy(update={"env": defaults | image.env | added})
 
     @property
     def bakes(self) -> bool:
@@ -130,7 +133,7 @@ class Layout:
 
         It is the same with and without baked kernels, so that the two images share every layer below those.
         """
-        image, bakes = self.image, self.bakes
+        image = self.image
         disposable, precious = (
             " ".join(
                 name for each in image.caches.values() if each.disposable == kind for name in each.variables
@@ -139,7 +142,7 @@ class Layout:
         )
         settings = f"{disposable=}, {precious=}, share={image.share_caches}, baked={self.baked!r}"
         line = f"import {module}; {module}.prepare({image.cache_mount!r}, {settings})\n"
-        return line if image.share_caches or bakes else None
+        return line if image.caches else None
 
     def labels(self) -> dict[str, str]:
         target = self.lock.target

@@ -54,7 +54,7 @@ def unused_rules(spec: Spec, locks: Sequence[Lock]) -> list[str]:
     """Returns a warning for each rule that applies to these targets and touches no package in them."""
     used = {rule for lock in locks for p in (*lock.packages, *lock.build_packages) for rule in p.rules}
     in_scope = {rule.id for lock in locks if not spec.stack.as_found for rule in spec.rules_for(lock.target)}
-    in_scope -= {rule.id for rule in spec.rules if rule.tree_build}
+    in_scope -= {rule.id for rule in spec.rules if not rule.solves}
     return [
         f"rule {rule.id} ({spec.where(rule)}) matches nothing; correct it, remove it, or mark it optional"
         for rule in spec.rules

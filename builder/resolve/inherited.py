@@ -77,7 +77,7 @@ def _inputs(spec: Spec, target: Target) -> Iterator[tuple[str, object, Place]]:
     for keys, texts in lists.items():
         for number, text in enumerate(texts):
             yield f"requirement {text}", text, spec.place(*keys, number)
-    for rule in (each for each in spec.rules_for(target) if not each.tree_build):
+    for rule in (each for each in spec.rules_for(target) if each.solves):
         actions = rule.model_dump(mode="json", include=set(ACTIONS), exclude_defaults=True)
         yield f"rule {rule.id}", actions, spec.places["rules", rule.id]
     for name, choices in spec.variants.items():

@@ -51,7 +51,7 @@ def inputs_checksum(spec: Spec, target: Target, request: Request, files: Iterabl
         "rules": {
             rule.id: rule.model_dump(include=set(ACTIONS), exclude_defaults=True)
             for rule in spec.rules_for(target)
-            if not rule.tree_build
+            if rule.solves
         },
         "installer": spec.image.installer,
         "require": request.require,

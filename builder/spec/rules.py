@@ -1,5 +1,6 @@
 """Rules: what is known about packages that their metadata does not say."""
 
+from collections.abc import Mapping
 from typing import Annotated, Self
 
 from packaging.version import Version
@@ -16,6 +17,7 @@ from builder.spec.fields import (
     Sha256,
     Table,
     Variable,
+    covers,
     matching,
     name_of,
     specifier,
@@ -179,13 +181,30 @@ class Rule(Table):
     winner: Winner | None = None
     build: SourceBuild | None = None
     tree_build: TreeBuild | None = None
+    image_env: dict[Variable, str] = {}
+    """Environment variables for the image, unless [image.env] sets them."""
+    if_installed: RequirementText | None = None
+    """Limits `image-env` to images that have this package, in this range."""
+
+    @property
+    def solves(self) -> bool:
+        """Whether the rule can change a lock's packages."""
+        return any(getattr(self, action) for action in ACTIONS)
+
+    def env_beside(self, versions: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variables that the rule sets in an image with these packages."""
+        wanted = self.if_installed
+        applies = not wanted or any(covers(wanted, *each) for each in versions.items())
+        return self.image_env if applies else {}
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        solves = any(getattr(self, action) for action in ACTIONS)
-        if not (solves or self.tree_build):
-            raise ValueError(f"a rule needs one of: {', '.join(ACTIONS).replace('_', '-')}, tree-build")
-        if solves and self.tree_build:
+        if not (self.solves or self.tree_build or self.image_env):
+            actions = ", ".join(ACTIONS).replace("_", "-")
+            raise ValueError(f"a rule needs one of: {actions}, tree-build, image-env")
+        if self.if_installed and not self.image_env:
+            raise ValueError("if-installed only limits image-env, which this rule lacks")
+        if self.solves and self.tree_build:
             raise ValueError("tree-build holds only with --source, so it needs a rule of its own")
         if len(self.together) == 1:
             raise ValueError("together needs at least two packages")

@@ -109,6 +109,8 @@ class Serve(Table):
     env: dict[Variable, str] = {}
     cpu: ServerOptions = ServerOptions()
     """Added unless --gpus is given."""
+    gpu: ServerOptions = ServerOptions()
+    """Added if --gpus is given. The finding names these arguments."""
     dummy: ServerOptions = ServerOptions()
     """Added unless --model is given."""
     dummy_files: dict[Id, JsonValue] = {}

@@ -206,7 +206,8 @@ ENV DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
     CUDA_CACHE_PATH="/root/.cache/nv"
 
 # From [image.env].
-ENV HOME="/root" \
+ENV SGLANG_ENABLE_FAILED_SESSION_PROBE="0" \
+    HOME="/root" \
     LNAME="root" \
     LIBRARY_PATH="/usr/local/cuda/lib64/stubs"
 

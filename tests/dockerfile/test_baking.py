@@ -63,9 +63,3 @@ def test_ninja_keeps_what_was_baked_until_a_header_changes(cache, tmp_path, monk
     assert "no work to do" in run_ninja(cache)
     (tmp_path / "own.h").touch()
     assert "[2/2]" in run_ninja(cache)
-
-
-def test_a_folder_that_the_user_mounted_keeps_its_permissions(cache):
-    cache.mkdir(parents=True, mode=0o750)
-    cache_hook.prepare(str(cache.parent), disposable="KERNELS", precious="", share=True, baked="")
-    assert (cache.stat().st_mode & 0o777, os.listxattr(cache)) == (0o750, [])

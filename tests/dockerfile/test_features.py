@@ -48,3 +48,14 @@ def test_a_feature_includes_only_other_declared_features(unbuilt_stack, includes
     unbuilt_stack.set("stack.toml", "features", "nixl", "includes", [includes])
     with pytest.raises(BadInput, match=said):
         _ = unbuilt_stack.project.spec
+
+
+def test_efa_swaps_mooncake_and_says_what_debians_libfabric_lacks(unbuilt_stack):
+    stack, efa = unbuilt_stack, "mooncake-transfer-engine-efa-cuda13"
+    stack.add_mooncake(efa, "0.3.13.post1", 13)
+    result = stack.run("lock", "--arch", "amd64", "--with", "efa")
+    assert "1.18 or later" in result.stdout + result.stderr
+    for features, name in ((("efa",), efa), ((), "mooncake-transfer-engine-cuda13")):
+        assert [p.name for p in stack.lock("amd64", features=features).packages if "moon" in p.name] == [name]
+    text = stack.run("render", "--stdout", "--arch", "amd64", "--with", "efa").stdout
+    assert ("libfabric1" in text, 'MOONCAKE_PROTOCOL="efa"' in text) == (True, True)

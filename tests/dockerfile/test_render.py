@@ -36,7 +36,7 @@ def test_every_committed_step_parses_and_every_mounted_file_is_there():
         text = path.read_text()
         bodies = re.findall(r"<<'EOF'[^\n]*\n(.*?)^EOF$", text, re.S | re.M)
         bodies += re.findall(r"^    ((?:layer|install|apt-get) .*?[^\\]\n)", text, re.S | re.M)
-        assert len(bodies) > 10 and text.count("\n") < 225
+        assert len(bodies) > 10 and text.count("\n") < 230
         subprocess.run(["sh", "-n"], input="".join(bodies), text=True, check=True)
         mounted = set(re.findall(r"source=\$\{TARGETARCH\}/([^,]+)", text))
         assert mounted == {each.name for each in path.parent.glob("a*64/*")}

@@ -82,7 +82,8 @@ def _judge(
     mount, found = stack.seen["mount"]["folder"], folders(session, stack)
     inside = [folder for folder in found if is_under(folder.path, mount)]
     # Only an image of gpubake's promises one mount. Another's owner may well mount several.
-    if outside := [folder for folder in found if folder not in inside]:
+    outside = [folder for folder in found if folder not in inside]
+    if outside and not _closed_mount(session, stack):
         yield Finding(
             check="caches",
             severity="error" if session.venv else "warning",
@@ -130,6 +131,8 @@ def unwritable(session: ProbeSession, stack: TaskResult, check: str, by_whom: st
     """Yields a finding for caches that cannot be written: those under the mount or, for `user`, any."""
     mount = stack.seen["mount"]["folder"]
     found = [folder for folder in folders(session, stack) if folder.unwritable]
+    if not found and (reason := _closed_mount(session, stack)):
+        found = [CacheFolder(name="the mount", path=mount, fix="", unwritable=reason, file=None)]
     if stuck := [folder for folder in found if check == "user" or is_under(folder.path, mount)]:
         moves = [folder.fix for folder in stuck if not is_under(folder.path, mount)]
         opens = f"chmod 1777 {session.mount} and what lies in it, and chmod o+x each folder above it"
@@ -139,9 +142,14 @@ def unwritable(session: ProbeSession, stack: TaskResult, check: str, by_whom: st
             message=f"{first_few(f.name for f in stuck)} cannot be written {by_whom}: {stuck[0].unwritable}",
             packages=stack.packages(folder.file for folder in stuck),
             files=tuple(dict.fromkeys(folder.path for folder in stuck)),
-            why="the first kernel that is compiled fails",
+            why="the first kernel that is compiled fails, or is lost with the container",
             fix="; ".join([*dict.fromkeys(moves), *([opens] if len(moves) < len(stuck) else [])]),
         )
+
+
+def _closed_mount(session: ProbeSession, stack: TaskResult) -> str | None:
+    """Returns why the mount cannot be written. The start-up hook hides that, by moving the caches out."""
+    return stack.seen["mount"].get("unwritable") if session.venv else None
 
 
 def reuse(

@@ -28,6 +28,19 @@ def judge(session: ProbeSession, survey: TaskResult, stack: TaskResult) -> Itera
         yield _wrong_major(named, owners, wanted, before | after | mapped)
     elif not after or (session.venv and not before):
         yield _unreachable(session, named, owners, after=bool(after))
+    elif fragile := survey.seen.get("needs library path"):
+        file = survey.seen["loadable"][fragile[0]]["file"]
+        yield Finding(
+            check="cudart",
+            severity="error" if session.venv else "warning",
+            message=f"{fragile[0]} does not load by name once LD_LIBRARY_PATH is replaced",
+            packages=survey.packages([file]),
+            files=(file,),
+            why="GKE's recipes replace it, and a module that links the runtime then fails as a first import",
+            fix="build the image again"
+            if session.venv
+            else f"name {PurePosixPath(file).parent} in /etc/ld.so.conf.d, and run ldconfig",
+        )
     for file, major in private.items():
         if major != wanted:
             yield _private_copy(session, file, major, owners.get(file))

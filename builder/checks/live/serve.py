@@ -19,6 +19,9 @@ from builder.spec.smoke import Serve
 log = logging.getLogger(__name__)
 
 _MODEL = f"{HOME}/model"
+_CONFINED = (  # Only an image of gpubake's promises to serve like this.
+    "it ran with a home of its own, on a read-only root with no volume, and with LD_LIBRARY_PATH replaced; "
+)
 _SLOWER = 4  # Real weights are read from disk, and a GPU's kernels are compiled at the first start.
 
 
@@ -58,7 +61,7 @@ def started(
 def _attempt(
     session: ProbeSession, serve: Serve, model: Mapping[str, Path] | None, gpus: str | None, uid: str | None
 ) -> Iterator[Callable[[], Finding]]:
-    launches = [*([] if gpus else [serve.cpu]), *([] if model else [serve.dummy])]
+    launches = [serve.gpu if gpus else serve.cpu, *([] if model else [serve.dummy])]
     steps = _SLOWER if model or gpus else 1
     limit = session.seconds * steps
     arguments = {
@@ -72,14 +75,17 @@ def _attempt(
     }
     dummy = {f"model/{name}": json.dumps(content) for name, content in serve.dummy_files.items()}
     where = f"{'the model' if model else 'a dummy model'} on the {'GPU' if gpus else 'CPU'}"
+    where += f" with {' '.join(serve.gpu.arguments)}" if gpus and serve.gpu.arguments else ""
     log.info("Serving %s; it has %d s", where, limit)
     with (
-        session.volume(steps + 2) as volume,
+        contextlib.nullcontext() if session.venv else session.volume(steps + 2) as volume,
         session.started(
             {"serve": Task("server.serve", arguments, steps + 1)},
             volume=volume,
             user=uid,
             gpus=gpus,
+            home=user.OWN_HOME if session.venv else None,
+            env={"LD_LIBRARY_PATH": ":".join(session.spec.checks.driver_mounts)} if session.venv else {},
             files={} if model else dummy,
             binds={f"{_MODEL}/{name}": path for name, path in (model or {}).items()},
         ) as results,
@@ -128,7 +134,7 @@ def _judge(
     return finding(
         "error",
         f"with {where}, the server {problem}" + (f": {cause}" if cause else ""),
-        why=f"its output ends:\n{tail}" if tail else "it printed nothing",
+        why=_CONFINED * bool(session.venv) + (f"its output ends:\n{tail}" if tail else "it printed nothing"),
         fix=fix,
     )
 

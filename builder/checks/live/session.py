@@ -150,9 +150,10 @@ class ProbeSession:
         volume: str | None = None,
         user: str | None = None,
         gpus: str | None = None,
+        home: str | None = None,
     ) -> dict[str, TaskResult]:
         """Runs the tasks in one new container, in order, a few at a time. `user` gets a read-only root."""
-        with self.started(tasks, volume=volume, user=user, gpus=gpus) as results:
+        with self.started(tasks, volume=volume, user=user, gpus=gpus, home=home) as results:
             return results()
 
     @contextlib.contextmanager
@@ -163,28 +164,32 @@ class ProbeSession:
         volume: str | None = None,
         user: str | None = None,
         gpus: str | None = None,
+        home: str | None = None,
+        env: Mapping[str, str] | None = None,
         files: Mapping[str, str] | None = None,
         binds: Mapping[str, Path] | None = None,
     ) -> Iterator[Callable[[], dict[str, TaskResult]]]:
         """As `run`, but the tasks go on during the block. It gets a function that waits for their results.
 
-        `files` are written under HOME. `binds` shows files of this machine.
+        `home` becomes an empty, writable $HOME. `files` are written under HOME. `binds` shows files of
+        this machine.
         """
         request = {
             name: {"call": task.call, "arguments": task.arguments, "seconds": self.seconds * task.steps}
             for name, task in tasks.items()
         }
         stubs = {} if gpus else driver_stubs(self.target.arch, self.driver_symbols)
+        env = {**(env or {}), **({"HOME": home} if home else {})}
         config = containers.ContainerConfig(
             image=self.image,
             arch=self.target.arch,
             command=probe_command(self._python, request, self.spec.smoke, files or {}, stubs),
             seconds=self.seconds * (1 + sum(task.steps for task in tasks.values())),
-            env={**self.spec.smoke.env, **simulation_env(self.gpu, self.sm)},
+            env={**self.spec.smoke.env, **simulation_env(self.gpu, self.sm), **env},
             user=user,
             binds=binds or {},
             read_only=user is not None,
-            scratch=(HOME, "/tmp") if user else (HOME,),
+            scratch=(HOME, *(["/tmp"] if user else []), *([home] if home else [])),
             volumes={self.mount: volume} if volume else {},
             gpus=gpus,
         )

@@ -1,13 +1,16 @@
-"""`user`: the stack works for a UID with no passwd entry, on a read-only root and on root's cache."""
+"""`user`: the stack works for a UID with no passwd entry, on a read-only root, and in a real home."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from builder.checks.live import caches, imports, jit
-from builder.checks.live.session import ProbeSession, Task, TaskResult
+from builder.checks.live.session import ProbeSession, Task, TaskResult, is_under
+from builder.checks.report import first_few
 from builder.findings import Finding
 
 UID = "54321:54321"
+OWN_HOME = "/home/stranger"
+_ROOTS_HOME = "/root"
 _WHO = "as an unknown UID on a read-only root"
 _WHY = "Kubernetes, OpenShift and Slurm often run containers that way"
 
@@ -42,7 +45,8 @@ def run(
     stuck = list(caches.unwritable(session, stack, "user", _WHO)) if "mount" in stack.seen else []
     if not stuck and not found:
         found += _kernels(session, usual, other_uid, compilers)
-    yield from stuck
+    yield from stuck or _without_volume(session)
+    yield from _in_real_home(session)
     for finding in found:
         nameless = "getpwuid" in finding.message or "No username" in finding.message
         yield replace(
@@ -53,6 +57,51 @@ def run(
             message=f"{_WHO}, {finding.message}",
             why=_WHY,
             fix="set USER and HOME in the image's environment" if nameless else finding.fix,
+        )
+
+
+def _cache_folders(session: ProbeSession, home: str, uid: str | None) -> TaskResult:
+    """Returns what became of the caches in a container with this home and no volume. It imports nothing."""
+    variables = [name for cache in session.spec.image.caches.values() for name in cache.variables]
+    task = Task("stack.cache_folders", {"variables": variables, "token": ".gpubake"})
+    return session.run({"folders": task}, user=uid, home=home)["folders"]
+
+
+def _without_volume(session: ProbeSession) -> Iterator[Finding]:
+    result = _cache_folders(session, OWN_HOME, UID)
+    if "variables" not in result.seen:
+        message = f"{_WHO}, the process that was to find the caches {result.ending}"
+        yield Finding(check="user", severity="skipped", message=message)
+    elif stuck := [folder for folder in caches.folders(session, result) if folder.unwritable]:
+        yield Finding(
+            check="user",
+            severity="error" if session.venv else "warning",
+            message=f"{_WHO}, with a home of its own and no volume, "
+            f"{first_few(each.name for each in stuck)} cannot be written: {stuck[0].unwritable}",
+            files=tuple(dict.fromkeys(each.path for each in stuck)),
+            why="Apptainer and enroot run images that way, and FlashInfer writes to its cache at import",
+            fix=f"build the image again, with its caches under {session.mount}"
+            if session.venv
+            else "leave those variables unset, so that the caches follow HOME",
+        )
+
+
+def _in_real_home(session: ProbeSession) -> Iterator[Finding]:
+    """Yields an error if the start-up hook opens folders in a home that is mounted over the cache mount."""
+    if not session.venv or is_under(session.venv, _ROOTS_HOME) or not is_under(session.mount, _ROOTS_HOME):
+        return
+    result = _cache_folders(session, _ROOTS_HOME, None)
+    if "open" not in result.seen:
+        message = f"the process that was to use a home at {_ROOTS_HOME} {result.ending}"
+        yield Finding(check="user", severity="skipped", message=message)
+    elif opened := result.seen["open"]:
+        yield Finding(
+            check="user",
+            severity="error",
+            message=f"in a home that is mounted at {_ROOTS_HOME}, everyone may write to {first_few(opened)}",
+            files=tuple(opened),
+            why="enroot mounts a real home there, and whoever writes a kernel runs code as its owner",
+            fix="build the image again",
         )
 
 

@@ -35,6 +35,22 @@ def judge(inventory: Inventory, spec: Spec, target: Target | None = None) -> lis
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
+def judge_variables(inventory: Inventory, spec: Spec, target: Target) -> Iterator[Finding]:
+    """Yields a warning for each rule whose `image-env` an image leaves unset."""
+    context = RuleContext(inventory, spec, target)
+    versions = {name: each.version for name, each in inventory.packages.items() if parsed(each.version)}
+    for rule in (rule for rule, certain in context.rules if certain):
+        if unset := {k: v for k, v in rule.env_beside(versions).items() if k not in inventory.env}:
+            yield Finding(
+                check="rules",
+                severity="warning",
+                message=f"the image does not set {', '.join(unset)}",
+                packages=(name_of(rule.if_installed),) if rule.if_installed else (),
+                why=f"{rule.reason} ({context.cite(rule)})",
+                fix=f"set {' and '.join(map('='.join, unset.items()))}",
+            )
+
+
 def _add(finding: Finding, findings: list[Finding]) -> None:
     """Appends a rule's finding, unless a `cudart` error names its packages: that takes its reason instead."""
     for number, known in enumerate(findings):

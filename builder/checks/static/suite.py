@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from builder import progress
 from builder.binary.cuda import cuda_major, is_renamed
-from builder.checks.rules.judge import judge
+from builder.checks.rules.judge import judge, judge_variables
 from builder.checks.static.caches import check_caches
 from builder.checks.static.cudart import check_cudart
 from builder.checks.static.driver import check_driver
@@ -56,7 +56,12 @@ def _cuda_and_rules(scan: Scan, only: Collection[str]) -> list[Finding]:
     if not {"rules", "cudart", "linkage"}.intersection(only):
         return findings
     listed = judge(_for_rules(scan), scan.spec, scan.target)
-    return merge(findings, [finding for finding in listed if finding.check in only], take_fix=True)
+    findings = merge(findings, [finding for finding in listed if finding.check in only], take_fix=True)
+    if "rules" in only and scan.subject.kind == "image":  # Nothing else records its variables.
+        findings += judge_variables(
+            replace(scan.subject.inventory, env=scan.subject.env), scan.spec, scan.target
+        )
+    return findings
 
 
 def merge(findings: list[Finding], further: Iterable[Finding], *, take_fix: bool = False) -> list[Finding]:

@@ -23,6 +23,10 @@ def test_a_dummy_model_is_served_on_the_cpu_by_an_ordinary_user_with_no_network(
 import os, socket
 assert os.getuid() != 0 and os.statvfs("/").f_flag & os.ST_RDONLY
 assert [name for _, name in socket.if_nameindex() if name.startswith("e")] == []
+assert os.environ["FLASHINFER_WORKSPACE_BASE"].startswith(os.environ["HOME"] + "/.cache/")
+assert not os.access("/root/.cache", os.W_OK) and "cuda" not in os.environ["LD_LIBRARY_PATH"]
+assert "nvidia/cu13" not in os.environ["LD_LIBRARY_PATH"] and "triton" not in rest
+import mooncake.engine
 assert {"cpu", "dummy"} <= set(rest) and os.environ["SGLANG_USE_CPU_ENGINE"] == os.environ["HF_HUB_OFFLINE"]
 """
     (finding,) = serving(sample, confined).check("serve")
@@ -45,9 +49,9 @@ def test_real_weights_as_a_hub_cache_holds_them(sample, tmp_path):
 def test_with_gpus_it_is_not_held_to_the_cpu(sample, monkeypatch):
     monkeypatch.setattr(containers, "gpu_requests", lambda gpus: None)
     no_stub = "import os; assert 'cpu' not in rest and not os.path.exists('/.gpubake/driver')"
-    assert only(serving(sample, no_stub).check("serve", gpus="all"), "note").message.startswith(
-        "served a dummy model on the GPU"
-    )
+    no_download = "assert rest[rest.index('--attention-backend') + 1] == 'triton'"
+    finding = only(serving(sample, f"{no_stub}; {no_download}").check("serve", gpus="all"), "note")
+    assert finding.message.startswith("served a dummy model on the GPU with --attention-backend triton:")
 
 
 @pytest.mark.parametrize(

@@ -55,4 +55,5 @@ def test_a_cache_that_only_root_can_use_fails_where_the_constraints_promise_othe
     unshared, spec = sample.changed(f"RUN rm {SITE}/gpubake_caches.pth"), sample.stack.project.spec
     assert "cannot be written as an unknown UID" in only(unshared.check("user")).message
     older = dataclasses.replace(spec, image=spec.image.model_copy(update={"share_caches": False}))
-    assert unshared.check("user", "caches", spec=older) == []
+    (finding,) = unshared.check("user", "caches", spec=older)
+    assert "with a home of its own and no volume" in finding.message

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,6 +27,14 @@ def loadable() -> dict[str, dict[str, str]]:
             link_map = ctypes.cast(ctypes.CDLL(soname)._handle, ctypes.POINTER(ctypes.c_char_p))
             found[soname] = {"file": os.path.realpath(os.fsdecode(link_map[1]))}
     return found
+
+
+def needs_library_path(soname: str) -> bool:
+    """Returns whether Python starts without LD_LIBRARY_PATH, and then cannot load this library."""
+    env = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    command = [sys.executable, "-S", "-c", f"import ctypes; print('started'); ctypes.CDLL({soname!r})"]
+    result = subprocess.run(command, env=env, capture_output=True)
+    return bool(result.stdout and result.returncode)
 
 
 def in_wheels() -> list[str]:

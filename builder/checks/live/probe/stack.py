@@ -46,6 +46,13 @@ def import_all(
     yield from _scripts(scripts)
 
 
+def cache_folders(variables: list[str], token: str) -> Observations:
+    """Writes to each variable's folder, and then lists the folders in the home that everyone may write to."""
+    yield "variables", {name: _try_folder({"answer": os.environ.get(name)}, token) for name in variables}
+    inside = (path for path in Path.home().rglob("*") if path.is_dir())
+    yield "open", sorted(str(path) for path in inside if path.stat().st_mode & 0o002)
+
+
 def on_gpu(folder: str, modules: list[str]) -> Observations:
     """Imports the modules once `simulated_gpu`, which lies in the folder, has made the stack see a GPU."""
     import pkgutil

@@ -21,7 +21,9 @@ def survey() -> Observations:
     yield "python on path", shutil.which("python3")
     yield "orphaned scripts", _orphaned_scripts()
     yield "in wheels", {"files": runtimes.in_wheels()}
-    yield "loadable", runtimes.loadable()
+    loadable = runtimes.loadable()
+    yield "loadable", loadable
+    yield "needs library path", [soname for soname in loadable if runtimes.needs_library_path(soname)]
 
 
 def read_back(paths: list[str]) -> Observations:
