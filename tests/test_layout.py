@@ -12,6 +12,7 @@ TOP_DOWN = [
     {"deploy"},
     {"build"},
     {"checks"},
+    {"surface"},
     {"inventory"},
     {"dockerfile"},
     {"resolve"},
