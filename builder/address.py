@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from builder.errors import BadInput, conceal, conceal_segment
@@ -229,8 +230,11 @@ def _public_piece(text: str) -> str:
             address, ref = Address.parse_with_ref(url, "", None)
         else:
             address, ref = Address.parse(url, "", None), None
-        shown = f"{address}{f'@{ref}' if ref else ''}{f'#{address.fragment}' if address.fragment else ''}"
-        if shown.count("://") == 1 and "://" not in address.path:
+        whole = address.path
+        address.path = re.sub(r"""(?s)[)\].,;:'"]*(\s.*)?\Z""", "", whole, count=1)  # Other text may follow.
+        after = whole[len(address.path) :] + (f"@{ref}" if ref else "")
+        shown = f"{address}{after}{f'#{address.fragment}' if address.fragment else ''}"
+        if shown.count("://") == 1 and "://" not in whole:
             if HIDDEN not in address.path:
                 _whole_urls[str(address)] = address._spelled("", address.path)
             return before + shown
@@ -253,6 +257,13 @@ def quotable(text: str) -> str:
     host, *segments = rest.split("/")
     harmless = all(_HARMLESS.fullmatch(each.rstrip("\"', ")) for each in segments)
     return text if harmless else f"{start}{scheme}{host}/..."
+
+
+def quotable_folder(folder: Path) -> str:
+    """Returns a missing folder's path up to anything like a host, as it may be a URL without its scheme."""
+    missing = [each for each in reversed(folder.parents) if not each.exists()]
+    host = next((each for each in missing if re.search(r"\.[a-z]{2,}$|:\d+$", each.name)), None)
+    return f"{host}/..." if host else str(folder)
 
 
 def is_loopback(host: str) -> bool:

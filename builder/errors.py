@@ -17,7 +17,7 @@ def conceal(secret: str, shown: str) -> None:
 
 def conceal_segment(path: str) -> None:
     """Makes `redact` hide the last segment of this path: in any URL, and in a bare path that begins so."""
-    _concealed_paths[path] = rf"(?<=/){re.escape(path.rpartition('/')[2])}(?![\w-]|\.\w)"
+    _concealed_paths[path] = rf"(?<=/){re.escape(path.rpartition('/')[2])}(?![\w%-]|\.\w)"
 
 
 def redact(text: str) -> str:

@@ -60,6 +60,7 @@ def test_an_encoded_password_is_always_read(password, host):
         ("https://example.com/pypi-s3cret/8351270946/whl/cu130", "https://example.com/***/***/whl/cu130"),
         ("https://example.com/api/pypi-remote/+simple", "https://example.com/api/pypi-remote/+simple"),
         ("https://example.com/acme/simple#public", "https://example.com/acme/simple#public"),
+        ("(https://example.com/s3cret/simple): no answer", "(https://example.com/***/simple): no answer"),
         ("https://github.com/acme/lib/issues/1", "https://github.com/acme/lib/issues/1"),
     ],
 )

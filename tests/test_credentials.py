@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 
 from builder import http
 from builder.build.secrets import index_secrets
+from builder.host import doctor
 from builder.index.indexes import Indexes
+from builder.inventory.harmless import shareable
 from builder.spec.lock import read_lock
 from builder.spec.project import Project
-from builder.tickets.collect_script import shareable
 from tests.helpers.cli import gpubake
 from tests.helpers.index import LocalIndex
 from tests.helpers.stack_probe import blobs
@@ -132,11 +133,18 @@ def test_a_token_in_the_path_works_and_never_shows(
     runs = [project.run("lock", "--json"), project.run("render"), project.run("export")]
     runs.append(project.run("reproduce", ticket, "--no-build", "--output", tmp_path / "found"))
     assert [run.exit_code for run in runs] == [0] * 4
+    assert source or MARK not in repr(doctor._index(Project(project.root).spec))
     assert "/***/files/app-1" in runs[2].stdout and "#public" in runs[2].stderr
     index.intercept = lambda request: request.answer(503)
     runs.append(project.run("lock", "--upgrade"))
     assert MARK not in "".join([*(run.output for run in runs), caplog.text])
     assert holders(tmp_path, source) == []
+
+
+@pytest.mark.parametrize("start", ["example.com", "127.0.0.1:1", "http:/127.0.0.1:1", "ftp://127.0.0.1:1"])
+def test_a_mistyped_address_does_not_show_its_path(project, monkeypatch, start):
+    monkeypatch.setenv("GPUBAKE_INDEX_PYPI", f"{start}/{MARK}/simple")
+    assert MARK not in project.refusal(status=2)
 
 
 def test_a_path_that_is_marked_public_is_written_whole_and_a_hidden_one_is_asked_for(project, index):

@@ -14,6 +14,7 @@ import msgspec
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from builder.address import quotable_folder
 from builder.cache import Cache, key_of
 from builder.errors import BadInput, NetworkError
 from builder.files import sha256_of
@@ -149,7 +150,7 @@ def local_sha256(path: Path) -> str:
 def list_folder(index: str, folder: Path) -> dict[str, list[IndexFile]]:
     """Returns every wheel and sdist in a folder, at any depth, by package."""
     if not folder.is_dir():
-        raise BadInput(f"the index {index} is the folder {folder}, which does not exist")
+        raise BadInput(f"the index {index} is the folder {quotable_folder(folder)}, which does not exist")
 
     def unreadable(error: OSError) -> None:
         log.warning("the index %s may have more files in %s: %s", index, error.filename, error.strerror)
