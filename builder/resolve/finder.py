@@ -40,6 +40,10 @@ class Distribution:
     def source(self) -> SourceBuild | None:
         return self.recipe.build if self.recipe else self.rule.build if self.rule else None
 
+    @property
+    def wheel_index(self) -> str | None:
+        return self.file.index if self.file and not self.source else None
+
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
 

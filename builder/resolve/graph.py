@@ -142,7 +142,7 @@ class Graph:
         dist = candidate.dist
         if dist is None:
             return []
-        shared_values = self.policy.shared_values(dist.name, dist.version)
+        shared_values = self.policy.shared_values(dist.name, dist.version, dist.wheel_index)
         found = [Candidate(Node("shared", subject), None, value) for subject, value, _ in shared_values]
         if candidate.node.kind != "package":
             found.insert(0, Candidate(Node("package", dist.name), dist))

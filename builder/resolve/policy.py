@@ -17,9 +17,12 @@ from builder.spec.environment import marker_values, parse_requirement
 from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
 from builder.spec.rules import PrivateRuntime, Rule
+from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
 
 _FOR_ONE_EXTRA = re.compile(r"""[^;]*;\s*extra\s*==\s*["']([\w.-]+)["']\s*""")
+_CUDA_TAG = re.compile(r"\bcu\d{3}")
+_UNTAGGED = "the untagged one"
 
 
 @dataclass(frozen=True)
@@ -245,8 +248,13 @@ class Policy:
             (r for r in self.rules_about(name) if r.build and covers(r.build.package, name, version)), None
         )
 
-    def shared_values(self, name: str, version: Version) -> Iterator[tuple[str, str, Rule | None]]:
-        """Yields each value that the package must share with others, as (subject, value, rule)."""
+    def shared_values(
+        self, name: str, version: Version, index: str | None
+    ) -> Iterator[tuple[str, str, Rule | None]]:
+        """Yields each value that the package must share with others, as (subject, value, rule).
+
+        `index` is that of its wheel, and None if it is built from source.
+        """
         if self.as_found:
             return
         if name in self.spec.groups:
@@ -254,12 +262,24 @@ class Policy:
         for rule in self.rules_about(name):
             if name in rule.together:
                 yield f"version of {', '.join(rule.together)}", version.public, rule
+            if name in rule.same_build and index and (build := self._build_of(version, index)):
+                # The main index's build is the usual one, so its packages are not marked with the rule.
+                yield f"build of {', '.join(rule.same_build)}", build, None if build == _UNTAGGED else rule
             for pair in rule.pair:
                 subject = f"{name_of(pair.with_)} for {pair.of}"
                 if covers(pair.of, name, version) and name not in self._supplied:
                     yield subject, str(Requirement(pair.with_).specifier), rule
                 elif name == name_of(pair.with_) and not covers(pair.with_, name, version):
                     yield subject, version.public, rule
+
+    def _build_of(self, version: Version, index: str) -> str | None:
+        """Returns a wheel's CUDA tag, or that of its index. None for a private build that does not tell."""
+        if version.local:
+            return tag[0] if (tag := _CUDA_TAG.search(version.local)) else None
+        if index == MAIN_INDEX:
+            return _UNTAGGED
+        url = self.spec.indexes[index].url if index in self.spec.indexes else ""
+        return tag[0] if (tag := _CUDA_TAG.search(url.replace("{cuda}", self.target.cuda_tag))) else None
 
 
 def _covers_runtime(declared: PrivateRuntime, evidence: CudaEvidence) -> bool:
@@ -270,7 +290,7 @@ def _covers_runtime(declared: PrivateRuntime, evidence: CudaEvidence) -> bool:
 
 def _subjects(rule: Rule) -> Iterator[str]:
     yield from map(name_of, (*rule.pin, *rule.forbid, *(each.with_ for each in rule.override)))
-    yield from (*rule.hashes, *rule.together, *(each.dependency for each in rule.drop))
+    yield from (*rule.hashes, *rule.together, *rule.same_build, *(each.dependency for each in rule.drop))
     yield from (name_of(text) for pair in rule.pair for text in (pair.of, pair.with_))
     if rule.replace:
         yield rule.replace.name

@@ -39,6 +39,12 @@ class _Refusal:
             self._lines.append(f"that rules out {end.chosen}, and every other choice conflicts too")
         elif end.node.kind != "shared":
             self._candidates()
+        for (source, name), error in self._graph.finder.unreachable.items():
+            what = "one" if name == end.node.name else f"another {name}"
+            self._lines.append(f"the index {source} may have {what}, but did not answer: {error.message}")
+            self._ways_out.insert(
+                0, f"make that index reachable, or point {index_variable(source)} at a mirror"
+            )
         for rule in self._rules.values():
             self._lines += quote_rule(self._spec, rule)
         self._ways_out += [f"pass --without-rule {rule}" for rule in self._rules]
@@ -73,7 +79,7 @@ class _Refusal:
                 rewritten = f" (by rule {', '.join(need.edge.rules)})" if need.edge.rules else ""
                 yield f"{need.asker} {verb} {need.edge}{rewritten}"
             elif need is last and isinstance(need.asker, Candidate) and (dist := need.asker.dist):
-                shared_values = self._graph.policy.shared_values(dist.name, dist.version)
+                shared_values = self._graph.policy.shared_values(dist.name, dist.version, dist.wheel_index)
                 self._cite(
                     [rule.id for subject, _, rule in shared_values if rule and subject == need.node.name]
                 )
@@ -104,11 +110,7 @@ class _Refusal:
     def _explain_absence(self, source: str, name: str, any_tried: bool) -> None:
         """Adds the reason why an index offered no usable file."""
         finder, target = self._graph.finder, self._graph.policy.target
-        if error := finder.unreachable.get((source, name)):
-            self._lines.append(f"the index {source} may have one, but did not answer: {error.message}")
-            self._ways_out.insert(
-                0, f"make that index reachable, or point {index_variable(source)} at a mirror"
-            )
+        if (source, name) in finder.unreachable:
             return
         if tree := finder.trees.get(name):
             if not any_tried:

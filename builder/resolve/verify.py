@@ -72,7 +72,8 @@ def verify(
 
     values = defaultdict(set)
     for solved in solution.values():
-        for subject, value, rule in policy.shared_values(solved.dist.name, solved.dist.version):
+        dist = solved.dist
+        for subject, value, rule in policy.shared_values(dist.name, dist.version, dist.wheel_index):
             values[subject].add(value)
             solved.rules.update([rule.id] if rule else [])
     for subject, taken in values.items():

@@ -175,6 +175,8 @@ class Rule(Table):
     drop: Annotated[tuple[Drop, ...], OneOrMore] = ()
     together: tuple[Name, ...] = ()
     """Those of these packages that are there share one version, local tags aside."""
+    same_build: tuple[Name, ...] = ()
+    """Those of these packages that are there have one CUDA tag, such as +cu129, or all have none."""
     pair: Annotated[tuple[Pair, ...], OneOrMore] = ()
     replace: Replace | None = None
     private_runtime: PrivateRuntime | None = None
@@ -206,8 +208,9 @@ class Rule(Table):
             raise ValueError("if-installed only limits image-env, which this rule lacks")
         if self.solves and self.tree_build:
             raise ValueError("tree-build holds only with --source, so it needs a rule of its own")
-        if len(self.together) == 1:
-            raise ValueError("together needs at least two packages")
+        for key, names in (("together", self.together), ("same-build", self.same_build)):
+            if len(names) == 1:
+                raise ValueError(f"{key} needs at least two packages")
         if any(name_of(each.of) == name_of(each.with_) for each in self.pair):
             raise ValueError("a pair is of two different packages")
         if self.build and "?" in (self.build.git or ""):
@@ -222,6 +225,7 @@ ACTIONS = (
     "override",
     "drop",
     "together",
+    "same_build",
     "pair",
     "replace",
     "private_runtime",
