@@ -14,6 +14,7 @@ from builder.checks.live.command import HOME
 from builder.checks.live.session import ProbeSession, Task, TaskResult
 from builder.engine import containers
 from builder.findings import Finding, Severity
+from builder.inventory.harmless import shareable_line
 from builder.spec.smoke import Serve
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def _judge(
         fix = "raise `seconds` under [smoke] if this machine is slow; a start that needs a network hangs"
     # A worker's own exception comes first, and then its parent's complaints about it.
     cause = "; then ".join(error[:300] for error in said["errors"][-3:])
-    tail = "\n".join(line[:200] for line in said["tail"].strip().splitlines()[-8:])
+    tail = "\n".join(shareable_line(line)[:200] for line in said["tail"].strip().splitlines()[-8:])
     return finding(
         "error",
         f"with {where}, the server {problem}" + (f": {cause}" if cause else ""),

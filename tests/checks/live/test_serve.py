@@ -98,3 +98,9 @@ def test_a_known_obstacle_is_skipped_and_any_other_failure_is_not(sample):
 
 def test_a_stack_with_no_server_is_skipped(sample):
     assert [f.severity for f in sample.check("serve", smoke={"serve": None})] == ["skipped"]
+
+
+@pytest.mark.slow
+def test_the_servers_output_shows_only_harmless_settings(sample):
+    finding = only(serving(sample, "print('Args(tp=8, keys=hunter2)'); import absent").check("serve"))
+    assert "Args(tp=8, keys=(hidden))" in finding.why
