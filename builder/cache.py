@@ -133,11 +133,13 @@ class FileCache:
     def folder(self) -> Path:
         return store(self.root) / FOLDER / f"{self.name}-1"
 
-    def get(self, sha256: str, filename: str) -> Path | None:
+    def get(self, sha256: str, filename: str, *, trust_unchanged: bool = False) -> Path | None:
+        """With `trust_unchanged`, a file that still has the time stamp zero is not hashed again."""
         path = self.folder / sha256 / filename
         try:
             with path.open("rb") as stream:
-                found = hashlib.file_digest(stream, "sha256").hexdigest()
+                trusted = trust_unchanged and path.stat().st_mtime == 0
+                found = sha256 if trusted else hashlib.file_digest(stream, "sha256").hexdigest()
         except OSError:
             return None
         if found != sha256:

@@ -15,7 +15,7 @@ TOP_DOWN = [
     {"surface"},
     {"inventory"},
     {"dockerfile"},
-    {"resolve"},
+    {"resolve", "layers"},
     {"images"},
     {"host"},
     {"engine"},
@@ -24,7 +24,7 @@ TOP_DOWN = [
     {"spec", "binary"},
     {"http"},
     {"cache", "proxies", "tls"},
-    {"address", "files", "findings", "progress"},
+    {"address", "files", "findings", "owned", "progress"},
     {"errors", "__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(TOP_DOWN) for name in names}

@@ -14,7 +14,7 @@ from builder.cache import Cache, key_of, scratch
 from builder.errors import BadInput
 from builder.files import read_text
 from builder.host.bases_lock import BasesLock
-from builder.host.connect import connect
+from builder.host.connect import Connection
 from builder.index.indexes import Indexes
 from builder.resolve.request import Request
 from builder.resolve.solve import solve
@@ -31,7 +31,7 @@ _ANSWERS = Cache("source-metadata", Metadata)
 def backend_metadata(project: Project, choice: Choice, tree: SourceTree, *, offline: bool) -> Metadata:
     """Returns what the back end says on the target's platform. `tree` has no requirements yet."""
     bases = BasesLock.of(project)
-    target, base = target_on_base(project.spec, bases, choice, lambda _: connect())
+    target, base = target_on_base(project.spec, bases, choice, lambda _: Connection())
     recipe = recipe_for(project.spec, target, tree)
     key = key_of(tree.file.sha256, recipe.build.model_dump(), recipe.tree.model_dump(), target.name)
     if kept := _ANSWERS.get(key):
@@ -47,7 +47,7 @@ def backend_metadata(project: Project, choice: Choice, tree: SourceTree, *, offl
     lock = solve(spec, target, Indexes(spec, target, offline), Request(sources=(tree,)))
     options = BuildOptions(base=base.reference, bootstrap=True)
     with scratch() as folder:
-        export_metadata(spec, lock, connect(), options, folder, bases=bases, logs=project.build / "logs")
+        export_metadata(spec, lock, Connection(), options, folder, bases=bases, logs=project.build / "logs")
         metadata = _parsed(folder / "METADATA", tree.origin)
     _ANSWERS.put(key, metadata)
     return metadata

@@ -1,110 +1,98 @@
-"""Calling BuildKit for one image: install its layers, drop their staged copies, and export it.
+"""Calling BuildKit: handing it stored images, and taking back the image that it builds."""
 
-Any prune makes BuildKit forget what it has built on the system image. If that happens between the linking of
-two layers, the next change installs the lower ones again. So the prune ends before the export starts.
-"""
-
-import logging
-import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from builder.build.caches import beside
 from builder.build.options import BuildOptions
-from builder.dockerfile.context import STACK, STEPS, Context
-from builder.dockerfile.model import Copy, Dockerfile, Stage, Workdir
-from builder.engine.buildx import BuildRequest, cache_records, drop_records, run_build
-from builder.engine.containers import unstarted
+from builder.cache import scratch
+from builder.engine.buildx import BuildRequest, Compression, exporter, run_build, store_exporter
 from builder.engine.engine import Engine
-from builder.engine.export import export_layout, push_by_digest
-from builder.errors import BadInput, EngineError, GpubakeError
-from builder.files import write_atomic
-from builder.spec.target import Target
-
-log = logging.getLogger(__name__)
-
-_LAYERS = "layers-only"
-_STAGED_COPY = re.compile(r"mount / from exec .*\blayer install .*\blayer seal$", re.S | re.M)
-_LAYER = re.compile(r"mount / from exec .*\blayer seal$|COPY --link --from=\S+ /out/ /$", re.S | re.M)
+from builder.engine.ledger import OWN_NAMES
+from builder.images import transfer
+from builder.images.stored import StoredImage, as_layout, fetch
+from builder.registry.manifest import Manifest, blob_path
 
 
-def run_buildkit(
-    engine: Engine,
-    target: Target,
-    context: Context,
-    request: BuildRequest,
-    options: BuildOptions,
-    *,
-    prune: bool,
-    logs: Path,
-) -> str:
-    """Returns a loaded image's ID, ready to run, or another's digest. `prune` changes neither."""
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    request: BuildRequest
+    """Its output, builder and caches are filled in."""
+    images: Mapping[str, StoredImage]
+    """The stages that these images replace."""
+    doing: str
+    log_file: Path
+    cache_suffix: str = ""
+    """Names a build cache of its own beside the user's, since an export replaces all that a cache held."""
 
-    def run(request: BuildRequest, log_name: str, show_cached: bool) -> str:
-        log_file = logs / f"{log_name}.log"
-        try:
-            return run_build(
-                engine, request, doing=f"build {target}", log_file=log_file, show_cached=show_cached
+
+@dataclass(frozen=True)
+class BuildKit:
+    engine: Engine
+    options: BuildOptions
+
+    @property
+    def version(self) -> str:
+        return self.engine.builder(self.options.builder).buildkit
+
+    @property
+    def in_engine(self) -> bool:
+        return self.engine.builder(self.options.builder).in_engine
+
+    def files(self, job: Job, into: Path) -> None:
+        """Writes the files of the job's last stage into a folder."""
+        self._run(job, {"type": "local", "dest": str(into)})
+
+    def into_engine(self, job: Job) -> str:
+        """Returns the ID of the image that the engine's own builder leaves in the engine."""
+        return self._run(job, store_exporter(self.engine, self.options.compression, self.options.builder))
+
+    def image(self, job: Job, compression: Compression, below: StoredImage | None = None) -> StoredImage:
+        """Returns the built image. Its layers from `below` are not sent back, and keep their blobs."""
+        engine, known = self.engine, below.layers if below else []
+        if engine.builder(self.options.builder).classic:
+            with engine.errors("list the images"):
+                before = engine.client.api.images(quiet=True)
+            image_id = self.into_engine(job)
+            try:
+                built = transfer.from_engine(engine, image_id, job.request.arch, known)
+            finally:
+                if image_id not in before:
+                    engine.remove_image(image_id)
+        else:
+            with as_layout(below) if below else scratch() as layout:
+                digest = self._run(job, exporter("oci", compression, dest=str(layout), tar="false"))
+                manifest = Manifest.parse(blob_path(layout, digest).read_bytes(), "BuildKit's image")
+                built = StoredImage.of(
+                    fetch(manifest, lambda blob: blob_path(layout, blob.digest).open("rb"))
+                )
+        # BuildKit uses whichever compressed copy of a layer its cache met first, which would vary the digest.
+        return built.compressed(compression, known)
+
+    def _run(self, job: Job, output: Mapping[str, str]) -> str:
+        options = self.options
+        with ExitStack() as handed:
+            stages = {name: handed.enter_context(self._handed(image)) for name, image in job.images.items()}
+            request = replace(
+                job.request,
+                output=output,
+                stages={**job.request.stages, **stages},
+                builder=options.builder,
+                cache_from=beside(options.cache_from, job.cache_suffix),
+                cache_to=beside(options.cache_to, job.cache_suffix),
             )
-        except EngineError as error:
-            if f"(at {STEPS})" in error.message:
-                raise BadInput(f"one of [[image.steps]] failed for {target}", details=error.details) from None
-            raise
+            return run_build(self.engine, request, doing=job.doing, log_file=job.log_file)
 
-    if prune:
-        write_atomic(request.context / "Dockerfile", str(_with_layers_stage(context)))
-        # The classic store links no layers, so there only the image's own stage fills the cache for it.
-        stage = None if engine.builder(options.builder).classic else _LAYERS
-        others = set() if engine.private else set(cache_records(engine, options.builder))
-        run(replace(request, output={"type": "cacheonly"}, target=stage), target.name, True)
-        _drop_staged_copies(engine, options.builder, others)
-        request = replace(request, no_cache=False)
-
-    def export(output: Mapping[str, str]) -> str:
-        return run(replace(request, output=output), target.name + ("-export" if prune else ""), not prune)
-
-    if options.push_to:
-        return push_by_digest(engine, options.builder, options.push_to, options.compression, export)
-    if options.export:
-        return export_layout(engine, options.builder, options.export, options.compression, export)
-    digest = export(request.output)
-    if target.arch != engine.arch:
-        # The engine leaves another architecture's image packed until its first container.
-        with engine.errors("unpack the image"), unstarted(engine, digest, target.arch):
-            pass
-    return digest
-
-
-def layer_records(records: Mapping[str, str]) -> set[str]:
-    """Returns the IDs of the build cache's records that hold an image's layers, or are built on one."""
-    found = {name for name, record in records.items() if _LAYER.search(record)}
-    # A record names its parents by their IDs, and stays for as long as it has a child.
-    words = {name: set(re.findall(r"\w+", record)) for name, record in records.items()}
-    while children := {name for name in records.keys() - found if words[name] & found}:
-        found |= children
-    return found
-
-
-def _with_layers_stage(context: Context) -> Dockerfile:
-    """Returns the Dockerfile with one more stage, which has the image's layers and nothing below them."""
-    *stages, image = context.dockerfile.stages
-    stack = next((stage for stage in stages if stage.name == STACK), image)
-    layers = (each for each in stack.instructions if isinstance(each, Copy) and each.link)
-    # BuildKit installs a cached layer again, only to hash it, unless it remembers linking that layer to
-    # something. Any prune makes it forget the links to a base image, but not those to this empty folder.
-    # No other image has that folder: one that BuildKit had seen under other layers has the same cost.
-    anchor = Workdir(f"/{context.checksum}")
-    return replace(context.dockerfile, stages=(*stages, Stage(_LAYERS, "scratch", (anchor, *layers)), image))
-
-
-def _drop_staged_copies(engine: Engine, builder: str | None, others: set[str]) -> None:
-    """Each layer is cached twice: where it was installed, and as copied into the image. One is enough.
-
-    `others` are the records from before this build, which may be of the user's own builds of the Dockerfile.
-    """
-    try:
-        records = cache_records(engine, builder)
-        staged = [name for name in records.keys() - others if _STAGED_COPY.search(records[name])]
-        drop_records(engine, staged, builder)
-    except GpubakeError as error:
-        log.warning("The build cache was not tidied: %s", error)
+    @contextmanager
+    def _handed(self, image: StoredImage) -> Iterator[str]:
+        """Yields the image as a --build-context. A classic image store's builder reads no OCI layout."""
+        if not self.engine.builder(self.options.builder).classic:
+            with as_layout(image) as layout:
+                yield f"oci-layout://{layout}@{image.digest}"
+            return
+        with transfer.loaded(self.engine, image) as image_id:
+            # A tag that spells out the ID cannot move.
+            self.engine.tag(image_id, name := f"{OWN_NAMES}handed:{image_id.removeprefix('sha256:')}")
+            yield f"docker-image://{name}"

@@ -42,6 +42,8 @@ def require_usable(engine: Engine, options: BuildOptions) -> None:
 
 def beside(caches: tuple[str, ...], suffix: str) -> tuple[str, ...]:
     """Returns a second cache in the same place as each, since an export replaces all that a cache held."""
+    if not suffix:
+        return caches
     found = []
     for cache in map(_attributes, caches):
         if cache["type"] == "registry":

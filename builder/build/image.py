@@ -2,162 +2,115 @@
 
 import logging
 import shutil
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 
-from builder.build.bases import base_for
-from builder.build.buildkit import run_buildkit
-from builder.build.caches import require_usable
-from builder.build.options import BuildOptions, BuildResult, SystemImage
-from builder.build.secrets import fetched_in_build, index_secrets, uses_loopback
+from builder.build.assembly import Assembly
+from builder.build.bases import base_for, system_for, tools_arch
+from builder.build.jobs import Jobs
+from builder.build.options import BuildOptions, BuildResult
+from builder.build.secrets import fetched_in_build
 from builder.build.step_secrets import step_secrets
-from builder.build.system import SystemImages
-from builder.cache import Cache, key_of, scratch
-from builder.dockerfile.context import Context
-from builder.dockerfile.render import render
-from builder.dockerfile.system import BASE, PATCHER, SYSTEM, TOOLS
-from builder.dockerfile.trees import TOOLCHAIN, toolchain_packages, with_metadata_stage
-from builder.engine.buildx import BuildRequest, run_build, store_exporter
-from builder.engine.engine import Engine
-from builder.engine.network import build_network, sees_loopback
-from builder.errors import BadInput, NetworkError
-from builder.host import emulation
+from builder.build.system import SystemImage, SystemImages
+from builder.cache import Cache, key_of
+from builder.dockerfile.context import STACK, STEPS, Context
+from builder.dockerfile.model import Copy, Stage
+from builder.dockerfile.render import IMAGE, render
+from builder.dockerfile.sources import BUILT
+from builder.dockerfile.system import SYSTEM, TOOLS
+from builder.dockerfile.trees import TOOLCHAIN, metadata_stage, toolchain_packages
+from builder.errors import BadInput, EngineError
+from builder.files import code_checksum
 from builder.host.bases_lock import BasesLock
+from builder.host.connect import Connection
+from builder.images import transfer
+from builder.images.stored import StoredImage, cached_manifest, is_whole
 from builder.index.indexes import Indexes
+from builder.layers.recipe import PATCHER
+from builder.layers.tools import tools_of
+from builder.layers.writer import Writer
+from builder.registry.manifest import Descriptor
 from builder.spec import embedded
 from builder.spec.bases import declared_base
 from builder.spec.fields import Table
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
-from builder.spec.stack import GIT
-from builder.spec.target import Target, parse_arch
+from builder.spec.platform import Base
 
 log = logging.getLogger(__name__)
 
-# A byte of wheel unpacks to about 2.5. At the peak there are two such trees, the layers and uv's cache.
-_DISK_PER_WHEEL_BYTE = 6.5
-_ON_THE_ENGINES_DISK = ("docker", "docker-container")
-_PRUNE_ABOVE_BYTES = 200 * 2**20
 
-
-class _LoadedImage(Table):
-    digest: str
+class _Built(Table):
     buildkit: str
-    wheels: tuple[str, ...]
-    builder: str = ""
-    """The builder whose cache has those wheels. Empty for the engine's own."""
+    manifest: Descriptor | None = None
+    image_id: str = ""
+    """Set in place of `manifest` for an image that only the engine has."""
 
 
-_BUILDS = Cache("builds", _LoadedImage)
+_BUILDS = Cache("builds", _Built, version=2)
 
 
 def build_image(
-    spec: Spec, lock: Lock, engine: Engine, options: BuildOptions, *, bases: BasesLock, logs: Path
+    spec: Spec, lock: Lock, connection: Connection, options: BuildOptions, *, bases: BasesLock, logs: Path
 ) -> BuildResult:
-    """Returns the built image. The same lock, system image and BuildKit version give the same digest."""
-    target = lock.target
-    require_usable(engine, options)
-    systems = SystemImages(engine, target.arch, options)
-    if options.system:
-        local = systems.describe(options.system)
-    else:
-        base = base_for(engine, spec, bases, target, options.base)
-        local = systems.ensure(spec.image_for(target), base, bases, logs)
-    if lock.private_runtimes and local.packages and PATCHER not in local.packages:
-        raise BadInput(
-            f"a private runtime needs {PATCHER}, which the system image lacks",
-            ways_out=[f'add "{PATCHER}" to `packages` under [image] in constraints/'],
+    """Returns the built image. The same lock and system image give the same digest."""
+    engine = connection.engine if options.load else None
+    build = _Build(spec, lock, connection, options, bases, logs)
+    how = (
+        options.via,
+        options.compression,
+        options.builder,
+        code_checksum("build/assembly.py", "layers/*.py"),
+    )
+    key = key_of(build.context.checksum, build.labels, how)
+    with _BUILDS.lock(key, "the same image"), ExitStack() as cleanup:
+        built = None if options.no_cache or options.cache_to else _BUILDS.get(key)
+        reused = bool(
+            built
+            and (is_whole(built.manifest) if built.manifest else engine and engine.image(built.image_id))
         )
-    system = local
-    if options.push_to and not local.reference.startswith(f"{options.push_to}@"):
-        system = systems.push(local, options.push_to)
-        if options.cache_to:  # The runs that import this cache take the system image from the registry.
-            local = system
-
-    indexes = Indexes(spec, target)
-    context = _context(spec, lock, indexes, system)
-    labels = {embedded.LABEL_LOCK_CHECKSUM: lock.checksum, embedded.LABEL_SYSTEM: system.digest}
-    labels |= options.labels
-    destination = (options.compression, options.builder, options.loads, engine.host, engine.version)
-    key = key_of(context.checksum, labels, destination)
-    with _BUILDS.lock(key, "the same image"):
-        kept = _BUILDS.get(key) if options.loads and not (options.no_cache or options.cache_to) else None
-        if kept and engine.image(kept.digest):
-            return BuildResult(
-                reference=kept.digest,
-                digest=kept.digest,
-                system=system,
-                buildkit=kept.buildkit,
-                labels=labels,
-                reused=True,
-            )
-        own_secrets = step_secrets(spec.image, target, options.secrets)
-        builder = engine.builder(options.builder)
-        cached_in = "" if builder.in_engine else builder.name
-        new_bytes = _bytes_to_install(engine, lock, options, cached_in)
-        if options.loads or builder.driver in _ON_THE_ENGINES_DISK:
-            engine.require_disk(int(new_bytes * _DISK_PER_WHEEL_BYTE))
-        toolchain = _toolchain(spec, lock, engine, local, options, bases, logs)
-        tools = _tools_context(spec, target, engine, local, options, bases, logs)
-        context, network = _within_reach(spec, lock, indexes, system, engine, options.builder, context)
-        log.info("Building %s from %d packages", target, len(lock.packages))
-        with scratch() as folder:
-            _write_context(context, indexes, folder)
-            request = BuildRequest(
-                context=folder,
-                platform=target.platform,
-                output=store_exporter(engine, options.compression, options.builder),
-                args={BASE: system.base},
-                stages={SYSTEM: systems.context(local), TOOLS: tools, **toolchain},
-                secrets=own_secrets | index_secrets(indexes, lock),
-                labels=labels,
-                builder=options.builder,
-                network=network,
-                cache_from=options.cache_from,
-                cache_to=options.cache_to,
-                no_cache=options.no_cache,
-            )
-            # An exported cache needs the staged copies. With an imported one, a prune has them made again.
-            prune = new_bytes > _PRUNE_ABOVE_BYTES and not (options.cache_to or options.cache_from)
-            digest = run_buildkit(engine, target, context, request, options, prune=prune, logs=logs)
-        if options.loads:
-            wheels = tuple(package.sha256 for package in lock.packages)
+        if not (built and reused):
+            log.info("Building %s from %d packages", lock.target, len(lock.packages))
             _BUILDS.put(
-                key, _LoadedImage(digest=digest, buildkit=builder.buildkit, wheels=wheels, builder=cached_in)
+                key, built := build.from_wheels(cleanup) if options.via == "wheels" else build.by_dockerfile()
             )
-    reference = f"{options.push_to}@{digest}" if options.push_to else str(options.export or digest)
+        image = StoredImage.of(cached_manifest(built.manifest)) if built.manifest else None
+        digest = built.image_id if image is None else transfer.load(engine, image) if engine else image.digest
     return BuildResult(
-        reference=reference, digest=digest, system=system, buildkit=builder.buildkit, labels=labels
+        digest=digest,
+        image=image,
+        system=build.system,
+        buildkit=built.buildkit,
+        labels=build.labels,
+        reused=reused,
     )
 
 
 def export_metadata(
-    spec: Spec, lock: Lock, engine: Engine, options: BuildOptions, into: Path, *, bases: BasesLock, logs: Path
+    spec: Spec,
+    lock: Lock,
+    connection: Connection,
+    options: BuildOptions,
+    into: Path,
+    *,
+    bases: BasesLock,
+    logs: Path,
 ) -> None:
     """Writes `into`/METADATA, as the back end of the lock's one source tree gives it. No image is made."""
-    target, indexes = lock.target, Indexes(spec, lock.target)
-    base = base_for(engine, spec, bases, target, options.base)
-    systems = SystemImages(engine, target.arch, options)
-    system = systems.ensure(spec.image_for(target), base, bases, logs)
-    tools = _tools_context(spec, target, engine, system, options, bases, logs)
-    toolchain = _toolchain(spec, lock, engine, system, options, bases, logs)
-    context = _context(spec, lock, indexes, system)
-    context, network = _within_reach(spec, lock, indexes, system, engine, options.builder, context)
+    build = _Build(spec, lock, connection, options, bases, logs)
     (package,) = (each for each in lock.packages if each.tree)
-    context.texts["Dockerfile"] = str(with_metadata_stage(context.dockerfile, package))
-    with scratch() as folder:
-        _write_context(context, indexes, folder)
-        request = BuildRequest(
-            context=folder,
-            platform=target.platform,
-            output={"type": "local", "dest": str(into)},
-            args={BASE: system.base},
-            stages={SYSTEM: systems.context(system), TOOLS: tools, **toolchain},
-            secrets=index_secrets(indexes, lock),
-            builder=options.builder,
-            network=network,
-        )
-        run_build(engine, request, doing="read the tree's metadata", log_file=logs / "source-metadata.log")
+    asking, jobs = metadata_stage(build.context.dockerfile, package), build.jobs
+    if options.via == "wheels":
+        with build.assembly() as assembly, assembly.files_of(asking, BUILT, [package]) as folder:
+            shutil.move(folder / "METADATA", into)
+        return
+    stages = tuple(asking if each.name == asking.name else each for each in build.context.dockerfile.stages)
+    output = Stage("output", "scratch", (Copy(f"{BUILT}/METADATA", "/", stage=asking.name),))
+    with jobs.job((*stages, output), build.apt_stages(), lock.files, asking.name) as job:
+        jobs.buildkit("the tree's metadata").files(job, into)
 
 
 def context_checksum(spec: Spec, lock: Lock) -> str:
@@ -165,100 +118,144 @@ def context_checksum(spec: Spec, lock: Lock) -> str:
     return _context(spec, lock, Indexes(spec, lock.target), None).checksum
 
 
-def _context(
-    spec: Spec, lock: Lock, indexes: Indexes, system: SystemImage | None, *, send_wheels: bool = False
-) -> Context:
-    # Any base will do, since both stages that use it are passed in ready-made.
-    base = declared_base(spec, lock.target) or spec.bases[spec.stack.base]
+def _context(spec: Spec, lock: Lock, indexes: Indexes, system: SystemImage | None) -> Context:
     pinned, digest = (system.base, system.digest) if system else (None, None)
     return render(
         spec,
         [lock],
-        base,
-        lambda file: not fetched_in_build(indexes, file) or (send_wheels and file.index != GIT),
+        _any_base(spec, lock),
+        lambda file: not fetched_in_build(indexes, file),
         pinned_base=pinned,
         system_digest=digest,
     )
 
 
-def _within_reach(
-    spec: Spec,
-    lock: Lock,
-    indexes: Indexes,
-    system: SystemImage,
-    engine: Engine,
-    builder: str | None,
-    context: Context,
-) -> tuple[Context, str | None]:
-    """Returns `context`, or one with the wheels in it if the builder cannot fetch them, and the --network."""
-    loopback = uses_loopback(indexes, lock)
-    if loopback and not sees_loopback(engine, builder):
-        log.info("The builder cannot reach this machine's loopback, so the wheels are sent to it")
-        return _context(spec, lock, indexes, system, send_wheels=True), build_network(engine, builder)
-    return context, build_network(engine, builder, loopback=loopback)
+def _any_base(spec: Spec, lock: Lock) -> Base:
+    """Any base will do for the Dockerfile, since the stages that use it are passed in ready-made."""
+    return declared_base(spec, lock.target) or spec.bases[spec.stack.base]
 
 
-def _tools_context(
-    spec: Spec,
-    target: Target,
-    engine: Engine,
-    system: SystemImage,
-    options: BuildOptions,
-    bases: BasesLock,
-    logs: Path,
-) -> str:
-    """Returns where the builder finds the build platform's system image, on which wheels are installed.
+@dataclass(frozen=True)
+class _Build:
+    spec: Spec
+    lock: Lock
+    connection: Connection
+    options: BuildOptions
+    bases: BasesLock
+    logs: Path
 
-    A feature's Debian packages stay out of it, so that images with and without them share their layers.
-    A release takes its own system image if it can, because that alone is kept for building it again.
-    """
-    own = SystemImages(engine, target.arch, options).context(system)
-    native = [arches[0] for arches in engine.builder(options.builder).node_arches if arches] or [engine.arch]
-    plain = spec.image_for(target).packages == spec.image.packages
-    if target.arch in native and (plain or options.system or options.push_to):
-        return own
-    emulation.require_for_build(engine, options.builder, target.arch)
-    typed = options.base or (system.base if options.system else None)
-    arch = target.arch if target.arch in native else parse_arch(native[0])
-    try:
-        base = base_for(engine, spec, bases, target.model_copy(update={"arch": arch}), typed)
-        systems = SystemImages(engine, arch, replace(options, fresh_system=False))
-        return systems.context(systems.ensure(spec.image, base, bases, logs))
-    except (BadInput, NetworkError) as error:
-        log.warning("Wheels are installed under emulation, which is slow: %s", error.message)
-        return own
+    @cached_property
+    def system(self) -> SystemImage:
+        system = system_for(self.connection, self.spec, self.lock.target, self.options, self.bases, self.logs)
+        if self.lock.private_runtimes and system.packages and PATCHER not in system.packages:
+            raise BadInput(
+                f"a private runtime needs {PATCHER}, which the system image lacks",
+                ways_out=[f'add "{PATCHER}" to `packages` under [image] in constraints/'],
+            )
+        return system
 
+    @cached_property
+    def indexes(self) -> Indexes:
+        return Indexes(self.spec, self.lock.target)
 
-def _toolchain(
-    spec: Spec,
-    lock: Lock,
-    engine: Engine,
-    system: SystemImage,
-    options: BuildOptions,
-    bases: BasesLock,
-    logs: Path,
-) -> dict[str, str]:
-    """Returns the toolchain's stage as a ready-made system image, if source trees need one."""
-    target = lock.target
-    packages = toolchain_packages([lock], declared_base(spec, target) or spec.bases[spec.stack.base])
-    if not packages:
-        return {}
-    base = base_for(engine, spec, bases, target, options.base or (system.base if options.system else None))
-    image = spec.image_for(target)
-    image = image.model_copy(update={"packages": (*image.packages, *packages)})
-    systems = SystemImages(engine, target.arch, options)
-    return {TOOLCHAIN: systems.context(systems.ensure(image, base, bases, logs))}
+    @cached_property
+    def context(self) -> Context:
+        return _context(self.spec, self.lock, self.indexes, self.system)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        own = {embedded.LABEL_LOCK_CHECKSUM: self.lock.checksum, embedded.LABEL_SYSTEM: self.system.digest}
+        return {**own, **self.options.labels}
 
-def _bytes_to_install(engine: Engine, lock: Lock, options: BuildOptions, cached_in: str) -> int:
-    """Returns the size of the wheels that no recent image of that builder holds. It has the others cached."""
-    recent = [] if options.no_cache else [each for each in _BUILDS.newest(8) if each.builder == cached_in]
-    present = {wheel for each in recent if engine.image(each.digest) for wheel in each.wheels}
-    return sum(package.size for package in lock.packages if package.sha256 not in present)
+    @cached_property
+    def jobs(self) -> Jobs:
+        return Jobs(
+            connection=self.connection,
+            lock=self.lock,
+            indexes=self.indexes,
+            context=self.context,
+            options=self.options,
+            logs=self.logs,
+            labels=self.labels,
+            secrets=step_secrets(self.spec.image, self.lock.target, self.options.secrets),
+        )
 
+    @contextmanager
+    def assembly(self) -> Iterator[Assembly]:
+        options, jobs = self.options, self.jobs
+        systems: dict[str, Callable[[], StoredImage]] = {
+            SYSTEM: self._system,
+            TOOLCHAIN: cache(self._toolchain),
+        }
+        with Writer(
+            tools_of(self._tools()), self.indexes.fetch, options.compression, fresh=options.no_cache
+        ) as writer:
+            yield Assembly(jobs, writer, systems)
 
-def _write_context(context: Context, indexes: Indexes, folder: Path) -> None:
-    context.write(folder)
-    for name, file in context.files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(indexes.fetch(file), folder / name)
+    def from_wheels(self, cleanup: ExitStack) -> _Built:
+        has_steps = any(stage.name == STACK for stage in self.context.dockerfile.stages)
+        if has_steps:
+            self.jobs.buildkit("[[image.steps]]")  # A missing engine shows now, and not after the layers.
+        with self.assembly() as assembly:
+            engine = self.connection.engine if self.options.load else None
+            image = assembly.image(STACK if has_steps else IMAGE, engine, cleanup)
+        if has_steps:
+            return self._on_builder({STACK: image}, image, whole=False)
+        image = image.with_settings({"Labels": image.labels | self.labels})
+        return _Built(buildkit=assembly.buildkit, manifest=image.manifest.descriptor)
+
+    def by_dockerfile(self) -> _Built:
+        stages = self.apt_stages()
+        return self._on_builder(stages, stages[SYSTEM], whole=True)
+
+    def apt_stages(self) -> dict[str, StoredImage]:
+        stages = {SYSTEM: self._system(), TOOLS: self._tools()}
+        return stages | ({TOOLCHAIN: self._toolchain()} if self._toolchain_packages else {})
+
+    def _on_builder(self, images: dict[str, StoredImage], below: StoredImage, *, whole: bool) -> _Built:
+        """Has BuildKit build the Dockerfile, with these images in place of their stages."""
+        buildkit, target = self.jobs.buildkit("--via dockerfile"), self.lock.target
+        engine, stages = buildkit.engine, self.context.dockerfile.stages
+        try:
+            with self.jobs.job(stages, images, self.lock.files if whole else ()) as job:
+                if not (self.options.load and buildkit.in_engine):
+                    image = buildkit.image(job, self.options.compression, below)
+                    return _Built(buildkit=buildkit.version, manifest=image.manifest.descriptor)
+                image_id = buildkit.into_engine(job)
+        except EngineError as error:
+            if f"(at {STEPS})" in error.message:
+                raise BadInput(f"one of [[image.steps]] failed for {target}", details=error.details) from None
+            raise
+        transfer.unpack(engine, image_id, target.arch)
+        return _Built(buildkit=buildkit.version, image_id=image_id)
+
+    def _system(self) -> StoredImage:
+        return self.system.image(self.lock.target.arch).compressed(self.options.compression)
+
+    def _tools(self) -> StoredImage:
+        """Returns the system image whose Python installs the wheels."""
+        target = self.lock.target
+        tools = self.system.image(arch := tools_arch(self.connection, target, self.options), target.arch)
+        if tools.arch != arch:
+            log.warning(
+                "The system image has no Python for %s, so wheels are installed under emulation", arch
+            )
+        return tools
+
+    @property
+    def _toolchain_packages(self) -> list[str]:
+        return toolchain_packages([self.lock], _any_base(self.spec, self.lock))
+
+    def _toolchain(self) -> StoredImage:
+        """Returns the system image with the Debian packages that source trees are built with."""
+        target, options = self.lock.target, self.options
+        typed = options.base or (self.system.base if options.system else None)
+        base, image = (
+            base_for(self.connection, self.spec, self.bases, target, typed),
+            self.spec.image_for(target),
+        )
+        image = image.model_copy(update={"packages": (*image.packages, *self._toolchain_packages)})
+        systems = SystemImages(
+            self.connection, target.arch, replace(options, repository=None), self.bases, self.logs
+        )
+        return systems.ensure(image, base).image(target.arch)

@@ -1,37 +1,19 @@
 """The options and the result of a build."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from builder.engine.buildx import Compression
-from builder.spec.fields import Table
+from builder.images.stored import StoredImage
 
+if TYPE_CHECKING:
+    from builder.build.system import SystemImage
 
-class SystemImage(Table):
-    """A base plus Debian packages. To build on a known one, give its `reference` and `base`."""
-
-    reference: str
-    """NAME@sha256:..."""
-    base: str
-    """What it was built on, as NAME:TAG@sha256:..."""
-    key: str = ""
-    """A checksum of its base and its recipe."""
-    distribution: str = ""
-    version: str = ""
-    """ID and VERSION_ID of its /etc/os-release."""
-    packages: dict[str, str] = {}
-    """Each Debian package's version."""
-    source: str = ""
-    """How BuildKit reaches it, if not by `reference`."""
-
-    @property
-    def digest(self) -> str:
-        return self.reference.rpartition("@")[2]
-
-    @property
-    def context(self) -> str:
-        return self.source or f"docker-image://{self.reference}"
+Via = Literal["wheels", "dockerfile"]
+DEFAULT_VIA: Via = "wheels" if sys.platform == "linux" else "dockerfile"
+"""The writer runs the system image's Python, which needs Linux."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,42 +22,46 @@ class BuildOptions:
     """As typed. By default, the declared base that fits the lock."""
     bootstrap: bool = False
     """Whether a stand-in may replace a base whose registry does not answer."""
-    system: SystemImage | None = None
+    system: str | None = None
+    """An existing system image: a reference, or oci:FOLDER."""
+    repository: str | None = None
+    """A repository whose system image is used, if it has one for this base and these Debian packages."""
     fresh_system: bool = False
     """Whether to install the Debian packages again, and so take their updates."""
-    push_to: str | None = None
-    """A repository to push the image and its system image to, by digest. Nothing is loaded or tagged."""
-    export: Path | None = None
-    """A folder to write an OCI layout to. Nothing is loaded."""
+    via: Via = DEFAULT_VIA
+    load: bool = True
+    """Whether the image goes into the engine. If not, the result's `image` holds it."""
     builder: str | None = None
     cache_from: tuple[str, ...] = ()
     cache_to: tuple[str, ...] = ()
-    compression: Compression = "zstd"
+    compression: Compression = "gzip"
     labels: Mapping[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
     """Where the secrets of the project's steps come from, each as for `docker buildx build --secret`."""
     no_cache: bool = False
     """Whether to build every layer again. The system image stays."""
 
-    @property
-    def loads(self) -> bool:
-        """Whether the image ends up in the engine."""
-        return not (self.push_to or self.export)
-
 
 @dataclass(frozen=True, kw_only=True)
 class BuildResult:
-    reference: str
-    """REPOSITORY@sha256:... after a push. Otherwise the image's ID in the engine, or the layout's folder."""
     digest: str
-    """The digest of its manifest. In a classic image store, which keeps none, its ID."""
-    system: SystemImage
+    """The digest of its manifest. If it was loaded into a classic image store, which keeps none, its ID."""
+    image: StoredImage | None
+    """None only if it was loaded, and the engine's own builder made its last layers."""
+    system: "SystemImage"
     buildkit: str
+    """BuildKit's version, or "" if BuildKit made no layer above the system image."""
     labels: Mapping[str, str]
     """The labels that the Dockerfile itself does not set."""
     reused: bool = False
-    """Whether the engine already had it, so that BuildKit was not called."""
+    """Whether an earlier run had built it."""
 
     @property
     def base(self) -> str:
         return self.system.base
+
+    @property
+    def stored(self) -> StoredImage:
+        """The image of a build that did not load it."""
+        assert self.image
+        return self.image

@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from builder.build.options import BuildOptions
+from builder.cli.image import compression_option, via_option
 from builder.cli.options import (
     current_project,
     json_option,
@@ -67,12 +68,8 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "bui
 @click.option("--cache-from", metavar="REPO", multiple=True, help="Import the build cache from here.")
 @click.option("--cache-to", metavar="REPO", multiple=True, help="Export the build cache to here.")
 @click.option("--no-cache", is_flag=True, help="Build every layer again.")
-@click.option(
-    "--compression",
-    type=click.Choice(["zstd", "gzip"], case_sensitive=False),
-    default="zstd",
-    help="gzip is for older runtimes.",
-)
+@via_option
+@compression_option
 @click.option("--refresh-system", is_flag=True, help="Install the Debian packages again, with their updates.")
 @click.option("--mirror-base", is_flag=True, help="Copy the base into the repository too.")
 @click.option("--bootstrap-base", is_flag=True, help="If no registry has the base, make a stand-in.")
@@ -113,7 +110,8 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
             bootstrap=given["bootstrap_base"],
             fresh_system=given["refresh_system"],
             **{
-                name: given[name] for name in ("cache_from", "cache_to", "compression", "no_cache", "secrets")
+                name: given[name]
+                for name in ("cache_from", "cache_to", "via", "compression", "no_cache", "secrets")
             },
         ),
         machines=machines,

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 
-from builder.dockerfile.model import Bind, Dockerfile
+from builder.dockerfile.model import Bind, Dockerfile, Run, Stage
 from builder.dockerfile.project_files import ProjectFile
-from builder.dockerfile.shell import Var
+from builder.dockerfile.shell import Var, parts
 from builder.files import write_atomic
+from builder.layers.recipe import Recipe
 from builder.spec.fields import Arch
 from builder.spec.lock import LockedFile
 
@@ -37,6 +38,8 @@ class Context:
     """The folders that those come from, by the name of the build context that can stand in for the copies."""
     originals: dict[str, Path] = field(default_factory=dict)
     """What each copy step names, by `steps/NUMBER`."""
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    """For the writer, what each stage of layer.py puts into its layer. It holds for a context of one lock."""
     dockerfile: Dockerfile = field(init=False)
     """The instructions that texts["Dockerfile"] was written from."""
 
@@ -45,14 +48,22 @@ class Context:
         self.texts[f"{arch}/{name}"] = content
         return _mount(name)
 
-    def tool(self, source: str, name: str) -> Bind:
-        """Adds one of this package's own scripts, which is the same for every architecture."""
-        self.texts[name] = files(__package__).joinpath(source).read_text(encoding="utf-8")
+    def tool(self, source: str, name: str, package: str = "builder.dockerfile") -> Bind:
+        """Adds one of gpubake's own scripts, which is the same for every architecture."""
+        self.texts[name] = files(package).joinpath(source).read_text(encoding="utf-8")
         return Bind(name, name)
 
     def file(self, arch: Arch, file: LockedFile) -> Bind:
         self.files[f"{arch}/files/{file.filename}"] = file
         return _mount(f"files/{file.filename}")
+
+    def mounted_by(self, stage: Stage, arch: Arch) -> list[str | None]:
+        """Returns the generated files that a stage mounts."""
+        binds = (
+            m for run in stage.instructions if isinstance(run, Run) for m in run.mounts if isinstance(m, Bind)
+        )
+        paths = ("".join(arch if isinstance(each, Var) else each for each in parts(m.source)) for m in binds)
+        return [self.texts.get(path) for path in paths]
 
     def write(self, folder: Path) -> None:
         """Writes all but `files` into an empty folder, for one build."""

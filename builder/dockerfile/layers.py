@@ -1,12 +1,14 @@
 """The stages that each fill one layer, for one architecture. Every one leaves its files under /out."""
 
 import json
+import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from builder.dockerfile.context import WORK, Context, IsLocal, requirements
-from builder.dockerfile.layer_tool import BYTECODE_CACHE, PATCHES, UV_CACHE
+from builder.dockerfile.layer_tool import PATCHES, UV_CACHE
 from builder.dockerfile.layout import LOADER_CONFIG, Layout
 from builder.dockerfile.model import (
     Arg,
@@ -27,6 +29,8 @@ from builder.dockerfile.sources import BUILT, source_stage_name
 from builder.dockerfile.system import TOOLS
 from builder.errors import BadInput
 from builder.index.settings import index_variable
+from builder.layers.finish import Site
+from builder.layers.recipe import LostPaths, Recipe
 from builder.spec import embedded
 from builder.spec.lock import Lock, LockedFile, LockedPackage
 from builder.spec.stack import MAIN_INDEX
@@ -35,6 +39,8 @@ MIRRORS = Secret("mirrors")
 """Shell settings: the addresses of indexes and proxies, with their credentials."""
 CERTIFICATE = Secret("certificate")
 TOOL = "layer.py"
+FINISH = "finish.py"
+METADATA = "metadata"
 SEAL = Command("layer", "seal")
 INSTALLER = "installer"
 
@@ -76,6 +82,11 @@ class Stages:
     def lock(self) -> Lock:
         return self.layout.lock
 
+    @property
+    def site(self) -> Site:
+        layout, machine = self.layout, self.lock.target.machine
+        return Site(layout.venv, layout.site_packages, machine, layout.toolkit, tuple(layout.library_folders))
+
     def installer(self) -> Stage:
         """Returns the stage that has uv, the `layer` tool and the empty venv. It is not part of the image."""
         files, layout, step = self.lock.installers, self.layout, _Step()
@@ -88,12 +99,12 @@ class Stages:
             **({"TOOLKIT": layout.toolkit} if layout.toolkit else {}),
             **({"LIBRARY_FOLDERS": ":".join(folders)} if (folders := layout.library_folders) else {}),
             "GLIBC": self.lock.target.glibc,
-            "PYTHONHASHSEED": "0",
         }
         instructions = (
             Arg("TARGETARCH"),
             Workdir(WORK),
             Copy(TOOL, "/usr/local/bin/layer", mode="755"),
+            Copy(FINISH, "/usr/local/bin/"),
             *step.done(Command("layer", "install-uv", listing, *self._origin(step, files))),
             Env(settings),
             Run((Command("python3", "-m", "venv", "--without-pip", layout.venv),)),
@@ -115,7 +126,26 @@ class Stages:
             *(Command("layer", "link", link, to) for link, to in layout.links().items()),
             *([Command("mkdir", "-p", _OUT + layout.image.workdir)] if layout.image.workdir else []),
         ]
-        return Stage("venv", INSTALLER, step.done(SEAL))
+        site, texts = self.site, self.context.texts
+        hook_files = {f"{_HOOK}.py": texts[f"{_HOOK}.py"], f"{_HOOK}.pth": line} if line else {}
+        folders_made = {
+            posixpath.normpath(layout.image.workdir or "/"): 0o755,
+            layout.image.cache_mount: 0o1777,
+        }
+        recipe = self._recipe(
+            "venv",
+            venv=True,
+            folders={path: mode for path, mode in folders_made.items() if path != "/"},
+            texts={f"{site.site_packages}/{name}": text for name, text in hook_files.items()}
+            | {LOADER_CONFIG: layout.loader_config()},
+            links={
+                posixpath.normpath(link.replace("{machine}", site.machine)): to.replace(
+                    "{machine}", site.machine
+                )
+                for link, to in layout.links().items()
+            },
+        )
+        return Stage(recipe.name, INSTALLER, step.done(SEAL))
 
     def layer(self, layer: PlannedLayer) -> Stage:
         step = _Step()
@@ -129,10 +159,17 @@ class Stages:
                 )
             self._give_up(step, package)
             self._privatize(step, package)
-            if package.tree:
-                cache = CacheMount(f"gpubake-bytecode-{package.name}", BYTECODE_CACHE, locked=True)
-                step.mounts.append(cache)
-        return Stage(f"layer-{layer.name}", INSTALLER, step.done(SEAL), note="\n".join(step.notes))
+        names = [package.name for package in layer.packages]
+        recipe = self._recipe(
+            f"layer-{layer.name}",
+            wheels=layer.packages,
+            keep_wheels=layer.download_cache,
+            lost=tuple(
+                LostPaths(n, c.paths, not c.rule) for n in names for c in self.lock.clashes if n in c.losers
+            ),
+            runtimes=tuple(each for each in self.lock.private_runtimes if each.package in names),
+        )
+        return Stage(recipe.name, INSTALLER, step.done(SEAL), note="\n".join(step.notes))
 
     def patches(self, layer: PlannedLayer) -> bool:
         return any(each.package == p.name for each in self.lock.private_runtimes for p in layer.packages)
@@ -144,7 +181,8 @@ class Stages:
         taken = {file.name for file in (*files, *below)}
         uv = [each for each in self.lock.installers if each.arch == self.lock.target.arch]
         step = _Step()
-        self._install(step, name, [*files, *(each for each in uv if each.name not in taken)])
+        recipe = self._recipe(name, wheels=(*files, *(each for each in uv if each.name not in taken)))
+        self._install(step, name, recipe.wheels)
         return Stage(name, INSTALLER, step.done(SEAL))
 
     def metadata(self, description: embedded.ImageFile, patched: bool) -> Stage:
@@ -156,7 +194,15 @@ class Stages:
             Command("install", "-D", "--mode=644", lock, _OUT + embedded.LOCK_PATH),
             Command("layer", "describe", image, _OUT + embedded.IMAGE_PATH),
         )
-        return Stage("metadata", INSTALLER, step.done(*statements, SEAL))
+        self._recipe(
+            METADATA, texts={embedded.LOCK_PATH: self.lock.text, embedded.IMAGE_PATH: description.text}
+        )
+        return Stage(METADATA, INSTALLER, step.done(*statements, SEAL))
+
+    def _recipe(self, name: str, **content: Any) -> Recipe:
+        """Notes what the stage of this name holds, so that the writer can make the same layer."""
+        self.context.recipes[name] = recipe = Recipe(name=name, site=self.site, **content)
+        return recipe
 
     def _install(
         self, step: _Step, name: str, files: Iterable[LockedFile], cached: bool = True, into: str = ""

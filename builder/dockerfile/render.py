@@ -10,7 +10,7 @@ from pathlib import Path
 from builder.dockerfile.baking import BAKED, bake_stage
 from builder.dockerfile.context import STACK, STEPS, Context, IsLocal
 from builder.dockerfile.layer_tool import PATCHES
-from builder.dockerfile.layers import CERTIFICATE, INSTALLER, MIRRORS, SEAL, TOOL, Stages
+from builder.dockerfile.layers import CERTIFICATE, FINISH, INSTALLER, METADATA, MIRRORS, SEAL, TOOL, Stages
 from builder.dockerfile.layout import KEYED_NOTE, Layout
 from builder.dockerfile.model import (
     Arg,
@@ -37,6 +37,9 @@ from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.platform import Base
 
+IMAGE = "image"
+"""The last stage."""
+
 _LAYERS = (
     "One stage per layer, from the one that changes least to the one that changes most. `layer seal`\n"
     "adds bytecode and zeroes time stamps, so that the same wheels always give the same bytes."
@@ -61,6 +64,7 @@ def render(
     """
     context = Context()
     context.tool("layer_tool.py", TOOL)
+    context.tool(FINISH, FINISH, "builder.layers")
     arches = {
         lock.target.arch: Stages(Layout(spec, lock), context, is_local)
         for lock in sorted(locks, key=lambda each: each.target.arch)
@@ -129,24 +133,22 @@ def _without_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers:
     keyed = {arch: (Env(values),) for arch, each in layouts.items() if (values := each.keyed_caches())}
     if keyed:
         stages += _merge({a: Stage(_KEYED, SYSTEM, keyed.get(a, ())) for a in arches}, arches, KEYED_NOTE)
-    parent, layers = _KEYED if keyed else SYSTEM, [*layers, "metadata"]
-    images = {
-        a: Stage("image", parent, (*_stack(each, layers), *_start(each))) for a, each in layouts.items()
-    }
+    parent, layers = _KEYED if keyed else SYSTEM, [*layers, METADATA]
+    images = {a: Stage(IMAGE, parent, (*_stack(each, layers), *_start(each))) for a, each in layouts.items()}
     return stages + _merge(images, arches, _LINK_NOTE)
 
 
 def _with_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers: list[str]) -> list[Stage]:
     """Returns the last stages of an image with steps. Kernels are baked last, from the patched sources."""
     arches, baked = list(layouts), []
-    stacks = {a: Stage(STACK, SYSTEM, _stack(each, [*layers, "metadata"])) for a, each in layouts.items()}
+    stacks = {a: Stage(STACK, SYSTEM, _stack(each, [*layers, METADATA])) for a, each in layouts.items()}
     stages = _merge(stacks, arches, _LINK_NOTE)
     steps = _merge({a: OwnSteps(each, context).stage(STACK) for a, each in layouts.items()}, arches)
     stages += [*project_stages(context), *steps]
     if any(each.bakes for each in layouts.values()):
         stages += _merge({a: bake_stage(each, context, STEPS, ()) for a, each in layouts.items()}, arches)
         baked = [Copy("/out/", "/", stage=BAKED, link=True)]
-    images = {arch: Stage("image", STEPS, (*baked, *_start(each))) for arch, each in layouts.items()}
+    images = {arch: Stage(IMAGE, STEPS, (*baked, *_start(each))) for arch, each in layouts.items()}
     return stages + _merge(images, arches)
 
 

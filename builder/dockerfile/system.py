@@ -3,13 +3,13 @@
 from builder.dockerfile.model import Arg, CacheMount, Dockerfile, Instruction, Run, Secret, Stage
 from builder.dockerfile.shell import Command, Comment, Export, Var
 from builder.host.mirror import APT_SECRETS
+from builder.layers.recipe import PATCHER
 from builder.spec.image import Image
 from builder.spec.platform import Base
 
 SYSTEM = "system"
 TOOLS = "tools"
 BASE = "BASE"
-PATCHER = "patchelf"
 
 _CACHE = "/var/cache/apt-mount"
 _APT = ("-o", f"Dir::Cache={_CACHE}", "-o", f"Dir::State::Lists={_CACHE}/lists")

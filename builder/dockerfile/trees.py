@@ -23,7 +23,7 @@ from builder.dockerfile.model import (
 from builder.dockerfile.plan import plan_layers
 from builder.dockerfile.shell import Command, Export, Statement, Var
 from builder.dockerfile.source_tool import CARGO_CACHE, METADATA_ONLY
-from builder.dockerfile.sources import BUILT, source_stage, source_stage_name
+from builder.dockerfile.sources import source_stage, source_stage_name
 from builder.dockerfile.system import SYSTEM, apt_install
 from builder.errors import BadInput
 from builder.resolve.sources.metadata import VERSIONS_FROM_GIT
@@ -71,17 +71,13 @@ def source_stages(
             yield {a: source_stage(arches[a].layout, arches[a].context, p, below) for a, p in found.items()}
 
 
-def with_metadata_stage(dockerfile: Dockerfile, package: LockedPackage) -> Dockerfile:
-    """Returns the Dockerfile with a last stage that holds the METADATA of the tree's back end."""
+def metadata_stage(dockerfile: Dockerfile, package: LockedPackage) -> Stage:
+    """Returns the tree's stage, changed to leave its back end's METADATA in place of a wheel."""
     build = next(stage for stage in dockerfile.stages if stage.name == source_stage_name(package))
     *before, run = build.instructions
     assert isinstance(run, Run)
     asking = replace(run, statements=(Export(METADATA_ONLY, "1"), *run.statements))
-    added = (
-        Stage("ask-backend", build.parent, (*before, asking)),
-        Stage("source-metadata", "scratch", (Copy(f"{BUILT}/METADATA", "/", stage="ask-backend"),)),
-    )
-    return replace(dockerfile, stages=(*dockerfile.stages, *added))
+    return replace(build, instructions=(*before, asking))
 
 
 def _tree_stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage, Stage]:

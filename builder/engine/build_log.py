@@ -24,9 +24,9 @@ _NETWORK = re.compile(
 class BuildLog:
     """Logs a line for each step and a sign of life in between, and counts the steps on a progress bar."""
 
-    def __init__(self, bar: Bar, show_cached: bool, quiet: bool = False) -> None:
+    def __init__(self, bar: Bar, quiet: bool = False) -> None:
         """A `quiet` log has only the signs of life."""
-        self._bar, self._show_cached, self._quiet = bar, show_cached, quiet
+        self._bar, self._quiet = bar, quiet
         self._finished: set[str] = set()
         self.lines: list[str] = []
         self._names: dict[str, str] = {}
@@ -52,7 +52,7 @@ class BuildLog:
         if text.startswith("ERROR: ") and not match.string.split()[1][0].isdigit():
             self._failed = self._failed or number
         elif text == "CACHED":
-            if name and self._show_cached:
+            if name:
                 self._show(name, "cached")
         elif text.startswith("DONE "):
             if name:

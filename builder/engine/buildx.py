@@ -3,10 +3,9 @@
 import fcntl
 import json
 import os
-import re
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,19 +32,22 @@ class BuildRequest:
 
     context: Path
     platform: str
-    output: Mapping[str, str]
+    output: Mapping[str, str] = field(default_factory=dict)
     """The exporter and its attributes."""
     args: Mapping[str, str] = field(default_factory=dict)
     stages: Mapping[str, str] = field(default_factory=dict)
     """Stages to replace by an image, such as docker-image://NAME@DIGEST."""
     secrets: Mapping[str, bytes | Path] = field(default_factory=dict, repr=False)
     labels: Mapping[str, str] = field(default_factory=dict)
-    target: str | None = None
     builder: str | None = None
     network: str | None = None
     cache_from: tuple[str, ...] = ()
     cache_to: tuple[str, ...] = ()
     no_cache: bool = False
+
+    @property
+    def arch(self) -> str:
+        return self.platform.partition("/")[2]
 
 
 def exporter(kind: str, compression: Compression, **attributes: str) -> dict[str, str]:
@@ -68,7 +70,6 @@ def run_build(
     *,
     doing: str,
     log_file: Path | None = None,
-    show_cached: bool = True,
     quiet: bool = False,
 ) -> str:
     """Returns the ID of an image that is left in the engine, the digest of any other, or "" for no image.
@@ -81,7 +82,7 @@ def run_build(
         progress.bar(doing[0].upper() + doing[1:]) as bar,
         tempfile.TemporaryDirectory(prefix="gpubake-") as scratch,
     ):
-        log, metadata = BuildLog(bar, show_cached, quiet), Path(scratch, "metadata.json")
+        log, metadata = BuildLog(bar, quiet), Path(scratch, "metadata.json")
         try:
             with _buildx(engine) as buildx, _secret_options(build.secrets, Path(scratch)) as secrets:
                 for line in _build(buildx, _with_plain_paths(build, Path(scratch)), secrets, metadata):
@@ -95,26 +96,12 @@ def run_build(
                     log_file.write_text("".join(f"{line}\n" for line in log.lines), encoding="utf-8")
         results = json.loads(metadata.read_bytes())
     digest = str(results.get("containerimage.digest", ""))
-    if build.output["type"] not in ("image", "docker") or "push" in build.output:
+    if build.output["type"] not in ("image", "docker"):
         return digest
     # containerd knows an image by its manifest, and the classic store by its configuration.
     image_id = digest if engine.containerd_store else str(results.get("containerimage.config.digest", digest))
     engine.remember(image_id)
     return image_id
-
-
-def cache_records(engine: Engine, builder: str | None = None) -> dict[str, str]:
-    """Returns the description of each record in the build cache, by ID. python-on-whales has no `du`."""
-    engine.builder(builder)  # `du` does not start one that has never built.
-    named = [f"--builder={builder}"] if builder else []
-    listed = engine.docker("buildx", "du", "--verbose", *named, doing="list the build cache")
-    return {record.split()[0]: record for record in re.split(r"^ID:\s*", listed, flags=re.M)[1:]}
-
-
-def drop_records(engine: Engine, ids: Collection[str], builder: str | None = None) -> None:
-    """Removes these records from the build cache, except those that a running build uses."""
-    if ids:
-        prune(engine, {"id": "|".join(ids)}, builder)
 
 
 def prune(engine: Engine, filters: dict[str, str], builder: str | None = None) -> None:
@@ -152,7 +139,6 @@ def _build(buildx: "BuildxCLI", build: BuildRequest, secrets: list[str], metadat
             build_contexts=dict(build.stages),
             secrets=secrets,
             labels=dict(build.labels),
-            target=build.target,
             builder=build.builder,
             network=build.network,
             cache=bool(rerun) or not build.no_cache,

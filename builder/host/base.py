@@ -58,13 +58,15 @@ class PinnedBase:
     """Its Debian or Ubuntu release, if known."""
 
 
-def pin_base(engine: Engine, bases: BasesLock, base: Base, arch: Arch, *, bootstrap: bool) -> PinnedBase:
+def pin_base(
+    engine: Engine | None, bases: BasesLock, base: Base, arch: Arch, *, bootstrap: bool
+) -> PinnedBase:
     """Returns the base by digest. With `bootstrap`, a stand-in is made if its registry does not answer."""
     reference = Reference.parse(base.reference)
     try:
         found = _pin(engine, bases, reference, arch, local_first=base.reference not in bases.declared)
     except (Unreachable, Busy) as error:
-        if not (bootstrap and base.bootstrap):
+        if not (engine and bootstrap and base.bootstrap):
             ways_out = [*error.ways_out, "pass --base with a copy that this machine can reach"]
             message = f"cannot find the base {base.reference}"
             raise type(error)(message, details=[error.message], ways_out=ways_out) from None
@@ -155,7 +157,7 @@ def _base_from_facts(reference: str, facts: dict[str, str]) -> Base:
 
 
 def _pin(
-    engine: Engine, bases: BasesLock | None, reference: Reference, arch: Arch, *, local_first: bool
+    engine: Engine | None, bases: BasesLock | None, reference: Reference, arch: Arch, *, local_first: bool
 ) -> PinnedBase:
     # As for `docker build`, a name with no registry in it may be an image that was only ever built here.
     if local_first and reference.host in ("", "localhost") and (found := _local(engine, reference, arch)):
@@ -163,8 +165,8 @@ def _pin(
     digest = reference.digest or (bases.digest(reference) if bases else None)
     wanted = reference.pinned(digest) if digest else reference
     # With a copy at hand, a registry's Retry-After is not worth the wait.
-    has_copy = has_local(engine, wanted, arch)
-    registry = Registry(attempts=1 if has_copy else 2, timeout=20, mirrors=engine.mirrors)
+    has_copy = engine and has_local(engine, wanted, arch)
+    registry = Registry(attempts=1 if has_copy else 2, timeout=20, mirrors=engine.mirrors if engine else ())
     try:
         offered = digest or registry.digest(reference)
         # Once this machine has reached a digest it need not ask again, which keeps rebuilds off the network.
@@ -189,9 +191,9 @@ def has_local(engine: Engine, reference: Reference, arch: Arch) -> bool:
     return image is not None and _has_arch(image, arch)
 
 
-def _local(engine: Engine, reference: Reference, arch: Arch) -> PinnedBase | None:
-    image = engine.image(str(reference))
-    return _by_id(engine, reference, image) if image and _has_arch(image, arch) else None
+def _local(engine: Engine | None, reference: Reference, arch: Arch) -> PinnedBase | None:
+    image = engine.image(str(reference)) if engine else None
+    return _by_id(engine, reference, image) if engine and image and _has_arch(image, arch) else None
 
 
 def _by_id(engine: Engine, reference: Reference, image: dict[str, Any]) -> PinnedBase:

@@ -24,7 +24,16 @@ from builder.registry.reference import Reference
 log = logging.getLogger(__name__)
 
 _OWN_MOUNTS = {"type": "exec.cachemount", "description~": "with.id...gpubake-"}
-_ABOUT_IMAGES = ("builds", "systems", "layouts", "scratch")
+_ABOUT_IMAGES = (
+    "blobs",
+    "builds",
+    "bytecode",
+    "scratch",
+    "stage-outputs",
+    "systems",
+    "tools",
+    "written-layers",
+)
 """The kinds of cache entries that `clean --images` removes."""
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import docker
@@ -43,6 +44,34 @@ def connect(*, context: str | None = None, set_up: bool = True, restart: bool = 
         if not wants_private():
             raise
         return _private_engine(problem, set_up, restart)
+
+
+class Connection:
+    """An engine that is connected to, or set up, only when some work needs it."""
+
+    def __init__(self, engine: Engine | None = None, *, context: str | None = None) -> None:
+        self._engine, self._context = engine, context
+
+    @property
+    def engine(self) -> Engine:
+        self._engine = self._engine or connect(context=self._context)
+        return self._engine
+
+    @property
+    def running(self) -> Engine | None:
+        """The engine, if there is one already. A context that was passed must answer."""
+        if self._context:
+            return self.engine
+        with suppress(EngineError):
+            self._engine = self._engine or connect(set_up=False)
+        return self._engine
+
+    def needed_for(self, work: str, *ways_out: str) -> Engine:
+        try:
+            return self.engine
+        except EngineError as error:
+            message = f"{work} needs an engine, and {error.message}"
+            raise EngineError(message, details=error.details, ways_out=[*ways_out, *error.ways_out]) from None
 
 
 def wants_private() -> bool:

@@ -53,7 +53,7 @@ def scan_layer(packed: ForwardStream, *, binaries: bool) -> Layer:
             elif member.islnk():
                 layer.append((path, member_path(member.linkname, packed.name)))
             elif member.isreg() and not member.issparse():
-                node = _file(path, member, stream, spool if binaries else None)
+                node = scan_file(path, member, stream, spool if binaries else None)
                 kept += len(node.data or b"")
                 layer.append((path, node))
             else:
@@ -67,9 +67,17 @@ def scan_layer(packed: ForwardStream, *, binaries: bool) -> Layer:
     return layer
 
 
-def _file(path: str, member: tarfile.TarInfo, stream: ForwardStream, spool: IO[bytes] | None) -> FileNode:
+def scan_file(
+    path: str,
+    member: tarfile.TarInfo,
+    stream: ForwardStream,
+    spool: IO[bytes] | None,
+    *,
+    hashed: bool = False,
+) -> FileNode:
+    """Returns a file's facts. Bytecode and very large files get no sha256, unless `hashed` is set."""
     node = FileNode("file", member.size, member.mode)
-    if path.endswith(".pyc"):
+    if path.endswith(".pyc") and not hashed:
         return node
     keep = member.size <= MAX_KEPT_BYTES and bool(_TEXT_FILES.match(path))
     wanted = spool is not None and may_be_elf(posixpath.basename(path), member.mode)
@@ -80,7 +88,7 @@ def _file(path: str, member: tarfile.TarInfo, stream: ForwardStream, spool: IO[b
         node.data = data if keep else None
         node.elf = read_elf(ByteReader.of(data)) if is_elf else None
         return node
-    checksum = hashlib.sha256() if member.size <= _MAX_HASHED_BYTES else None
+    checksum = hashlib.sha256() if hashed or member.size <= _MAX_HASHED_BYTES else None
     copy = spool if is_elf else None
     if copy:
         copy.seek(0)

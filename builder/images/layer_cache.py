@@ -46,6 +46,11 @@ def read_layer(
     return layer
 
 
+def keep_layer(digest: str, layer: Layer) -> None:
+    """Keeps the facts of a layer that were gathered while it was written."""
+    LAYERS.put(_key(digest, True), layer)
+
+
 def cached_image(image: str, *, binaries: bool) -> tuple[LayerSizes, list[Layer]] | None:
     """Returns an image's layers with their sizes, if all of them are cached."""
     sizes = IMAGES.get(image) or ()

@@ -17,7 +17,7 @@ from builder.images.layout import find_image
 from builder.images.store import StreamedLayout
 from builder.images.stream import CHUNK, ForwardStream
 from builder.images.tree import MAX_KEPT_BYTES
-from builder.spec.embedded import LABEL_LOCK, LOCK_PATH
+from builder.spec.embedded import LABEL_LOCK, LOCK_PATH, WRITTEN_LAYER
 
 
 class LocalImage(ImageReader):
@@ -32,9 +32,9 @@ class LocalImage(ImageReader):
 
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
         with self._engine.errors(f"read {self._name}"):
-            if not self._engine.containerd_store:
-                return iter([read_layer(self._id, self._exported, binaries=binaries)])
             cached = cached_image(self._id, binaries=binaries)
+            if not (cached or self._engine.containerd_store):
+                return iter([read_layer(self._id, self._exported, binaries=binaries)])
             self.layers, layers = cached or self._by_blobs(binaries) or self._saved(binaries)
         if not cached:
             IMAGES.put(self._id, self.layers)
@@ -83,7 +83,6 @@ class LocalImage(ImageReader):
 
 
 def _is_lock_layer(step: dict[str, Any]) -> bool:
-    """Returns whether a history step is gpubake's last layer. Only that copies /out at time zero."""
-    return bool(
-        "COPY /out/ /" in step["CreatedBy"] and step["Created"] == 0 and step["Size"] <= SMALL_LAYER_BYTES
-    )
+    """Returns whether a history step is gpubake's last layer. Only gpubake's are made at time zero."""
+    ours = step["CreatedBy"].startswith(WRITTEN_LAYER) or "COPY /out/ /" in step["CreatedBy"]
+    return bool(ours and step["Created"] == 0 and step["Size"] <= SMALL_LAYER_BYTES)

@@ -6,13 +6,13 @@ import gzip
 import hashlib
 import lzma
 import tarfile
-import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, cast
 
 import zstandard
+from isal import igzip, isal_zlib
 
 from builder.errors import BadInput
 
@@ -25,13 +25,20 @@ _MAX_HEADER_BYTES = 64 * 2**20
 _MAX_PATH = 4096
 
 _UNPACKERS = {
-    b"\x1f\x8b": gzip.open,
+    b"\x1f\x8b": igzip.open,
     b"\xfd7zXZ\0": lzma.open,
     b"\x28\xb5\x2f\xfd": lambda raw: zstandard.ZstdDecompressor().stream_reader(
         raw, CHUNK, read_across_frames=True
     ),
 }
-_DAMAGE = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+_DAMAGE: tuple[Any, ...] = (
+    tarfile.TarError,
+    EOFError,
+    gzip.BadGzipFile,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zstandard.ZstdError,
+)
 
 
 class ForwardStream:
@@ -62,6 +69,11 @@ class ForwardStream:
         if size > _MAX_HEADER_BYTES:
             raise tarfile.ReadError(f"it has a header of more than {_MAX_HEADER_BYTES // 2**20} MiB")
         return b"".join(self.pieces(size))
+
+    def readinto(self, buffer: memoryview) -> int:
+        piece = next(self.pieces(len(buffer)), b"")
+        buffer[: len(piece)] = piece
+        return len(piece)
 
     def peek(self, size: int) -> bytes:
         while len(self._rest) < size and (more := next(self._chunks, None)):

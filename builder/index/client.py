@@ -18,7 +18,7 @@ from builder.cache import key_of
 from builder.errors import BadInput, NetworkError
 from builder.index.archive import Archive, Member
 from builder.index.contents import MEMBERS, directory_checksum, files_by_root
-from builder.index.downloads import download
+from builder.index.downloads import CACHED, Delivery, download
 from builder.index.facts import READINGS, FactStore, NotAWheel, Reading, WheelFacts
 from builder.index.listing import IndexFile, list_folder, local_sha256
 from builder.index.page import read_page
@@ -117,9 +117,9 @@ class IndexClient:
 
         return self._with_archive(file, read)
 
-    def download(self, file: IndexFile, sha256: str | None) -> Path:
+    def download(self, file: IndexFile, sha256: str | None, delivery: Delivery = CACHED) -> Path:
         """Returns the file's path in the cache, SHA256/FILENAME. It must match `sha256`, if that is given."""
-        path = download(self._transport, file, sha256)
+        path = download(self._transport, file, sha256, delivery)
         earlier = READINGS.get(sha256) if sha256 else None
         if sha256 and earlier and earlier.page:
             local = replace(file, location=path)

@@ -11,7 +11,7 @@ from builder.address import Address
 from builder.errors import BadInput, NetworkError
 from builder.index import settings
 from builder.index.client import IndexClient
-from builder.index.downloads import cached_file
+from builder.index.downloads import CACHED, Delivery, cached_file
 from builder.index.facts import WheelFacts
 from builder.index.listing import IndexFile
 from builder.index.settings import index_variable
@@ -119,8 +119,8 @@ class Indexes:
             ways_out=[f"run `gpubake lock --upgrade {locked.name}`"],
         )
 
-    def fetch(self, locked: LockedFile) -> Path:
-        """Returns a locked file's path in the cache, checked against its hash."""
+    def fetch(self, locked: LockedFile, delivery: Delivery = CACHED) -> Path:
+        """Returns a locked file's path, checked against its hash."""
         if path := cached_file(locked.sha256, locked.filename):
             return path
         if isinstance(locked, LockedPackage) and locked.tree:
@@ -134,4 +134,4 @@ class Indexes:
                 f"the lock holds a supplied wheel that this machine does not have: {locked.filename}",
                 ways_out=["pass it with --wheel"],
             )
-        return self.client.download(self.locate(locked), locked.sha256)
+        return self.client.download(self.locate(locked), locked.sha256, delivery)

@@ -8,17 +8,19 @@ _DATABASE = "/var/lib/dpkg"
 
 
 def debian_packages(tree: Tree) -> dict[str, str]:
-    return installed_versions(tree.text(f"{_DATABASE}/status") or "")
-
-
-def installed_versions(status: str) -> dict[str, str]:
     """Each installed package's version, from dpkg's status file."""
     found = {}
-    for stanza in status.split("\n\n"):
+    for stanza in (tree.text(f"{_DATABASE}/status") or "").split("\n\n"):
         fields = dict(re.findall(r"(?m)^(Package|Status|Version): (.*)$", stanza))
         if len(fields) == 3 and fields["Status"].endswith(" installed"):
             found[fields["Package"]] = fields["Version"]
     return found
+
+
+def provided_packages(tree: Tree) -> set[str]:
+    """Returns the virtual packages, which apt also accepts as names."""
+    lists = re.findall(r"(?m)^Provides: (.*)$", tree.text(f"{_DATABASE}/status") or "")
+    return {entry.split()[0] for each in lists for entry in each.split(",") if entry.strip()}
 
 
 def debian_owners(tree: Tree) -> dict[str, str]:

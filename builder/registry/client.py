@@ -18,7 +18,7 @@ import requests
 
 from builder import http, progress
 from builder.errors import BadInput, NetworkError
-from builder.registry.manifest import MANIFEST_TYPES, Descriptor, Manifest, blob_path, digest_of
+from builder.registry.manifest import MANIFEST_TYPES, Descriptor, Manifest, digest_of
 from builder.registry.reference import DIGEST, DOCKER_HUB, Reference
 from builder.registry.transport import Body, Busy, Denied, Invalid, Rejected, Transport, Unreachable, linked
 
@@ -238,14 +238,13 @@ class Registry:
         if (stored := _stated_digest(response)) not in (None, manifest.digest):
             raise Rejected(f"the registry stored {reference} as {stored}, and not as {manifest.digest}")
 
-    def put_layout(self, repository: Reference, layout: Path, digest: str) -> None:
-        """Pushes one image of an OCI layout, by digest, a few layers at a time."""
-        manifest = Manifest.parse(blob_path(layout, digest).read_bytes(), str(layout))
+    def put_files(self, repository: Reference, blobs: Sequence[tuple[Descriptor, Path]]) -> None:
+        """Pushes the blobs that the repository lacks, a few at a time."""
         stop = threading.Event()
 
-        def upload(blob: Descriptor) -> None:
+        def upload(blob: Descriptor, path: Path) -> None:
             def chunks() -> Iterator[bytes]:
-                with blob_path(layout, blob.digest).open("rb") as file, _bar("Pushing", blob) as bar:
+                with path.open("rb") as file, _bar("Pushing", blob) as bar:
                     while chunk := file.read(_CHUNK):
                         if stop.is_set():
                             raise CancelledError
@@ -254,15 +253,13 @@ class Registry:
 
             self._upload(repository, blob, _SizedBody(chunks, blob.size))
 
-        blobs = {blob.digest: blob for blob in (manifest.content.config, *manifest.layers) if blob}
         pool = ThreadPoolExecutor(_UPLOADS)
         try:
-            for done in as_completed(pool.submit(upload, blob) for blob in blobs.values()):
+            for done in as_completed(pool.submit(upload, *each) for each in blobs):
                 done.result()
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
-        self.put_manifest(repository.at(digest), manifest)
 
     def copy(self, source: Reference, repository: Reference) -> Manifest:
         """Copies an image or a whole index, by digest and byte for byte. No tag is set."""

@@ -136,7 +136,7 @@ def _same_build(one: LockedFile, other: LockedFile) -> bool:
 def _require_engine(part: ReleasePart, machines: BuildMachines) -> None:
     arch = part.target.arch
     try:
-        emulation.require(machines.of(arch).engine, arch)
+        emulation.require(machines.of(arch).connection.engine, arch)
     except EngineError as error:
         raise Refused(
             f"{part.target.name} lacks checks that cannot run here, so no tag was moved",

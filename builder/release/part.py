@@ -7,27 +7,25 @@ from dataclasses import dataclass, replace
 from builder import __version__
 from builder.build.bases import base_for
 from builder.build.image import context_checksum
-from builder.build.options import BuildOptions, BuildResult, SystemImage
+from builder.build.options import BuildOptions, BuildResult
+from builder.build.outputs import push
 from builder.build.pipeline import build_lock
 from builder.build.system import system_key
 from builder.cache import key_of
 from builder.checks.check import check
 from builder.checks.options import CheckOptions
 from builder.checks.report import Report
-from builder.errors import BadInput, DiskError
+from builder.errors import BadInput
 from builder.files import write_atomic
 from builder.host import emulation
 from builder.host.base import pin_base
 from builder.host.bases_lock import BasesLock
-from builder.images.image import ROOM_PER_STORED_BYTE
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
 from builder.release.machines import BuildMachine
-from builder.release.publish import PublishOptions, system_tag
+from builder.release.publish import PublishOptions
 from builder.release.record import ReleasePart, SystemRecord, part_path, read_parts
-from builder.release.series import newest
-from builder.release.system_layers import with_system_layers
-from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME, LABEL_REVISION
+from builder.spec.embedded import LABEL_REVISION
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.project import Project
@@ -69,14 +67,14 @@ def plan_image(
     """Returns the image's plan. It pins the base and checks for emulation, so that these fail before any
     build.
     """
-    base = base_for(machine.engine, project.spec, BasesLock.of(project), lock.target, options.base)
-    pinned = pin_base(machine.engine, BasesLock.of(project), base, target.arch, bootstrap=options.bootstrap)
+    base = base_for(machine.connection, project.spec, BasesLock.of(project), lock.target, options.base)
+    pinned = pin_base(
+        machine.connection.engine, BasesLock.of(project), base, target.arch, bootstrap=options.bootstrap
+    )
     if publishing.mirror_base and pinned.origin != "registry":
         raise BadInput(f"--mirror-base copies from a registry, and only this engine has {pinned.name}")
-    emulation.require(machine.engine, target.arch)  # The checks run the image.
-    key = key_of(
-        system_key(project.spec.image_for(target), base, pinned.digest, target.arch), options.compression
-    )
+    emulation.require(machine.connection.engine, target.arch)  # The checks run the image.
+    key = system_key(project.spec.image_for(target), base, pinned.digest, target.arch)
     return ImagePlan(
         project=project,
         target=target,
@@ -84,7 +82,8 @@ def plan_image(
         machine=machine,
         options=replace(
             options,
-            push_to=publishing.repository.name,
+            repository=publishing.repository.name,
+            load=False,
             builder=machine.builder,
             cache_from=tuple(_cache_option(each, target, "") for each in options.cache_from),
             cache_to=tuple(_cache_option(each, target, _CACHE_EXPORT) for each in options.cache_to),
@@ -92,7 +91,9 @@ def plan_image(
         publishing=publishing,
         one_off=one_off,
         system_key=key,
-        recipe=key_of(context_checksum(project.spec, lock), key, dict(options.labels)),
+        recipe=key_of(
+            context_checksum(project.spec, lock), key, dict(options.labels), options.compression, options.via
+        ),
     )
 
 
@@ -126,9 +127,7 @@ def make_part(
     path = part_path(plan.publishing.output, plan.target)
     if earlier:
         log.info("%s is in the registry already", plan.target.name)
-    part = (earlier or _unchecked_part(plan, _build(plan, registry))).model_copy(
-        update={"checks": {}, "findings": ()}
-    )
+    part = (earlier or _unchecked_part(plan, _build(plan))).model_copy(update={"checks": {}, "findings": ()})
     write_atomic(path, part.text)
     part, report = check_part(plan.project.spec, part, plan.machine, registry, tag)
     write_atomic(path, part.text)
@@ -140,47 +139,17 @@ def check_part(
 ) -> tuple[ReleasePart, Report]:
     """Runs every check on the image as the registry serves it. `tag` is the one that it is to get."""
     image = Reference.parse(part.reference)
-    machine.make_room(ROOM_PER_STORED_BYTE * sum(each.size for each in registry.manifest(image).layers))
     log.info("Checking %s", image)
     options = CheckOptions(target=part.target, tag=str(image.tagged(tag)) if tag else None)
-    report = check(spec, f"docker://{image}", options, engine=machine.engine)
+    report = check(spec, f"docker://{image}", options, engine=machine.connection.engine)
     results = {each: report.result(each) for each in report.checks}
     return part.model_copy(update={"checks": results, "findings": report.findings}), report
 
 
-def system_image(registry: Registry, reference: Reference, arch: str) -> SystemImage:
-    """Returns a system image that a release pushed, with the base that its labels name."""
-    image = registry.image(reference, arch)
-    if not {LABEL_BASE_NAME, LABEL_BASE_DIGEST} <= image.labels.keys():
-        raise BadInput(f"{reference} is not a system image", ways_out=["replace it with --refresh-system"])
-    base = f"{image.labels[LABEL_BASE_NAME]}@{image.labels[LABEL_BASE_DIGEST]}"
-    return SystemImage(reference=str(image.reference), base=base)
-
-
-def _build(plan: ImagePlan, registry: Registry) -> BuildResult:
-    """Builds and pushes the image, reusing the repository's system image. A full disk gets one more try."""
-    options, arch = plan.options, plan.target.arch
-    kept, found = newest(registry, plan.publishing.repository.tagged(system_tag(arch, plan.system_key)))
-    if found and not (options.system or options.fresh_system):
-        log.info("Reusing the system image %s", kept)
-        options = replace(options, system=system_image(registry, kept, arch))
-
-    def build() -> BuildResult:
-        with plan.machine.building():
-            return build_lock(plan.project, plan.lock, plan.machine.engine, options)
-
-    try:
-        built = build()
-    except DiskError:
-        if not plan.machine.make_room():
-            raise
-        built = build()
-    repository = plan.publishing.repository
-    image, system = (registry.image(repository.at(each.digest)) for each in (built, built.system))
-    manifest = with_system_layers(image.manifest, image.config, system)
-    if manifest.digest != built.digest:
-        registry.put_manifest(repository.at(manifest.digest), manifest)
-    return replace(built, digest=manifest.digest)
+def _build(plan: ImagePlan) -> BuildResult:
+    built = build_lock(plan.project, plan.lock, plan.machine.connection, plan.options)
+    push(built, plan.publishing.repository)
+    return built
 
 
 def _unchecked_part(plan: ImagePlan, built: BuildResult) -> ReleasePart:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from builder.build.system import retain_system
 from builder.dockerfile.patches import patches_for
 from builder.errors import BadInput, Refused
 from builder.files import write_atomic
@@ -13,13 +14,13 @@ from builder.inventory.model import Inventory
 from builder.registry.client import Registry
 from builder.registry.manifest import OCI_INDEX, Descriptor, Manifest, ManifestBody
 from builder.registry.reference import Reference
+from builder.registry.series import advance
 from builder.release import record as records
 from builder.release import sbom
 from builder.release.notes import notes
 from builder.release.record import ReleasePart, ReleaseRecord, require_passed
 from builder.release.referrers import attach
 from builder.release.released import embedded_lock, image_inventory, previous_release
-from builder.release.series import advance
 from builder.release.tags import (
     Tag,
     TagMove,
@@ -64,10 +65,6 @@ class PublishOptions:
                 ],
             )
         return release_tags(spec.publish, target, revision, self.day, self.templates)
-
-
-def system_tag(arch: str, key: str) -> str:
-    return f"system-{arch}-{key[:_SHORT]}"
 
 
 def base_tag(digest: str) -> str:
@@ -165,13 +162,7 @@ def _retain(registry: Registry, parts: Sequence[ReleasePart], publishing: Publis
     """Sets the tags that keep a registry from deleting the system images and a mirrored base."""
     repository = publishing.repository
     for part in parts:
-        system = registry.manifest(repository.at(part.system.digest))
-        current = repository.tagged(system_tag(part.target.arch, part.system.key))
-        own = repository.tagged(f"{current.tag}-{_short(system.digest)}")
-        # Running an old release again must not undo a later --refresh-system.
-        if not (registry.find(current) and registry.find(own)):
-            advance(registry, current, system)
-            advance(registry, own, system)
+        retain_system(repository, part.target.arch, part.system.key, part.system.digest)
         base = Reference.parse(part.base)
         if publishing.mirror_base and base.digest:
             log.info("Mirroring %s", base)

@@ -6,8 +6,8 @@ from builder.errors import BadInput, NetworkError
 from builder.registry.client import Registry
 from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Descriptor, Manifest, ManifestBody
 from builder.registry.reference import Reference
+from builder.registry.series import advance, newest
 from builder.registry.transport import Invalid
-from builder.release.series import advance, newest
 
 log = logging.getLogger(__name__)
 

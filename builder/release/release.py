@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from builder.build.bases import target_on_base
-from builder.build.options import BuildOptions, SystemImage
+from builder.build.options import BuildOptions
 from builder.checks.report import Report
 from builder.errors import BadInput, Stale
 from builder.host.bases_lock import BasesLock
@@ -187,7 +187,7 @@ def _families(project: Project, choice: Choice, options: ReleaseOptions) -> list
 
     def select(each: Choice) -> Target:
         return target_on_base(
-            project.spec, BasesLock.of(project), each, lambda arch: options.machines.of(arch).engine
+            project.spec, BasesLock.of(project), each, lambda arch: options.machines.of(arch).connection
         )[0]
 
     planned = []
@@ -248,8 +248,6 @@ def _with_shared_system(plan: ImagePlan, done: Sequence[ReleasePart]) -> ImagePl
     """Returns `plan` set to reuse a system image that an earlier image of this release was built on."""
     for part in done:
         if part.system.key == plan.system_key:
-            system = SystemImage(
-                reference=str(plan.publishing.repository.at(part.system.digest)), base=part.base
-            )
+            system = str(plan.publishing.repository.at(part.system.digest))
             return replace(plan, options=replace(plan.options, system=system))
     return plan

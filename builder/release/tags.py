@@ -12,7 +12,7 @@ from builder.errors import BadInput, Refused
 from builder.registry.client import Registry
 from builder.registry.manifest import Manifest
 from builder.registry.reference import TAG, Reference
-from builder.release.series import Immutable, put_tag
+from builder.registry.series import Immutable, put_tag
 from builder.spec.publish import Publish
 from builder.spec.target import Target
 from builder.spec.versions import parsed

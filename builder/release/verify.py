@@ -1,29 +1,24 @@
 """`gpubake release --verify`: rebuild a released image from the lock inside it, and compare."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO
 
 from builder import __version__
 from builder.build.options import BuildOptions, BuildResult
 from builder.build.pipeline import build_lock
-from builder.cache import scratch
 from builder.errors import BadInput
 from builder.findings import Finding
+from builder.images.blob_cache import path_of
 from builder.index.indexes import new_client
 from builder.index.listing import local_file
 from builder.registry.client import NotFound, Registry, RemoteImage
-from builder.registry.manifest import Descriptor, Manifest, blob_path
 from builder.registry.reference import Reference
 from builder.release.machines import BuildMachines
 from builder.release.mismatch import CHECK, ComparedImage, explain_mismatch
-from builder.release.part import system_image
 from builder.release.record import ReleasePart
 from builder.release.released import embedded_lock, read_record
-from builder.release.system_layers import with_system_layers
 from builder.resolve.options import LockOptions, request_for
 from builder.spec.embedded import LABEL_REVISION, LABEL_SYSTEM
 from builder.spec.fields import Arch
@@ -33,8 +28,6 @@ from builder.spec.project import Project
 from builder.spec.select import Choice
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import parse_arch
-
-_ROOM_PER_BYTE = 8  # Disk per compressed byte: the build's peak, plus the rebuilt image.
 
 
 @dataclass(frozen=True)
@@ -76,20 +69,17 @@ def verify(
         _cache_supplied_wheels(project.spec, lock, wheels)
         machine = machines.of(each)
         again = _as_released(registry, image, BuildOptions(base=choice.base, builder=machine.builder))
-        machine.make_room(_ROOM_PER_BYTE * sum(layer.size for layer in image.manifest.layers))
-        with scratch() as folder, machine.building():
-            built = build_lock(project, lock, machine.engine, replace(again, export=folder))
-            findings: tuple[Finding, ...] = ()
-            rebuilt = _exported(folder, built, registry)
-            if rebuilt.manifest.digest != image.manifest.digest:
-                released = ComparedImage(
-                    image.manifest, image.config, partial(registry.open_blob, image.reference)
-                )
-                differences = explain_mismatch(each, released, rebuilt)
-                findings = (
-                    *differences,
-                    *_tool_version_notes(each, recorded.get(image.manifest.digest), built),
-                )
+        built = build_lock(project, lock, machine.connection, again)
+        findings: tuple[Finding, ...] = ()
+        rebuilt = ComparedImage(
+            built.stored.manifest, built.stored.config, lambda blob: path_of(blob).open("rb")
+        )
+        if rebuilt.manifest.digest != image.manifest.digest:
+            released = ComparedImage(
+                image.manifest, image.config, partial(registry.open_blob, image.reference)
+            )
+            notes = _tool_version_notes(each, recorded.get(image.manifest.digest), built)
+            findings = (*explain_mismatch(each, released, rebuilt), *notes)
         results.append(Verification(each, image.manifest.digest, rebuilt.manifest.digest, findings))
     if not results:
         raise BadInput(f"{reference} holds no image for Linux")
@@ -108,7 +98,7 @@ def _as_released(registry: Registry, image: RemoteImage, options: BuildOptions) 
     """Returns `options` with the released image's system image, compression and revision."""
     wanted = Reference.parse(str(image.reference.at(image.labels[LABEL_SYSTEM])))  # Validates the label.
     try:
-        system = system_image(registry, wanted, image.arch)
+        registry.manifest(wanted)
     except NotFound:
         raise NotFound(
             f"the system image {wanted} is not beside the release, and apt cannot make it again",
@@ -116,24 +106,12 @@ def _as_released(registry: Registry, image: RemoteImage, options: BuildOptions) 
         ) from None
     return replace(
         options,
-        system=system,
+        system=str(wanted),
+        load=False,
         compression="zstd" if image.manifest.layers[-1].media_type.endswith("zstd") else "gzip",
         labels={name: value for name, value in image.labels.items() if name == LABEL_REVISION},
         no_cache=True,
     )
-
-
-def _exported(layout: Path, built: BuildResult, registry: Registry) -> ComparedImage:
-    system = registry.image(Reference.parse(built.system.reference))
-
-    def open_blob(descriptor: Descriptor) -> IO[bytes]:
-        path = blob_path(layout, descriptor.digest)
-        return path.open("rb") if path.exists() else registry.open_blob(system.reference, descriptor)
-
-    manifest = Manifest.parse(blob_path(layout, built.digest).read_bytes(), "the rebuilt image")
-    assert manifest.content.config
-    config = json.loads(blob_path(layout, manifest.content.config.digest).read_bytes())
-    return ComparedImage(with_system_layers(manifest, config, system), config, open_blob)
 
 
 def _tool_version_notes(arch: str, part: ReleasePart | None, built: BuildResult) -> Iterator[Finding]:

@@ -16,6 +16,9 @@ FOLDER = "/etc/gpubake"
 LOCK_PATH = f"{FOLDER}/lock.toml"
 IMAGE_PATH = f"{FOLDER}/image.json"
 
+WRITTEN_LAYER = "gpubake layer"
+"""With the layer's name: its step in the history of an image whose layers gpubake wrote itself."""
+
 LABEL_LOCK = "gpubake.lock"
 """The path of the embedded lock. Every image that gpubake rendered has it."""
 LABEL_IMAGE = "gpubake.image"

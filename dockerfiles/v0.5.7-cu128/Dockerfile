@@ -46,13 +46,13 @@ FROM tools AS installer
 ARG TARGETARCH
 WORKDIR /build
 COPY --chmod=755 layer.py /usr/local/bin/layer
+COPY finish.py /usr/local/bin/
 RUN --mount=source=${TARGETARCH}/uv.txt,target=uv.txt --mount=type=secret,id=mirrors \
     --mount=type=secret,id=certificate \
     layer install-uv uv.txt
 ENV VENV="/opt/sglang" \
     SITE_PACKAGES="/opt/sglang/lib/python3.11/site-packages" \
-    GLIBC="2.36" \
-    PYTHONHASHSEED="0"
+    GLIBC="2.36"
 RUN python3 -m venv --without-pip /opt/sglang
 
 # One stage per layer, from the one that changes least to the one that changes most. `layer seal`

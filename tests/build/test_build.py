@@ -33,26 +33,24 @@ def test_the_same_lock_gives_the_same_digest_and_a_bump_changes_one_layer(stack,
     assert stack.build(engine, "arm64").reused
 
     # From the image's own lock, in another folder, behind another mirror, with nothing cached.
-    lock = parse_lock(python(engine, first.reference, f"print(open({LOCK_PATH!r}).read())"), LOCK_PATH)
+    lock = parse_lock(python(engine, first.digest, f"print(open({LOCK_PATH!r}).read())"), LOCK_PATH)
     with LocalIndex(tmp_path / "mirror") as mirror, pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPUBAKE_INDEX_PYPI", mirror.url)
         other = SmallStack(tmp_path / "elsewhere", mirror, stack.base)
         image = other.constraints / "image.toml"  # Nor does the installer's cache make a difference.
         image.write_text(image.read_text().replace("download-cache = false", "download-cache = true"))
         elsewhere = other.project
-        options = BuildOptions(no_cache=True, compression="gzip")
-        as_gzip = build_lock(elsewhere, lock, engine, options)
-        exported = build_lock(elsewhere, lock, engine, BuildOptions(export=tmp_path / "layout"))
+        options = BuildOptions(no_cache=True, compression="zstd")
+        as_zstd = build_lock(elsewhere, lock, engine, options)
+        exported = build_lock(elsewhere, lock, engine, BuildOptions(no_cache=True, load=False))
         assert mirror.bytes_sent > 0
-    assert as_gzip.digest != first.digest and layers(engine, as_gzip.reference) == layers(
-        engine, first.reference
-    )
+    assert as_zstd.digest != first.digest and layers(engine, as_zstd.digest) == layers(engine, first.digest)
     assert exported.digest == first.digest
 
     stack.add_sglang(body="bumped = True")
-    bumped = build_lock(stack.project, stack.lock("arm64", LockOptions(upgrade=())), engine)
+    bumped = build_lock(stack.project, stack.lock("arm64", LockOptions(upgrade=("sglang",))), engine)
     changed = [
-        a != b for a, b in zip(*(layers(engine, each.reference) for each in (first, bumped)), strict=True)
+        a != b for a, b in zip(*(layers(engine, each.digest) for each in (first, bumped)), strict=True)
     ]
     assert changed[-2:] == [True, True] and sum(changed) == 2  # sglang, and the lock above it.
 
@@ -67,7 +65,7 @@ except OSError: print("not by name")
 {UNTRUE_RECORDS}
 print(open({IMAGE_PATH!r}).read())
 """
-    mapped, by_name, description = python(engine, built.reference, code).split("\n", 2)
+    mapped, by_name, description = python(engine, built.digest, code).split("\n", 2)
     image = parse_image_file(description)
     copy, user = image.patched
     assert copy.path.startswith(f"{SITE}/mooncake_transfer_engine.libs/libcudart-")
@@ -136,7 +134,7 @@ def test_an_environment_is_built_as_it_was_found(stack, engine):
         "import importlib.metadata as m, os; print(len(list(m.distributions())), 'CUDA_HOME' in os.environ)"
     )
     # The loser's RECORD still claims the file, as it did where it was found.
-    assert python(engine, built.reference, code + UNTRUE_RECORDS) == "4 False\nboth.py"
+    assert python(engine, built.digest, code + UNTRUE_RECORDS) == "4 False\nboth.py"
 
 
 @pytest.mark.slow
@@ -172,7 +170,7 @@ def test_debian_packages_are_installed_once_and_their_versions_recorded(stack, e
     stack.set("image.toml", "image", "packages", ["libnuma1"])
     built = stack.build(engine, engine.arch)
     code = "import ctypes, glob; ctypes.CDLL('libnuma.so.1'); print(glob.glob('/var/*/apt*/*/*_*'))"
-    assert python(engine, built.reference, code) == "[]"
+    assert python(engine, built.digest, code) == "[]"
     assert built.system.packages["libnuma1"].startswith("2.") and built.system.distribution == "debian"
     stack.set("image.toml", "image", "env", {"OTHER": "1"})
     assert stack.build(engine, engine.arch).system == built.system
@@ -182,7 +180,7 @@ def test_debian_packages_are_installed_once_and_their_versions_recorded(stack, e
 def test_the_engines_own_builder_is_the_same_by_name(stack, engine):
     built = stack.build(engine, engine.arch, BuildOptions(builder="default"))
     assert built.system == stack.build(engine, engine.arch).system
-    assert python(engine, built.reference, "import sglang; print(sglang.__version__)") == "0.5.22"
+    assert python(engine, built.digest, "import sglang; print(sglang.__version__)") == "0.5.22"
 
 
 def test_a_base_that_does_not_fit_the_lock_is_refused(stack, engine):

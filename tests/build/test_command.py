@@ -96,10 +96,10 @@ def test_wrong_bytes_from_the_index_stop_the_build_and_are_not_kept(stack, engin
     stack.index.intercept = tamper
     result = stack.run("image")
     assert (result.exit_code, result.stdout) == (3, "")
-    assert "does not have the lock's hash" in result.stderr and "sglang" in result.stderr
+    assert "and should be" in result.stderr and "sglang" in result.stderr
     stack.index.intercept = None
     assert (
-        python(engine, stack.build(engine).reference, "import sglang; print('tampered' in dir(sglang))")
+        python(engine, stack.build(engine).digest, "import sglang; print('tampered' in dir(sglang))")
         == "False"
     )
 
@@ -126,7 +126,7 @@ def test_a_stop_at_any_stage_names_nothing_and_the_next_run_finishes(stack, engi
     stages = [
         (lambda: stall_at("/simple/torch", "gpubake"), signal.SIGINT, 130),
         (lambda: stall_at("/simple/torch", "gpubake"), signal.SIGKILL, -9),
-        (lambda: stall_at(wheel.name, "uv"), signal.SIGINT, 130),
+        (lambda: stall_at(f"/{wheel.name}", "gpubake"), signal.SIGINT, 130),
         (lambda: said("Building sglang"), signal.SIGTERM, 143),
         (lambda: said("  layer-sglang: done"), signal.SIGKILL, -9),
         (lambda: said("Checking"), signal.SIGINT, 130),
@@ -160,7 +160,7 @@ def test_two_runs_at_once_in_a_new_folder_share_one_build(stack, engine, name):
 def test_too_little_room_is_refused_before_the_build(stack, engine, monkeypatch):
     stack.build(engine)
     make_unique(stack)
-    stack.lock(options=LockOptions(upgrade=()))
+    stack.lock(options=LockOptions(upgrade=("sglang",)))
     monkeypatch.setattr(Engine, "free_disk", lambda _: 10)
     monkeypatch.setattr(buildx, "_build", None)
     result = stack.run("image")
@@ -187,10 +187,10 @@ def test_a_damaged_cache_entry_or_a_removed_image_only_costs_a_build(stack, engi
     for path in build._BUILDS.folder.glob("*"):
         if first.digest.encode() in path.read_bytes():
             path.write_text('{"digest": ')
-    assert stack.build(engine) == first
+    assert stack.build(engine).digest == first.digest
     assert not [path for path in stack.index.requests if "sglang" in path]
     assert engine.remove_image(first.digest)
-    assert stack.build(engine) == first and engine.image(first.digest)
+    assert stack.build(engine).digest == first.digest and engine.image(first.digest)
 
 
 @pytest.mark.slow

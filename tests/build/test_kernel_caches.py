@@ -47,12 +47,12 @@ def ask(engine, image, volume, arguments="90", **job):
 def test_a_kept_volume_serves_the_same_sources_to_any_uid_and_never_other_sources(stack, engine):
     stack.require("jitlib")
     publish(stack, "first")
-    first = stack.build(engine).reference
+    first = stack.build(engine).digest
     stack.add_sglang(body="bumped = True")
     publish(stack, "first")
-    bumped = stack.build(engine).reference
+    bumped = stack.build(engine).digest
     publish(stack, "patched")
-    patched = stack.build(engine).reference
+    patched = stack.build(engine).digest
     assert len({first, bumped, patched}) == 3
     stranger = {"user": "12345", "read_only": True}
     with containers.volume(engine, 600) as volume:
@@ -88,8 +88,8 @@ def test_baked_kernels_hit_under_an_empty_volume_and_only_on_their_own_gpu(
     stack.set("smoke.toml", "smoke", "baked", {"tiny": {"package": "jitlib", "code": code}})
     stack.set("smoke.toml", "smoke", "simulated-gpu", "import torch")
     gpu = {"amd64": "h100", "arm64": "gh200"}[engine.arch]
-    plain = stack.build(engine, gpu=gpu).reference
-    baked = stack.build(engine, gpu=gpu, features=("baked-kernels",)).reference
+    plain = stack.build(engine, gpu=gpu).digest
+    baked = stack.build(engine, gpu=gpu, features=("baked-kernels",)).digest
     assert layers(engine, baked)[:-2] == layers(engine, plain)[:-1]
     with containers.volume(engine, 600) as volume:
         assert ask(engine, baked, volume, user="12345", read_only=True) == "kept first sm_90"

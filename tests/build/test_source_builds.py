@@ -88,4 +88,4 @@ def test_an_sdist_and_a_commit_are_built_against_the_locked_torch(
     code = "import fromsdist, fromgit, importlib.util as u, shutil\n"
     code += "print([fromsdist.seen, fromgit.seen, u.find_spec('tinybackend'), shutil.which('uv')])"
     expected = [("2.14.1+cu130", FLAVOUR, "released"), ("2.14.1+cu130", None, "locked"), None, None]
-    assert python(engine, built.reference, code) == str(expected)
+    assert python(engine, built.digest, code) == str(expected)

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from builder.dockerfile.layer_tool import driver_stub
+from builder.layers.finish import driver_stub
 from builder.spec.fields import MACHINES
 from builder.spec.target import host_arch
 

@@ -77,7 +77,7 @@ def samples(engine, base, tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("GPUBAKE_INDEX_PYPI", index.url)
                 patch.setenv("GPUBAKE_INDEX_CACHE_DIR", str(folder / "index-cache"))
-                image = stack.build(engine, arch, gpu=gpu).reference
+                image = stack.build(engine, arch, gpu=gpu).digest
                 return Sample(engine, stack, stack.lock(arch, gpu=gpu), image, made)
 
         yield sample

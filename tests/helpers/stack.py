@@ -160,7 +160,7 @@ class SmallStack:
         return ensure_lock(project, target, options or LockOptions()).lock
 
     def build(self, engine, arch=None, options=None, **choice):
-        """Unchecked and untagged. `.reference` runs."""
+        """Unchecked and untagged. `.digest` runs."""
         return build_lock(self.project, self.lock(arch, **choice), engine, options or BuildOptions())
 
     def run(self, *arguments):
@@ -222,7 +222,7 @@ def derive(engine, image, instructions, files=None):
             Path(folder, name).write_bytes(content.encode() if isinstance(content, str) else content)
         platform, network = f"linux/{details['Architecture']}", engine.build_network
         build = BuildRequest(
-            context=Path(folder), platform=platform, output=store_exporter(engine, "zstd"), network=network
+            context=Path(folder), platform=platform, output=store_exporter(engine, "gzip"), network=network
         )
         return run_build(engine, build, doing="build a broken image")
 

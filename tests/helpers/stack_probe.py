@@ -1,10 +1,9 @@
 """Looking inside the images that tests build."""
 
+import gzip
 import io
 import subprocess
 import tarfile
-
-import zstandard
 
 from builder.engine import containers
 
@@ -32,9 +31,4 @@ def blobs(engine, image):
     with tarfile.open(fileobj=io.BytesIO(saved)) as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
             data = archive.extractfile(member).read()
-            assert not data.startswith(b"\x1f\x8b")
-            yield (
-                zstandard.ZstdDecompressor().stream_reader(data).read()
-                if data.startswith(zstandard.FRAME_HEADER)
-                else data
-            )
+            yield gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data

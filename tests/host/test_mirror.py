@@ -199,4 +199,4 @@ def test_a_build_installs_from_a_mirror_in_a_folder(stack, engine, tmp_path, mon
     assert "hello" in built.system.packages
     search = "import os; os.system('grep -rho 127.0.0.1:[0-9][0-9]* /etc /var; find /var -name 127.0.0.1*')"
     # The image's description names its base, whose registry is on loopback too.
-    assert set(python(engine, built.reference, search).split()) == {stack.base.partition("/")[0]}
+    assert set(python(engine, built.digest, search).split()) == {stack.base.partition("/")[0]}

@@ -169,7 +169,7 @@ def test_an_image_whose_pull_skipped_a_layer_is_read_from_its_registry(engine, r
 @pytest.mark.engine
 def test_an_embedded_lock_past_the_limit_is_ignored_and_not_cut_short(stack, engine, monkeypatch):
     lock = stack.lock()
-    with open_subject(stack.build(engine).reference, engine=engine) as subject:
+    with open_subject(stack.build(engine).digest, engine=engine) as subject:
         monkeypatch.setattr(local, "MAX_KEPT_BYTES", len(lock.text.encode()))
         assert subject.untouched_lock() == lock
         monkeypatch.setattr(local, "MAX_KEPT_BYTES", len(lock.text.encode()) - 1)

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from builder.build.system import system_tag
 from builder.checks.waivers import expect
 from builder.findings import Finding
 from builder.registry.client import Registry
 from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Manifest, ManifestBody, digest_of
 from builder.registry.reference import Reference
+from builder.registry.series import newest
 from builder.release import record as records
 from builder.release import sbom
-from builder.release.publish import system_tag
 from builder.release.record import ReleasePart, SystemRecord, part_path
 from builder.release.referrers import read_attached, try_kind
 from builder.release.released import read_record
-from builder.release.series import newest
 from builder.resolve.options import LockOptions
 from builder.spec.checks import CHECKS, Skip
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM, LOCK_PATH

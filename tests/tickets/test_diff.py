@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 
 from builder.build.options import BuildOptions
+from builder.build.outputs import push
 from builder.inventory.diff import Change, compare
 from builder.registry.client import Registry
+from builder.registry.reference import Reference
 from builder.spec.folder import packaged_constraints
 from builder.tickets.paste.read import read_paste
 from tests.helpers import pastes
@@ -190,11 +192,16 @@ def test_a_mistyped_file_is_not_looked_for_in_a_registry(diff):
 @pytest.mark.engine
 @pytest.mark.slow
 def test_two_gpubake_images_are_compared_by_their_last_layers(engine, stack, registry, monkeypatch):
-    options = BuildOptions(push_to=f"{registry.host}/stack")
-    before = stack.build(engine, engine.arch, options, gpu="none").reference
+
+    def pushed():
+        built = stack.build(engine, engine.arch, BuildOptions(load=False), gpu="none")
+        push(built, repository := Reference.parse(f"{registry.host}/stack"))
+        return str(repository.at(built.digest))
+
+    before = pushed()
     stack.index.add("tinydep", "2.0")
     stack.require("tinydep>=2")
-    after = stack.build(engine, engine.arch, options, gpu="none").reference
+    after = pushed()
     opened, open_blob = [], Registry.open_blob
 
     def counting(self, reference, descriptor):

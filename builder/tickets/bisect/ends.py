@@ -12,6 +12,7 @@ from builder.errors import BadInput
 from builder.files import write_atomic
 from builder.host import emulation
 from builder.host.bases_lock import BasesLock
+from builder.host.connect import Connection
 from builder.images.image import ImageReader
 from builder.inventory.model import Inventory
 from builder.inventory.opening import LACKS_LAYERS, open_subject
@@ -93,7 +94,7 @@ class EndImages:
                 write_atomic(copy, original.read_bytes())
         bases = BasesLock(copies["committed"], copies["uncommitted"], self.bases.declared)
         options = BuildOptions(base=base, bootstrap=True)
-        return build_image(spec, lock, self.engine, options, bases=bases, logs=self.logs).reference
+        return build_image(spec, lock, Connection(self.engine), options, bases=bases, logs=self.logs).digest
 
     def _end(self, name: str, image: str, opened: ExitStack) -> End:
         details = self.engine.image(image)

@@ -289,14 +289,14 @@ def _build(result: Reproduction, project: Project, asked: Inventory, label: str)
     built = build_lock(project, result.lock, engine, BuildOptions(bootstrap=True))
     # It is tagged whatever the checks say: a broken image is what was asked for.
     reference = f"{REPOSITORY}:{label}"
-    engine.tag(built.reference, reference)
+    engine.tag(built.digest, reference)
     report = check(
         project.spec,
-        built.reference,
+        built.digest,
         CheckOptions(target=result.lock.target, depth="gate", tag=reference),
         engine=engine,
     )
-    with open_subject(built.reference, engine=engine) as subject:
+    with open_subject(built.digest, engine=engine) as subject:
         inside = subject.inventory
     # Findings about packages that could not be installed would not show in the image.
     not_installed = [

@@ -52,7 +52,7 @@ ENV CUDA_HOME={HOME} LD_LIBRARY_PATH={HOME}/lib
         build = BuildRequest(
             context=Path(folder),
             platform=f"linux/{sample.arch}",
-            output=store_exporter(sample.engine, "zstd"),
+            output=store_exporter(sample.engine, "gzip"),
             stages={"wheels": str(wheels)},
             network=sample.engine.build_network,
         )

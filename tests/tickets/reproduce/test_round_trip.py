@@ -44,7 +44,7 @@ def untag(engine):
 
 @pytest.mark.slow
 def test_an_orphaned_runtime_is_collected_reproduced_and_fixed(engine, stack, tmp_path, untag):
-    healthy = stack.build(engine, engine.arch, gpu="none").reference
+    healthy = stack.build(engine, engine.arch, gpu="none").digest
     broken = with_orphaned_runtime(engine, stack, healthy)
     ticket = tmp_path / "environment.json"
     ticket.write_text(collected(engine, stack, broken))

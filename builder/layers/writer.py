@@ -1,0 +1,198 @@
+"""Writes layers side by side, straight from their wheels, and keeps each by a checksum of its inputs."""
+
+import dataclasses
+import hashlib
+import logging
+import marshal
+import os
+import time
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import zstandard
+
+from builder import progress
+from builder.cache import Cache, key_of
+from builder.engine.buildx import Compression
+from builder.errors import BadInput
+from builder.files import code_checksum
+from builder.images import blob_cache
+from builder.images.packing import VERSIONS, StoredLayer
+from builder.index.downloads import Delivery
+from builder.index.prefetch import Prefetcher
+from builder.layers import finish
+from builder.layers.files import LayerFiles, writing_tar
+from builder.layers.recipe import PATCHER, Recipe
+from builder.layers.tools import Tools
+from builder.layers.wheel import File, install, open_wheel, read_member
+from builder.spec.fields import Table
+from builder.spec.lock import LockedFile
+
+log = logging.getLogger(__name__)
+
+Fetch = Callable[[LockedFile, Delivery], Path]
+"""Returns a wheel that has its locked hash."""
+
+_DOWNLOADS = 8
+
+
+class WrittenLayer(Table):
+    layer: StoredLayer
+    patched: tuple[dict[str, str], ...] = ()
+    """The entries for the image's description."""
+
+
+class _BytecodeCache(Cache[dict[str, bytes]]):
+    def encode(self, value: dict[str, bytes]) -> bytes:
+        return zstandard.compress(marshal.dumps(value, 2), level=1)
+
+    def decode(self, data: bytes) -> dict[str, bytes]:
+        return dict(marshal.loads(zstandard.decompress(data)))
+
+
+_WRITTEN = Cache("written-layers", WrittenLayer)
+_BYTECODE = _BytecodeCache("bytecode", dict[str, bytes])
+
+
+class Writer:
+    """Use it in a `with` block. Leaving the block stops unfinished layers, and the finished ones are kept."""
+
+    def __init__(self, tools: Tools, fetch: Fetch, compression: Compression, *, fresh: bool = False) -> None:
+        """With `fresh`, no layer or bytecode is taken from the cache."""
+        self._tools, self._fetch, self._compression, self._fresh = tools, fetch, compression, fresh
+        code = code_checksum("layers/*.py", "images/packing.py")
+        self._version = key_of(code, VERSIONS, tools.identity)
+        cores = len(os.sched_getaffinity(0))
+        # One more layer than cores, so that one can download while the others keep the cores busy.
+        self._layers, self._compilers = ThreadPoolExecutor(cores + 1), ThreadPoolExecutor(cores)
+        self._downloads = Prefetcher(_DOWNLOADS)
+        self._started: dict[str, Future[WrittenLayer]] = {}
+        self._stopped_by: BaseException | None = None
+
+    def __enter__(self) -> "Writer":
+        self._downloads.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped_by = CancelledError()
+        self._downloads.__exit__()
+        for pool in (self._compilers, self._layers):
+            pool.shutdown(cancel_futures=True)
+
+    def has(self, recipe: Recipe) -> bool:
+        return self._cached(self._key(recipe)) is not None
+
+    def start(self, recipe: Recipe) -> Future[WrittenLayer]:
+        if (key := self._key(recipe)) not in self._started:
+            self._started[key] = self._layers.submit(self._ensure, recipe, key)
+            self._started[key].add_done_callback(self._stop_if_failed)
+        return self._started[key]
+
+    def _key(self, recipe: Recipe) -> str:
+        wheels = [(each.name, each.sha256) for each in recipe.wheels]
+        runtimes = [(each.package, each.library, each.member, each.donor.sha256) for each in recipe.runtimes]
+        rest = dataclasses.replace(recipe, name="", wheels=(), runtimes=(), keep_wheels=True)
+        return key_of(self._version, self._compression, wheels, runtimes, dataclasses.asdict(rest))
+
+    def _cached(self, key: str) -> WrittenLayer | None:
+        kept = None if self._fresh else _WRITTEN.get(key)
+        return kept if kept and blob_cache.find(kept.layer.blob) else None
+
+    def _ensure(self, recipe: Recipe, key: str) -> WrittenLayer:
+        with _WRITTEN.lock(key, f"the layer {recipe.name}"):
+            if kept := self._cached(key):
+                return kept
+            started = time.monotonic()
+            try:
+                with blob_cache.new_file() as scratch, ExitStack() as opened:
+                    written = self._write(recipe, self._wheels(recipe, scratch.parent, opened))
+            except finish.CannotFinish as error:
+                raise BadInput(f"cannot write {recipe.name}: {error}") from None
+            _WRITTEN.put(key, written)
+        seconds, size = time.monotonic() - started, written.layer.blob.size / 1e6
+        log.info("  %s: done in %.1fs, %.0f MB", recipe.name, seconds, size)
+        return written
+
+    def _wheels(self, recipe: Recipe, scratch: Path, opened: ExitStack) -> dict[str, zipfile.ZipFile]:
+        """Returns the layer's wheels and its donors, by hash."""
+        files = {each.sha256: each for each in (*recipe.wheels, *(r.donor for r in recipe.runtimes))}
+        delivery = Delivery(None if recipe.keep_wheels else scratch, self._go_on)
+        paths: dict[str, Future[Path]] = {sha256: Future() for sha256 in files}
+
+        def download(file: LockedFile) -> None:
+            try:
+                paths[file.sha256].set_result(self._fetch(file, delivery))
+            except Exception as error:
+                paths[file.sha256].set_exception(error)
+
+        for file in sorted(files.values(), key=lambda each: -each.size):
+            self._downloads.start(partial(download, file))
+        pending = set(paths.values())
+        while pending:  # A stalled download must not keep the writer from stopping.
+            self._go_on()
+            done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
+            for each in done:
+                each.result()
+        return {sha256: opened.enter_context(open_wheel(path.result())) for sha256, path in paths.items()}
+
+    def _write(self, recipe: Recipe, wheels: dict[str, zipfile.ZipFile]) -> WrittenLayer:
+        files, site = self._skeleton(recipe), recipe.site
+        for wheel in recipe.wheels:
+            installed = install(wheels[wheel.sha256], site)
+            files.entries |= installed.files
+            finish.Record(files, installed.record, installed.rows).save()
+        for lost in recipe.lost:
+            finish.give_up(files, site, lost.package, lost.paths, keep_record=lost.keep_record)
+        patched = []
+        for runtime in recipe.runtimes:
+            donor, patchelf = (
+                read_member(wheels[runtime.donor.sha256], runtime.member),
+                self._tools.command(PATCHER),
+            )
+            patched += finish.privatize(files, site, runtime.package, runtime.library, donor, patchelf)
+        finish.add_links(files, site)
+
+        batches = finish.source_batches(files, site)
+        bytecode = self._compilers.map(lambda batch: self._compile(files, batch), batches)
+        records = set(finish.record_paths(files, site))
+        total = sum(each.size for each in files.entries.values() if isinstance(each, File))
+        with writing_tar(files, self._compression) as tar, progress.bar(recipe.name, total, "bytes") as bar:
+            for path in sorted(files.entries.keys() - records):
+                self._go_on()
+                bar.advance(tar.add(path))
+            for compiled in bytecode:
+                for path, content in compiled.items():
+                    tar.add(path, File(content))
+            finish.update_records(files, site)
+            for path in sorted(records):
+                tar.add(path)
+        return WrittenLayer(layer=tar.layer, patched=tuple(patched))
+
+    def _skeleton(self, recipe: Recipe) -> LayerFiles:
+        files = LayerFiles()
+        for path, content in self._tools.venv(recipe.site) if recipe.venv else ():
+            files.entries[path] = File(content) if isinstance(content, bytes) else content or 0o755
+        files.entries |= recipe.folders
+        files.entries |= recipe.links
+        files.entries |= {path: File(text.encode()) for path, text in recipe.texts.items()}
+        return files
+
+    def _compile(self, files: LayerFiles, batch: list[str]) -> dict[str, bytes]:
+        sources = [(path, files.read(path)) for path in batch]
+        key = key_of(self._version, [(path, hashlib.sha256(source).hexdigest()) for path, source in sources])
+        if (compiled := None if self._fresh else _BYTECODE.get(key)) is None:
+            compiled = finish.compile_batch(self._tools.command("python3"), sources)
+            _BYTECODE.put(key, compiled)
+        return compiled
+
+    def _go_on(self) -> None:
+        if self._stopped_by:
+            raise self._stopped_by
+
+    def _stop_if_failed(self, layer: Future[WrittenLayer]) -> None:
+        """Makes every other layer end with the error of the first that fails."""
+        self._stopped_by = self._stopped_by or (None if layer.cancelled() else layer.exception())
