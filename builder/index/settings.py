@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
@@ -20,7 +21,9 @@ from builder.files import cache_dir, read_text
 from builder.spec.model import Spec
 from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
-from builder.tls import Tls
+
+if TYPE_CHECKING:
+    from builder.tls import Tls
 
 
 def index_variable(index: str) -> str:
@@ -79,7 +82,9 @@ def certificate() -> Path | None:
     return Path(path).expanduser() if path else None
 
 
-def tls() -> Tls:
+def tls() -> "Tls":
+    from builder.tls import Tls  # It imports requests, which reading a fresh lock does not need.
+
     client = _pip_setting("client-cert")
     return Tls(
         only=certificate(),
@@ -90,7 +95,7 @@ def tls() -> Tls:
 
 def proxy() -> Address | None:
     """Returns pip's proxy. HTTPS_PROXY and the like apply when there is none."""
-    from builder.proxies import parse_proxy  # It imports requests, which reading a fresh lock does not need.
+    from builder.proxies import parse_proxy  # It imports requests too.
 
     text = _pip_setting("proxy")
     return parse_proxy(text, "pip's proxy") if text else None
