@@ -280,3 +280,32 @@ def test_a_build_keeps_no_credential_and_no_mirrors_address(stack, engine, tmp_p
     for data in blobs(engine, json.loads(built.stdout)["digest"]):
         assert not any(each in data for each in (f"{MARK}#".encode(), f"{MARK}%".encode(), b"=q7zk", *hosts))
     assert holders(stack.folder) == []
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_a_build_uses_a_token_in_the_path_and_does_not_show_it(stack, engine, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    with LocalIndex(tmp_path / "extra") as extra:
+        name = extra.add("tied", "1.0", files={"tied.py": f"# {tmp_path}"}).name  # No cache has this wheel.
+        extra.details[name] = {"url": f"/{MARK}/files/{name}"}
+        refused = ["nothing"]
+
+        def intercept(request):
+            allowed = request.path.startswith(f"/{MARK}/") and not any(x in request.path for x in refused)
+            request.path = request.path.removeprefix(f"/{MARK}")
+            return not allowed and request.answer(403)
+
+        extra.intercept = intercept
+        url = extra.url.replace("/simple/", f"/{MARK}/simple/")
+        stack.write("more.toml", f'indexes.extra = {{ url = "{url}", packages = "tied" }}')
+        stack.require("tied")
+        assert stack.run("lock", "--arch", engine.arch).exit_code == 0
+        refused.append("/files/")
+        failed = stack.run("image", "--arch", engine.arch)
+        refused.pop()
+        built = stack.run("image", "--arch", engine.arch, "--json")
+    assert (failed.exit_code, built.exit_code) == (3, 0), failed.stderr + built.stderr
+    assert MARK not in failed.output + built.output + caplog.text
+    assert not any(f"/{MARK}/".encode() in data for data in blobs(engine, json.loads(built.stdout)["digest"]))
+    assert [path.name for path in holders(stack.folder)] == ["more.toml"]
