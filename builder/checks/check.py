@@ -156,14 +156,12 @@ class _LiveRun:
             return []
         from builder.checks.live.session import open_session
 
-        subject, session, reason = self.subject, None, self._why_no_container
-        if not reason:
-            try:
+        subject, session = self.subject, None
+        if not self._why_no_container:
+            with contextlib.suppress(CannotRun):
                 facts = (self.static.checked.target, subject.inventory, subject.driver_symbols())
                 session = open_session(self._engine, self._reference, self.spec, *facts)
-            except CannotRun as error:
-                reason = error.message
-        return self.options.recipes(subject, session, reason)
+        return self.options.recipes(subject, session)
 
     @property
     def _why_no_container(self) -> str:

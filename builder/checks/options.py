@@ -14,8 +14,8 @@ from builder.spec.target import Target
 if TYPE_CHECKING:
     from builder.checks.live.session import ProbeSession
 
-RecipeCheck = Callable[[ImageOrFolder, "ProbeSession | None", str], list[Finding]]
-"""Checks recipes, given the subject and either a session or the reason that there is none."""
+RecipeCheck = Callable[[ImageOrFolder, "ProbeSession | None"], list[Finding]]
+"""Checks recipes, given the subject and a session, if a container can be run."""
 
 Depth = Literal["static", "quick", "gate", "full"]
 """`static` runs no container. `quick` only imports the stack. `gate`, which `image` uses, leaves out the slow

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +50,10 @@ class ImageReader(ABC):
     @abstractmethod
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
         """Returns the layers, lowest first."""
+
+    @abstractmethod
+    def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
+        """Yields tar archives that hold the files of `folder`: the folder itself, or the `wanted` layers."""
 
     @abstractmethod
     def top_lock(self) -> str | None:
@@ -101,6 +105,12 @@ class RegistryImage(ImageReader):
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
         return (self._layer(number, binaries) for number in range(len(self.layers)))
 
+    def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
+        for number in reversed(range(len(self.layers))):
+            if wanted(self._layer(number, False)):
+                with self._download(number) as stream:
+                    yield stream
+
     def top_lock(self) -> str | None:
         return self._lock_at(len(self.layers) - 1) if self.layers else None
 
@@ -114,20 +124,15 @@ class RegistryImage(ImageReader):
         return lock_in(self._layer(number, False)) if self.layers[number][1] <= SMALL_LAYER_BYTES else None
 
     def _layer(self, number: int, binaries: bool) -> Layer:
+        return read_layer(self.layers[number][0], lambda: self._download(number), binaries=binaries)
+
+    @contextlib.contextmanager
+    def _download(self, number: int) -> Iterator[ForwardStream]:
         descriptor = self._remote.manifest.layers[number]
-
-        @contextlib.contextmanager
-        def download() -> Iterator[ForwardStream]:
-            if descriptor.size > SMALL_LAYER_BYTES:
-                log.info(
-                    "Reading layer %d of %d (%d MB)", number + 1, len(self.layers), descriptor.size / 1e6
-                )
-            with self._registry.open_blob(self._remote.reference, descriptor) as blob:
-                yield ForwardStream.of(
-                    blob, f"layer {descriptor.digest[:19]} of {self._remote.reference.name}"
-                )
-
-        return read_layer(descriptor.digest, download, binaries=binaries)
+        if descriptor.size > SMALL_LAYER_BYTES:
+            log.info("Reading layer %d of %d (%d MB)", number + 1, len(self.layers), descriptor.size / 1e6)
+        with self._registry.open_blob(self._remote.reference, descriptor) as blob:
+            yield ForwardStream.of(blob, f"layer {descriptor.digest[:19]} of {self._remote.reference.name}")
 
     @contextlib.contextmanager
     def runnable(self, engine: "Engine") -> Iterator[str]:

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,6 +70,15 @@ class LayoutImage(ImageReader):
 
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
         return (self._store.layer(path, binaries=binaries) for path in self._paths)
+
+    def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
+        if isinstance(self._store, StreamedLayout):
+            message = f"{folder} cannot be read from {self._store.name}, which is compressed"
+            raise BadInput(message, ways_out=["decompress it first"])
+        for path in reversed(self._paths):
+            if wanted(self._store.layer(path, binaries=False)):
+                with self._store.open(path) as file:
+                    yield ForwardStream.of(file, self._store.name + path)
 
     def top_lock(self) -> str | None:
         small = self.layers and self.layers[-1][1] <= SMALL_LAYER_BYTES
@@ -156,6 +165,10 @@ class ExportedRoot(ImageReader):
     def read_layers(self, *, binaries: bool) -> Iterator[Layer]:
         with self._path.open("rb") as file:
             yield scan_layer(ForwardStream.of(file, str(self._path)), binaries=binaries)
+
+    def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
+        with self._path.open("rb") as file:
+            yield ForwardStream.of(file, str(self._path))
 
     def top_lock(self) -> None:
         return None

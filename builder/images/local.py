@@ -1,7 +1,7 @@
 """An image in an engine's store. It is read as a stream, with no copy on disk."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,12 @@ class LocalImage(ImageReader):
         """Yields all layers merged. `docker save` on the classic store would first copy each to disk."""
         with self._container() as container:
             yield ForwardStream(self._engine.client.api.export(container, CHUNK), self._name)
+
+    def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
+        with self._engine.errors(f"read {self._name}"), self._container() as container:
+            chunks, _ = self._engine.client.api.get_archive(container, folder, CHUNK)
+            with contextlib.closing(chunks):
+                yield ForwardStream(chunks, self._name)
 
     def top_lock(self) -> str | None:
         with self._engine.errors(f"read {self._name}"):

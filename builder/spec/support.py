@@ -5,6 +5,11 @@ from typing import Annotated, Literal
 from builder.spec.fields import Arch, Globs, Id, Minor, Name, OneOrMore, Requirements, Table, matching
 from builder.spec.image import AbsolutePath, RelativePath
 
+References = Annotated[
+    tuple[Annotated[str, matching(r"^[\w.]+:[^\W\d]\w*(\.[^\W\d]\w*)*$", "a name, as MODULE:NAME")], ...],
+    OneOrMore,
+]
+
 
 class PublishedBuild(Table):
     """What the main index's wheels were built for, where neither their name nor their version says."""
@@ -31,7 +36,7 @@ class RecipeSources(Table):
     """How recipes start the stack, and where its own wheel declares what they can set."""
 
     flags: Globs = ()
-    """The Python files that declare server flags."""
+    """Has no effect: `parser` says where the flags are declared."""
     variables: Globs = ()
     """The files that name environment variables."""
     prefixes: Globs = ()
@@ -54,8 +59,18 @@ class RecipeSources(Table):
     """YAML keys that name a script which the launcher runs in the container."""
     config_flag: str | None = None
     """The server's flag that names a YAML file of more flags."""
-    parser: Annotated[str, matching(r"^[\w.]+:[\w.]+$", "a function, as MODULE:NAME")] | None = None
-    """The function that adds the server's flags to an argparse parser."""
+    parser: References = ()
+    """The function that adds the server's flags to an argparse parser. Of several, the first that exists."""
+    parser_class: References = ()
+    """The server's own subclass of ArgumentParser. Of several, the first that exists."""
+    parser_hooks: Globs = ()
+    """Globs of the calls that are given the parser and declare no flag."""
+    underscores: bool = False
+    """Whether the parser reads the underscores of a flag's name as dashes."""
+    dotted_keys: bool = False
+    """Whether --flag.key VALUE sets one key of a flag that takes JSON."""
+    joined_flags: dict[str, str] = {}
+    """Short flags that the parser expands itself, as in -O3, each with the flag that it stands for."""
     image_paths: tuple[AbsolutePath, ...] = ()
     """Folders whose files come from the image. Any other path may be a mount."""
     host_paths: tuple[AbsolutePath, ...] = ()

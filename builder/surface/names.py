@@ -40,14 +40,7 @@ class Names:
 
     def _parse(self, module: str) -> ast.Module:
         path = self.modules.get(module)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.parse(self.source.read(path) if path else "")
-        except (SyntaxError, ValueError, RecursionError) as error:
-            raise BadInput(
-                f"{self.source.name}: {path} cannot be parsed: {error}",
-                ways_out=["run gpubake on a newer Python"],
-            ) from None
+        return parse(self.source, path) if path else ast.Module([], [])
 
     def absolute(self, module: str, node: ast.ImportFrom) -> str:
         """Returns the module that an import in `module` names."""
@@ -127,6 +120,16 @@ class Names:
             return not any(each.startswith(f"{module}.") for each in self.modules)
         code = (ast.unparse(each) for each in body if isinstance(each, ast.Assign | ast.Expr | ast.For))
         return any("sys.modules[" in line or "globals()" in line for line in code)
+
+
+def parse(source: Source, path: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source.read(path))
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise BadInput(
+            f"{source.name}: {path} cannot be parsed: {error}", ways_out=["run gpubake on a newer Python"]
+        ) from None
 
 
 def statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -3,81 +3,102 @@
 import posixpath
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
 from builder.cache import key_of
 from builder.errors import BadInput
 from builder.files import sha256_of
+from builder.images.contents import read_contents
 from builder.index.client import IndexClient
 from builder.index.listing import IndexFile
 from builder.inventory.python import Distribution
+from builder.inventory.subject import ImageOrFolder
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """Nothing is fetched until `paths` or `read` is used."""
+
     name: str
     """The package and its version, for messages."""
-    paths: frozenset[str] = field(repr=False)
-    """Each file, relative to the folder that the package is imported from."""
+    key: str
+    """A hash for cache keys: a wheel's sha256, or the `files_key` of an installed package."""
+    list_paths: Callable[[], Iterable[str]]
     read: Callable[[str], bytes]
-    identify: Callable[[], str]
 
     @cached_property
-    def key(self) -> str:
-        """A hash for cache keys: a wheel's sha256, or a hash of an installed package's Python files."""
-        return self.identify()
+    def paths(self) -> frozenset[str]:
+        """Each file, relative to the folder that the package is imported from."""
+        return frozenset(self.list_paths())
 
 
-def from_wheel(name: str, path: Path) -> Source:
-    def checked(member: str | None = None) -> bytes:
+def files_key(hashes: Mapping[str, str | None]) -> str:
+    """Returns one hash for the Python files among these paths, each of which is given with its sha256."""
+    return key_of({path: sha256 for path, sha256 in hashes.items() if path.endswith(".py")})
+
+
+def from_wheel(name: str, wheel: Path) -> Source:
+    return from_download(name, sha256_of(wheel), lambda: wheel)
+
+
+def from_download(name: str, sha256: str, fetch: Callable[[], Path]) -> Source:
+    """Returns a wheel that `fetch` downloads if one of its files is needed."""
+    wheel = cache(fetch)
+    opened = cache(lambda: zipfile.ZipFile(wheel()))
+
+    @contextmanager
+    def archive() -> Iterator[zipfile.ZipFile]:
         try:
-            return archive().read(member) if member else "\n".join(archive().namelist()).encode()
-        except (OSError, zipfile.BadZipFile, zlib.error) as error:
-            raise BadInput(f"{path.name} is not a valid wheel: {error}") from None
+            yield opened()
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise BadInput(f"{wheel().name} is not a valid wheel: {error}") from None
 
-    archive = cache(lambda: zipfile.ZipFile(path))
-    return Source(name, frozenset(checked().decode().splitlines()), checked, lambda: sha256_of(path))
+    def paths() -> list[str]:
+        with archive() as files:
+            return files.namelist()
+
+    def read(path: str) -> bytes:
+        with archive() as files:
+            return files.read(path)
+
+    return Source(name, sha256, paths, read)
 
 
 def from_index(client: IndexClient, file: IndexFile) -> Source:
     """Returns a wheel that is read by ranges, one file at a time. To read many files, download the wheel."""
-    paths: set[str] = set()
-    client.read_members(file, lambda member: bool(paths.add(member)))  # type: ignore[func-returns-value]
-    return Source(
-        f"{file.name} {file.version}",
-        frozenset(paths),
-        cache(lambda path: client.read_members(file, lambda member: member == path)[path]),
-        lambda: client.identify(file)[0],
-    )
+
+    def paths() -> list[str]:
+        found: list[str] = []
+        client.read_members(file, lambda member: bool(found.append(member)))  # type: ignore[func-returns-value]
+        return found
+
+    read = cache(lambda path: client.read_members(file, lambda member: member == path)[path])
+    return Source(f"{file.name} {file.version}", file.sha256 or client.identify(file)[0], paths, read)
 
 
-def from_installed(distribution: Distribution, modules: Iterable[str]) -> Source:
-    """Returns the files that lie under a distribution's top-level `modules`, patches included.
-
-    The files of an image can be read only if its `ImageReader.sources` named them before it was scanned.
-    """
-    tree = distribution.tree
+def from_installed(subject: ImageOrFolder, package: str, module: str) -> Source:
+    """Returns the files under an installed package's top-level `module`, with any patches."""
+    distribution, tree = subject.distributions[package], subject.tree
+    folder = _folder_of(distribution, module)
     files = {
-        f"{module}{path.removeprefix(folder)}": path
-        for module in modules
-        if (folder := _folder_of(distribution, module))
-        for path, node in tree.walk(folder)
-        if node.kind != "folder" and "/__pycache__/" not in path and tree.exists(path)
+        module + path.removeprefix(folder or ""): path
+        for path, _ in (tree.walk(folder) if folder else ())
+        if "/__pycache__/" not in path and (node := tree.node(path)) and node.kind == "file"
     }
+    contents = cache(lambda: read_contents(subject.image, tree, folder) if subject.image and folder else {})
 
     def read(path: str) -> bytes:
-        data = tree.read(files[path])
+        data = contents().get(tree.sha256(files[path]) or "") if subject.image else tree.read(files[path])
         if data is None and path.endswith(".py"):
-            raise BadInput(f"{files[path]} of {distribution} cannot be read")
+            raise BadInput(f"{files[path]} cannot be read from {subject.name}")
         return data or b""
 
-    def identify() -> str:
-        return key_of({path: tree.sha256(real) for path, real in files.items() if path.endswith(".py")})
-
-    return Source(str(distribution), frozenset(files), read, identify)
+    hashes = {path: tree.sha256(real) for path, real in files.items() if path.endswith(".py")}
+    return Source(str(distribution), files_key(hashes), files.keys, read)
 
 
 def _folder_of(distribution: Distribution, module: str) -> str | None:

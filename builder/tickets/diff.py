@@ -2,24 +2,22 @@
 
 import contextlib
 import logging
-import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builder.deploy.recipes.bump import BumpReport, judge_bump, spellings
-from builder.deploy.recipes.interface import ServerInterface, read_interface
+from builder.deploy.recipes.bump import BumpReport, judge_bump, read_interface
+from builder.deploy.recipes.flags import no_server
 from builder.deploy.recipes.read import read_recipe
-from builder.deploy.recipes.recipe import Recipe
 from builder.errors import BadInput, GpubakeError, NetworkError
 from builder.findings import Finding
-from builder.inventory.builds import matches_any, with_version
+from builder.inventory.builds import with_version
 from builder.inventory.diff import Difference, compare
 from builder.inventory.edits import FileComparison
-from builder.inventory.model import Inventory
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
+from builder.surface.flags import installed_server
+from builder.surface.source import Source, from_download
 from builder.tickets.environment import STANDARD_INPUT, OpenedEnvironment, open_environment
 from builder.tickets.infer import stated_or_default_target
 from builder.tickets.wheel_finder import WheelFinder
@@ -72,10 +70,12 @@ def diff(
             difference = compare(before, after, spec)
         if settings is None:
             return DiffResult(difference)
+        if undeclared := no_server(settings.source, spec):
+            return DiffResult(difference, BumpReport(settings, [undeclared]))
         finder = WheelFinder(spec, offline=offline)
-        new = _interface(sides[1], settings, finder)
+        new = read_interface(_source(sides[1], finder), settings, spec.support.recipe)
         try:
-            old = _interface(sides[0], settings, finder)
+            old = read_interface(_source(sides[0], finder), settings, spec.support.recipe)
         except GpubakeError as error:
             log.warning("%s, so the recipe is not compared with the first side", error.message)
             old = None
@@ -93,53 +93,22 @@ def _require_packages(side: OpenedEnvironment) -> None:
     )
 
 
-def _interface(side: OpenedEnvironment, recipe: Recipe, finder: WheelFinder) -> ServerInterface:
-    """Returns the flags and variables that this side's version of the stack accepts."""
+def _source(side: OpenedEnvironment, finder: WheelFinder) -> Source:
+    """Returns the stack's files: an image's or a folder's own, or else the locked or published wheel."""
     spec, inventory = finder.spec, side.inventory
+    if side.subject:
+        return installed_server(side.subject, spec)
     package = inventory.packages.get(spec.stack.name)
     if package is None:
         raise BadInput(f"{inventory.source} shows no {spec.stack.name} to try a recipe against")
-    sources = spec.support.recipe
-    variables = {each for variable in recipe.variables for each in spellings(variable, sources)}
-    wanted = (*sources.flags, *sources.variables)
-    files = _installed_files(side, package.name, wanted) or _wheel_files(inventory, finder, wanted)
-    return read_interface(with_version(package), files, sources, variables)
-
-
-def _installed_files(side: OpenedEnvironment, name: str, wanted: tuple[str, ...]) -> list[tuple[str, bytes]]:
-    """Returns the wanted files of a package installed in a folder; nothing for any other environment."""
-    subject = side.subject
-    if subject is None or subject.image:
-        return []
-    paths = [
-        (path, spelling)
-        for path, spelling in subject.distributions[name].paths()
-        if matches_any(spelling, wanted)
-    ]
-    return [(spelling, subject.tree.read(path) or b"") for path, spelling in paths]
-
-
-def _wheel_files(
-    inventory: Inventory, finder: WheelFinder, wanted: tuple[str, ...]
-) -> Iterator[tuple[str, bytes]]:
-    """Yields the wanted files from the stack's locked or published wheel, which it downloads."""
-    package = inventory.packages[finder.spec.stack.name]
-    locked = inventory.lock.package(package.name) if inventory.lock else None
-    log.info("Reading the wheel of %s", with_version(package))
-    if inventory.lock and locked and locked.version == package.version:
-        path = finder.indexes(inventory.lock.target).fetch(locked)
-    elif wheel := finder.wheel(package, stated_or_default_target(inventory, finder.spec)):
+    name, lock = with_version(package), inventory.lock
+    if lock and (locked := lock.package(package.name)) and locked.version == package.version:
+        return from_download(name, locked.sha256, lambda: finder.indexes(lock.target).fetch(locked))
+    if wheel := finder.wheel(package, stated_or_default_target(inventory, spec)):
         if package.url or package.editable:
-            log.warning("%s is a custom build; reading the published wheel instead", with_version(package))
-        path = finder.client.download(wheel.file, wheel.file.sha256)
-    else:
-        causes = [error.message for error in finder.failed_indexes.values()]
-        failure = NetworkError if causes or finder.offline else BadInput
-        raise failure(f"no wheel of {with_version(package)} is available to read", details=causes)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield from (
-                (name, archive.read(name)) for name in archive.namelist() if matches_any(name, wanted)
-            )
-    except zipfile.BadZipFile as error:
-        raise BadInput(f"{path.name} is not a valid wheel: {error}") from None
+            log.warning("%s is a custom build; reading the published wheel instead", name)
+        sha256, _ = finder.client.identify(wheel.file)
+        return from_download(name, sha256, lambda: finder.client.download(wheel.file, sha256))
+    causes = [error.message for error in finder.failed_indexes.values()]
+    failure = NetworkError if causes or finder.offline else BadInput
+    raise failure(f"no wheel of {name} is available to read", details=causes)

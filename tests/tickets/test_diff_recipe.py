@@ -7,31 +7,31 @@ from tests.helpers.cli import gpubake
 
 OLD = {
     "sglang/srt/server_args.py": """
-def add_cli_args(parser):
-    parser.add_argument("--tensor-parallel-size", "--tp-size", type=int)
-    parser.add_argument("--enable-dp-attention", action="store_true")
-    parser.add_argument("--graph-size", type=int)
-    parser.add_argument("--old-flag")
-    parser.add_argument("--attention", choices=["nsa_v1", "triton"])
+class ServerArgs:
+    def add_cli_args(parser):
+        parser.add_argument("--tensor-parallel-size", "--tp-size", type=int)
+        parser.add_argument("--enable-dp-attention", action="store_true")
+        parser.add_argument("--graph-size", type=int)
+        parser.add_argument("--old-flag")
+        parser.add_argument("--attention", choices=["nsa_v1", "triton"])
 """,
     "sglang/srt/environ.py": "SGLANG_KEPT = SGLANG_SPLIT = SGLANG_OLD_TREE = 1",
 }
 NEW = {
     "sglang/srt/server_args.py": """
-def add_cli_args(parser):
-    parser.add_argument("--enable-dp-attention", action=DeprecatedAction, help="Use " "--attn-dp-size.")
-    parser.add_argument("--overlap", action=argparse.BooleanOptionalAction)
+import argparse
+from .choices import ATTENTION
+
+class ServerArgs:
+    def add_cli_args(parser):
+        parser.add_argument("--enable-dp-attention", action="store_true", help="Deprecated: see --attn-dp.")
+        parser.add_argument("--overlap", action=argparse.BooleanOptionalAction)
+        parser.add_argument("--tp-size", "--tensor-parallel-size", type=int)
+        parser.add_argument("--attention", choices=ATTENTION)
+        for name in ("graph_size_decode", "graph_size_prefill", "model_overrides"):
+            parser.add_argument("--" + name.replace("_", "-"))
 """,
-    "sglang/srt/arg_groups/fields/parallel.py": """
-class Parallel:
-    tp_size: A[int, Arg(help="Not --old-flag.", aliases=["--tensor-parallel-size"])] = 1
-    graph_size_decode: A[int, "For decoding."] = 1
-    graph_size_prefill: A[int, "For prefill."] = 1
-    old_flag: A[bool, Arg(no_cli=True)] = False
-    model_overrides: A[str, "JSON."] = "{}"
-    attention: A[str, Arg(help="Kernels.", choices=ATTENTION)] = "triton"
-ATTENTION = ["dsa_v1", "triton"]
-""",
+    "sglang/srt/choices.py": 'ATTENTION = ["dsa_v1", "triton"]',
     "sglang/srt/environ.py": """
 # SGLANG_SPLIT was taken out.
 class Envs:
@@ -97,6 +97,7 @@ def bump(index, tmp_path):
 def test_a_yaml_recipe(bump, saved):
     findings, passed = bump("recipe.yaml", saved)
     assert findings == [
+        ("warning", "17: --enable-dp-attention is deprecated in sglang 0.5.22"),
         ("error", "18: --graph-size is ambiguous in sglang 0.5.22"),
         ("error", "21: --old-flag is gone from sglang 0.5.22"),
         ("error", "5: SGLANG_SPLIT is gone from sglang 0.5.22"),
@@ -104,7 +105,6 @@ def test_a_yaml_recipe(bump, saved):
     ]
     assert passed == {
         "--tp": "short for --tp-size",
-        "--enable-dp-attention": "Use --attn-dp-size.",
         "--model-overrides": "",
         "SGLANG_KEPT": "",
         "SGL_KEPT": "",
@@ -154,10 +154,10 @@ containers:
 
 
 def test_settings_with_no_section_or_command_around_them(bump):
-    findings, passed = bump("flags.txt", "--enable-dp-attention\n--old-flag 1\n")
+    findings, passed = bump("flags.txt", "--overlap\n--old-flag 1\n")
     assert (findings, list(passed)) == (
         [("error", "2: --old-flag is gone from sglang 0.5.22"), NO_SERVER],
-        ["--enable-dp-attention"],
+        ["--overlap"],
     )
     findings, passed = bump("config.yaml", "name: mine\nserver:\n  tp-size: 2\n  old-flag: true\n")
     assert (findings, list(passed)) == (
@@ -185,7 +185,7 @@ def test_broken_yaml_is_refused(bump):
 
 def test_a_choice_that_is_gone(bump):
     assert bump("run.sh", "sglang serve m --attention nsa_v1") == (
-        [("error", "1: --attention nsa_v1 is gone from sglang 0.5.22")],
+        [("error", "1: sglang 0.5.22 refuses --attention nsa_v1")],
         {},
     )
     assert bump("run.sh", "sglang serve m --attention triton") == ([], {"--attention": ""})

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from builder.deploy.recipes.flags import judge_flags, question
+from builder.deploy.recipes.flags import judge_flags, no_server
 from builder.deploy.recipes.needs import backend_needs, has_module, judge_needs
 from builder.deploy.recipes.read import read_recipe
 from builder.deploy.recipes.recipe import Recipe, counted
+from builder.errors import BadInput
 from builder.findings import Finding
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.model import Spec
+from builder.surface.flags import installed_server, server_parser
 
 if TYPE_CHECKING:
     from builder.checks.live.session import ProbeSession
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 def recipe_check(paths: Iterable[Path], spec: Spec) -> "RecipeCheck":
     """Reads the recipes now, and returns the function that `check` calls to judge them."""
     recipes = [read_recipe(path, spec.support.recipe) for path in dict.fromkeys(paths)]
-    return lambda subject, session, why: check_recipes(recipes, subject, spec, session, why_no_session=why)
+    return lambda subject, session: check_recipes(recipes, subject, spec, session)
 
 
 def check_recipes(
@@ -28,14 +30,12 @@ def check_recipes(
     subject: ImageOrFolder,
     spec: Spec,
     session: "ProbeSession | None",
-    *,
-    why_no_session: str = "no container was run",
 ) -> list[Finding]:
-    """The findings of all recipes, from at most one container. With no session, flags are skipped."""
+    """Returns the findings of all recipes. The session is asked for modules that the files do not show."""
     needs = [[*recipe.needs, *backend_needs(recipe, spec.support.recipe)] for recipe in recipes]
     modules = {need.name for each in needs for need in each if need.kind == "module"}
     unseen = sorted(name for name in modules if not has_module(subject, name))
-    seen, failure = _ask(session, recipes, unseen) if session else ({}, why_no_session)
+    importable = _importable(session, unseen) if session and unseen else None
     findings = []
     for recipe, used in zip(recipes, needs, strict=True):
         kinds = [len({n.name for n in used if n.kind == kind}) for kind in ("program", "path", "module")]
@@ -44,12 +44,14 @@ def check_recipes(
         )
         message = f"{recipe.source}: read {recipe.summary()}, {counts}"
         findings.append(Finding(check="recipe", severity="note", message=message))
-        if not recipe.servers:
+        if undeclared := no_server(recipe.source, spec):
+            findings.append(undeclared)
+        elif not recipe.servers:
             message = f"{recipe.source}: no server command was found, so no flag was checked"
             why = f"a server command is one of: {', '.join(spec.support.recipe.commands)}"
             findings.append(Finding(check="recipe", severity="warning", message=message, why=why))
-        findings += judge_needs(recipe, used, subject, spec, seen.get("modules"))
-        findings += judge_flags(recipe, subject, spec, seen.get("flags"), failure)
+        findings += judge_needs(recipe, used, subject, spec, importable)
+        findings += _flags(recipe, subject, spec) if recipe.flags and not undeclared else []
         findings += [
             Finding(check="recipe", severity="skipped", message=f"{each.place}: {each.message}")
             for each in recipe.unread
@@ -57,24 +59,26 @@ def check_recipes(
     return list(dict.fromkeys(findings))
 
 
-def _ask(
-    session: "ProbeSession", recipes: Sequence[Recipe], modules: list[str]
-) -> tuple[dict[str, Any], str]:
-    """Returns what the image's Python says of the flags and modules, and why the flags were not tried."""
+def _flags(recipe: Recipe, subject: ImageOrFolder, spec: Spec) -> list[Finding]:
+    try:
+        parser = server_parser(installed_server(subject, spec), spec.support.recipe)
+    except BadInput as error:
+        number = counted(len({flag.name for flag in recipe.flags}), "flag")
+        message = f"{recipe.source}: {number} not checked: {error.message}"
+        return [
+            Finding(check="recipe", severity="skipped", message=message, fix=", or ".join(error.ways_out))
+        ]
+    return judge_flags(recipe.source, recipe.flags, parser, spec).findings
+
+
+def _importable(session: "ProbeSession", modules: list[str]) -> dict[str, bool] | None:
+    """Returns whether the image's Python finds each module, or None if that Python cannot be run."""
     # Slow to import, and only needed with a container.
     from builder.checks.live.session import ProbeUnavailable, Task
 
-    sources = session.spec.support.recipe
-    flags = {key: words for recipe in recipes for key, words in map(question, recipe.flags)}
-    tasks = {"modules": Task("recipe.modules", {"names": modules})} if modules else {}
-    if flags and sources.parser:
-        tasks["flags"] = Task("recipe.flags", {"add_arguments": sources.parser, "questions": flags})
     try:
-        results = session.run(tasks) if tasks else {}
-    except ProbeUnavailable as error:
-        return {}, f"the image cannot run Python: {error}"
-    seen = {key: value for result in results.values() for key, value in result.seen.items()}
-    if "flags" not in results:
-        return seen, "[support.recipe] in constraints/ names no parser"
-    cause = seen.get("failure") or results["flags"].ending
-    return seen, f"the image's argument parser did not load: {cause}" if cause else ""
+        return session.run({"modules": Task("recipe.modules", {"names": modules})})["modules"].seen.get(
+            "modules"
+        )
+    except ProbeUnavailable:
+        return None

@@ -1,98 +1,136 @@
-"""Judging a recipe's server flags by what the image's own argument parser said of each."""
+"""What the stack's parser would say of a recipe's flags, for both `check` and `diff`."""
 
 import difflib
-import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from builder.checks.report import first_few
-from builder.deploy.recipes.recipe import Flag, Recipe, counted
+from builder.deploy.recipes.recipe import Flag
 from builder.findings import Finding, Severity
 from builder.inventory.builds import matches_any
-from builder.inventory.subject import ImageOrFolder
 from builder.spec.model import Spec
+from builder.surface.flags import ServerParser
 
 
-def question(flag: Flag) -> tuple[str, dict[str, Any]]:
-    """Returns a key for the flag, and the probe's arguments for trying it. Unknown values are left out."""
-    values = flag.values if flag.known and not flag.off else None
-    asked = {"name": flag.name, "values": values, "attached": flag.attached}
-    return json.dumps(list(asked.values())), asked
+@dataclass
+class FlagVerdicts:
+    stack: str
+    findings: list[Finding] = field(default_factory=list)
+    passed: dict[str, str] = field(default_factory=dict)
+    """The flags that are taken, each with a remark or none."""
+
+    def add(self, severity: Severity, message: str, why: str = "", fix: str = "") -> None:
+        finding = Finding(
+            check="recipe", severity=severity, message=message, packages=(self.stack,), why=why, fix=fix
+        )
+        self.findings.append(finding)
+
+
+def no_server(source: str, spec: Spec) -> Finding | None:
+    """Returns the finding for a project whose stack does not say how its server is started."""
+    if spec.support.recipe.commands and spec.support.recipe.parser:
+        return None
+    return Finding(
+        check="recipe",
+        severity="error",
+        message=f"{source}: no flag can be checked: the stack {spec.stack.name} declares no server",
+        fix="pass --stack, or set `commands` and `parser` under [support.recipe]",
+    )
 
 
 def judge_flags(
-    recipe: Recipe, subject: ImageOrFolder, spec: Spec, seen: Mapping[str, Any] | None, failure: str
-) -> Iterator[Finding]:
-    """Yields the findings on a recipe's flags. With nothing `seen`, they are skipped because of `failure`."""
-    stack = spec.stack.name
-    release = str(subject.distributions.get(stack, stack))
-
-    def finding(severity: Severity, message: str, why: str = "", fix: str = "") -> Finding:
-        return Finding(
-            check="recipe", severity=severity, message=message, packages=(stack,), why=why, fix=fix
-        )
-
-    if recipe.flags and seen is None:
-        number = counted(len({flag.name for flag in recipe.flags}), "flag")
-        yield finding("skipped", f"{recipe.source}: {number} not checked: {failure}")
-    if seen is None:
-        return
-    unknown_values: dict[str, None] = {}
-    told: set[tuple[str, str]] = set()
-    for flag in recipe.flags:
-        answer = seen["answers"][question(flag)[0]]
-        meanings: list[str] = answer["meanings"]
-        if len(meanings) != 1 and matches_any(flag.name, spec.support.recipe.foreign_flags):
+    source: str, flags: Iterable[Flag], parser: ServerParser, spec: Spec, before: ServerParser | None = None
+) -> FlagVerdicts:
+    """Judges each flag alone. `before` is the parser that the recipe was written for, if that is known."""
+    verdicts, flags = FlagVerdicts(spec.stack.name), list(flags)
+    given = {flag.name for flag in flags if not flag.off}
+    problems: dict[tuple[str, str], None] = {}
+    unknown: dict[str, None] = {}
+    untried: dict[str, None] = {}
+    for flag in flags:
+        meanings = parser.meanings(flag.name)
+        is_foreign = len(meanings) != 1 and matches_any(flag.name, spec.support.recipe.foreign_flags)
+        if is_foreign or (flag.off and flag.name in given):
             continue
-        if found := _problem(flag, answer, seen["options"], release):
-            severity, message, why, fix = found
-            if (flag.name, message) not in told:
-                told.add((flag.name, message))
-                yield finding(severity, f"{flag.place}: {message}", why, fix)
-        if len(meanings) == 1 and not flag.known:
-            if answer["switch"] and not flag.attached:
-                yield finding(
-                    "skipped", f"{flag.place}: cannot tell which flags {flag.values[0]} gives the server"
-                )
-            elif answer["choices"]:
-                unknown_values[flag.name] = None
-    if unknown_values:
-        message = f"{recipe.source}: cannot tell which choice is given to {first_few(unknown_values, 8)}"
-        yield finding(
-            "skipped", message, "the value is only known at run time, and so is any backend that it selects"
+        if problem := _problem(flag, parser, before):
+            severity, message, why, fix = problem
+            if (flag.name, message) not in problems:
+                problems[flag.name, message] = None
+                verdicts.add(severity, f"{flag.place}: {message}", why, fix)
+        if len(meanings) != 1:
+            continue
+        option = parser.options[meanings[0]]
+        verdicts.passed[flag.name] = f"short for {meanings[0]}" if meanings[0] != flag.name else ""
+        if not flag.known and option.nargs == 0 and not flag.attached:
+            verdicts.add(
+                "skipped", f"{flag.place}: cannot tell which flags {flag.values[0]} gives the server"
+            )
+        elif not flag.known and option.choices:
+            unknown[flag.name] = None
+        elif flag.values and option.kind == "unknown":
+            untried[flag.name] = None
+    for name, _ in problems:
+        verdicts.passed.pop(name, None)
+    if unknown:
+        why = "the value is only known at run time, and so is any backend that it selects"
+        verdicts.add(
+            "skipped", f"{source}: cannot tell which choice is given to {first_few(unknown, 8)}", why
         )
+    if untried:
+        why = "only running the server's code would show which values it takes"
+        verdicts.add("note", f"{source}: the value of {first_few(untried, 8)} was not judged", why)
+    return verdicts
 
 
 def _problem(
-    flag: Flag, answer: Mapping[str, Any], options: Mapping[str, str], release: str
+    flag: Flag, parser: ServerParser, before: ServerParser | None
 ) -> tuple[Severity, str, str, str] | None:
-    """The severity, message, reason and fix, if the parser did not simply take the flag."""
-    meanings = answer["meanings"]
+    """Returns the severity, message, reason and fix, unless the parser simply takes the flag."""
+    meanings = parser.meanings(flag.name)
+    knew = before is not None and len(before.meanings(flag.name)) == 1
+    if not meanings and parser.gaps:
+        why = f"not all of its flags could be read: {first_few(parser.gaps, 3)}"
+        return "skipped", f"cannot tell whether {parser.name} takes {flag.name}", why, ""
     if len(meanings) != 1:
-        close = meanings or replacements(flag.name, options)
+        close = meanings or _replacements(flag.name, parser)
         fix = f"did you mean {' or '.join(close[:4])}?" if close else "take it out"
-        message = f"{flag.name} is {'ambiguous in' if meanings else 'unknown to'} {release}"
+        verb = "is ambiguous in" if meanings else "is gone from" if knew else "is unknown to"
+        message = f"{flag.name} {verb} {parser.name}"
         if flag.off:
             return "warning", message, "it is switched off, so the launcher does not pass it", fix
-        return "error", message, "the server refuses to start with a flag that it does not know", fix
-    if error := answer.get("error"):
-        close = difflib.get_close_matches(" ".join(flag.values), answer["choices"], n=2)
+        why = "the server refuses to start with a flag that it does not know"
+        return "error", message, why + history(knew, before.name if before else None, parser.name), fix
+    option = parser.options[meanings[0]]
+    if not flag.off and (error := _refusal(flag, parser) if flag.known else option.refusal):
+        close = difflib.get_close_matches(" ".join(flag.values), option.choices, n=2)
+        took = before is not None and knew and not _refusal(flag, before)
+        why = error + history(took, before.name if before else None, parser.name)
         return (
             "error",
-            f"{release} refuses {flag}",
-            error,
+            f"{parser.name} refuses {flag}",
+            why,
             f"did you mean {' or '.join(close)}?" if close else "",
         )
-    if crash := answer.get("crash"):
-        return "skipped", f"cannot tell whether {release} takes {flag}", crash, ""
-    if "deprecated" in (said := answer.get("said", "")).lower():
-        return "warning", f"{flag.name} is deprecated in {release}", said, ""
+    if option.deprecation and not flag.off:
+        return "warning", f"{flag.name} is deprecated in {parser.name}", option.deprecation, ""
     return None
 
 
-def replacements(flag: str, options: Mapping[str, str]) -> list[str]:
-    """The options whose help names a flag that is gone or, failing that, those that are spelled like it."""
+def _refusal(flag: Flag, parser: ServerParser) -> str:
+    return parser.refusal(flag.name, flag.values, attached=flag.attached)
+
+
+def history(knew: bool, before: str | None, after: str) -> str:
+    if before in (None, after):
+        return ""
+    return f"; {before} knew it" if knew else f"; {before} did not know it either"
+
+
+def _replacements(flag: str, parser: ServerParser) -> list[str]:
+    """Returns the flags whose help names this flag or, failing that, those that are spelled like it."""
     naming = [
-        name for name, text in options.items() if flag in text.replace(",", " ").replace(".", " ").split()
+        name
+        for name, option in parser.options.items()
+        if name == option.names[0] and flag in option.help.replace(",", " ").replace(".", " ").split()
     ]
-    return naming or difflib.get_close_matches(flag, options, n=2, cutoff=0.8)
+    return naming or difflib.get_close_matches(flag, parser.options, n=2, cutoff=0.8)

@@ -29,4 +29,4 @@ def test_a_recipe_is_judged_afresh_by_the_images_files_and_parser(sample, tmp_pa
     nixl, gone = findings("nixl --gone")
     assert nixl["fix"] == "build the image with --with nixl, or with --with upstream"
     assert gone["message"] == f"{recipe}:1: --gone is unknown to sglang 0.5.22"
-    assert [each["severity"] for each in findings("mooncake --gone", "--static")] == ["skipped"]
+    assert [each["severity"] for each in findings("mooncake --gone", "--static")] == ["error"]

@@ -9,6 +9,7 @@ from builder.checks.live.probe import recipe as probe
 from builder.deploy.recipes.check import check_recipes
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.stack import Feature
+from builder.spec.support import Support
 from tests.helpers.subjects import SITE, package, write_folder
 
 SERVER_ARGS = """
@@ -176,19 +177,22 @@ def test_what_the_recipe_may_bring_itself_is_no_error(check, lines, severities):
         ),
     ],
 )
-def test_the_images_own_parser_judges_flags(check, flags, finding):
-    assert check(f"SERVE {flags}") == [finding]
+def test_the_images_own_source_judges_flags_without_a_container(check, flags, finding):
+    assert check(f"SERVE {flags}", live=False) == [finding]
 
 
-def test_without_a_container_flags_are_skipped(check):
-    assert check("SERVE --gone", live=False) == [("skipped", "1 flag not checked: no container was run", "")]
+@pytest.mark.parametrize("text", ["import absent", "def broken(:"])
+def test_a_parser_that_cannot_be_read_passes_nothing(check, text):
+    found = check("SERVE --new", more={f"{SITE}/sglang/srt/server_args.py": text})
+    assert [severity for severity, _, _ in found] == ["skipped"]
 
 
-def test_a_parser_that_does_not_load_passes_nothing(check):
-    [(severity, message, _)] = check(
-        "SERVE --gone", more={f"{SITE}/sglang/srt/server_args.py": "import absent"}
-    )
-    assert (severity, message.rpartition(": ")[2]) == ("skipped", "No module named 'absent'")
+def test_a_stack_that_declares_no_server_is_told_so(read, shipped, tmp_path):
+    bare = replace(shipped, support=Support())
+    findings = check_recipes([read("SERVE --gone")], ImageOrFolder("root", tmp_path), bare, None)
+    assert "run.sh: no flag can be checked: the stack sglang declares no server" in [
+        each.message for each in findings if each.severity == "error"
+    ]
 
 
 def test_a_file_with_no_server_command_is_a_finding(check):

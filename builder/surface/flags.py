@@ -1,0 +1,118 @@
+"""The one judge of a server's flags. What a source declares is read once, and kept by the source's hash."""
+
+import argparse
+import json
+import lzma
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+from builder.cache import Cache, key_of
+from builder.errors import BadInput
+from builder.files import code_checksum
+from builder.inventory.subject import ImageOrFolder
+from builder.spec.folder import packaged_constraints
+from builder.spec.model import Spec
+from builder.spec.support import RecipeSources
+from builder.surface.argparse_model import Flags, Option, ParserReader
+from builder.surface.names import Names
+from builder.surface.source import Source, from_installed
+
+SHIPPED = "flags.json.xz"
+_READ = Cache("flags", Flags)
+_SIZE = re.compile(r"\s*(-?\d+|\d+(\.\d+)?[A-Za-z]+)\s*")
+
+
+class ServerParser:
+    def __init__(self, name: str, flags: Flags, sources: RecipeSources) -> None:
+        self.name, self.gaps, self._sources = name, flags.gaps, sources
+        self.options = {each: option for option in flags.options for each in option.names if each[0] == "-"}
+
+    def meanings(self, flag: str) -> list[str]:
+        """Returns the flags that a name may mean. argparse also takes the start of exactly one flag."""
+        name = self._plain(flag)
+        if name in self.options:
+            return [name]
+        return sorted(each for each in self.options if each.startswith(name))
+
+    def refusal(self, flag: str, values: Sequence[str], *, attached: bool = False) -> str:
+        """Returns the parser's error for a flag that has one meaning. It is empty if none is certain."""
+        (name,) = self.meanings(flag)
+        option = self.options[name]
+        if self._sources.dotted_keys and "." in flag:
+            values = ["{}"] if values else []
+        elif self._plain(flag) in self._sources.joined_flags.values() and flag[1] != "-":
+            values = [*filter(None, [flag[2:]]), *values]
+        if option.refusal or option.nargs == "unknown":
+            return option.refusal
+        trial = _Trial(add_help=False)
+        settings: dict[str, Any] = {"nargs": option.nargs, "type": lambda text: _checked(option, text)}
+        trial.add_argument(name, dest="value", **({"action": "count"} if option.nargs == 0 else settings))
+        try:
+            trial.parse_args([f"{name}={values[0]}"] if attached and len(values) == 1 else [name, *values])
+        except argparse.ArgumentError as error:
+            return str(error)
+        return ""
+
+    def _plain(self, flag: str) -> str:
+        """Returns a flag's name as the server hands it to argparse."""
+        flag = self._sources.joined_flags.get(flag[:2], flag)
+        flag = flag.partition(".")[0] if self._sources.dotted_keys else flag
+        return flag.replace("_", "-") if self._sources.underscores and flag.startswith("--") else flag
+
+
+class _Trial(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise argparse.ArgumentError(None, message)
+
+
+def _checked(option: Option, text: str) -> str:
+    if text in option.words:
+        return text
+    try:
+        value = {"int": int, "float": float, "json": json.loads}.get(option.kind, str)(text)  # type: ignore[operator]
+        if option.kind == "size" and not _SIZE.fullmatch(text.replace("_", "")):
+            raise ValueError
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"invalid {option.kind} value: {text!r}") from None
+    spelled = (lambda each: each.lower().replace("-", "_")) if option.folds else str
+    if option.choices and spelled(str(value)) not in map(spelled, option.choices):
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from {', '.join(option.choices)})"
+        )
+    return text
+
+
+def server_parser(source: Source, sources: RecipeSources) -> ServerParser:
+    """Returns the parser that a source builds. No file of a shipped or cached source is read."""
+    key = flags_key(source.key, sources)
+    cached = f"{key} {code_checksum('surface/*.py')}"
+    flags = _shipped(key) or _READ.get(cached)
+    if flags is None:
+        _READ.put(cached, flags := ParserReader(Names(source), sources).read())
+    return ServerParser(source.name, flags, sources)
+
+
+def installed_server(subject: ImageOrFolder, spec: Spec) -> Source:
+    """Returns the stack's own files in an image or a folder."""
+    if spec.stack.name not in subject.distributions:
+        raise BadInput(f"{subject.name} shows no {spec.stack.name} to try a recipe against")
+    return from_installed(subject, spec.stack.name, top_module(spec.support.recipe))
+
+
+def top_module(sources: RecipeSources) -> str:
+    return re.split("[.:]", sources.parser[0])[0]
+
+
+def flags_key(source_key: str, sources: RecipeSources) -> str:
+    return key_of(source_key, sources.parser, sources.parser_class, sources.parser_hooks)
+
+
+def _shipped(key: str) -> Flags | None:
+    return Flags.model_validate(found) if (found := _shipped_entries().get(key)) else None
+
+
+@cache
+def _shipped_entries() -> dict[str, Any]:
+    return dict(json.loads(lzma.decompress((packaged_constraints() / SHIPPED).read_bytes())))
