@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 
 from builder.inventory.builds import matches_any
 from builder.spec.support import RecipeSources
-from builder.surface.evaluate import Evaluator, Scope, TooLong
+from builder.surface.evaluate import FAILURES, Evaluator, Scope, TooLong
 from builder.surface.names import Names
 from builder.surface.values import (
     UNKNOWN,
@@ -31,7 +32,7 @@ _SPECIAL_WORDS = ("", "None", "none", "null", "auto")
 _REFUSED = object()
 
 
-class Option(BaseModel, frozen=True):
+class Option(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """One call of `add_argument`."""
 
     names: tuple[str, ...]
@@ -54,7 +55,7 @@ class Option(BaseModel, frozen=True):
     """The error with which it stops the server, whatever its value."""
 
 
-class Flags(BaseModel, frozen=True):
+class Flags(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     options: tuple[Option, ...]
     gaps: tuple[str, ...] = ()
     """The places where the code may declare more flags in a way that could not be followed."""
@@ -103,7 +104,7 @@ class ParserReader:
             code.call(declare, parser)
             code.on_skip = lambda _node, _scope: None
             options += (self._option(*each, parser) for each in self._actions)
-        except (Raised, Opaque, TooLong, TypeError, AttributeError):
+        except (Raised, TooLong, *FAILURES):
             self._gaps[f"{sources.parser[0]} cannot be followed to its end"] = None
             options = [Option(names=each[0], nargs="unknown", kind="unknown") for each in self._actions]
         return Flags(options=tuple(options), gaps=tuple(self._gaps))
@@ -172,7 +173,7 @@ class ParserReader:
             names=names,
             dest=dest,
             nargs=nargs if isinstance(nargs, int) or nargs in (None, "?", "*", "+") else "unknown",
-            default=default if is_plain(default) else None,
+            default=json.loads(json.dumps(default)) if is_plain(default) else None,
             computed=not is_plain(default),
             help=help_text,
             deprecation=said,
@@ -184,7 +185,7 @@ class ParserReader:
         """Returns the error that an action of the server's own always raises, and its deprecation warning."""
         self._warnings.clear()
         try:
-            with suppress(Opaque, AttributeError, TypeError):
+            with suppress(*FAILURES):
                 self._code.call(self._code.attribute(action, "__call__"), parser, UNKNOWN, UNKNOWN, name)
         except Raised as error:
             return _text(error.message) or _text(action.attributes.get("help")) or "It is refused.", ""
@@ -198,7 +199,7 @@ class ParserReader:
                 return text if converter is None else self._code.call(converter, text)
             except Raised:
                 return _REFUSED
-            except (Opaque, TypeError):
+            except FAILURES:
                 return UNKNOWN
 
         def takes(text: str) -> bool | None:

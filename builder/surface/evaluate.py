@@ -57,7 +57,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_FAILURES = (Opaque, TypeError, AttributeError, ArithmeticError, RecursionError, SyntaxError, re.error)
+FAILURES = (
+    Opaque,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    SyntaxError,
+    re.error,
+)
+"""What an operation raises when it is given a value that the model does not cover."""
 
 
 class TooLong(Exception):
@@ -328,7 +339,7 @@ class Evaluator:
         for node in body:
             try:
                 self._execute(node, scope)
-            except _FAILURES:
+            except FAILURES:
                 self.on_skip(node, scope)
                 scope.may_have_returned |= any(isinstance(each, ast.Return) for each in ast.walk(node))
                 for name in _touched(node):
@@ -382,7 +393,7 @@ class Evaluator:
                 cls = Class(node.name, bases, Scope(self, scope.module, scope, node.body))
                 scope.values[node.name] = cls.scope.owner = cls
                 for decorator in node.decorator_list:
-                    with suppress(Raised, *_FAILURES):
+                    with suppress(Raised, *FAILURES):
                         self.call(value(decorator), cls)
             case ast.Pass() | ast.Assert() | ast.Global() | ast.Nonlocal():
                 pass
@@ -475,7 +486,7 @@ class Evaluator:
             raise TooLong
         try:
             value = self._expression(node, scope)
-        except _FAILURES:
+        except FAILURES:
             if isinstance(node, ast.Call):
                 self.on_skip(node, scope)
             return UNKNOWN
@@ -485,7 +496,7 @@ class Evaluator:
 
     def annotation(self, node: ast.expr, scope: Scope) -> Any:
         """Returns a type hint, which may be written as a string."""
-        with suppress(Raised, *_FAILURES):
+        with suppress(Raised, *FAILURES):
             return self._unquoted(self.evaluate(node, scope), scope)
         return UNKNOWN
 
@@ -569,7 +580,7 @@ class Evaluator:
         holder = getattr(function, "__self__", None)
         if not (isinstance(holder, list | set | dict) and function.__name__ in _MUTATORS):
             return self.call(function, *args, **kwargs)
-        with suppress(*_FAILURES):
+        with suppress(*FAILURES):
             if not scope.unsure:
                 return self.call(function, *args, **kwargs)
         _spoil(holder)

@@ -28,6 +28,8 @@ class ServerParser:
     def __init__(self, name: str, flags: Flags, sources: RecipeSources) -> None:
         self.name, self.gaps, self._sources = name, flags.gaps, sources
         self.options = {each: option for option in flags.options for each in option.names if each[0] == "-"}
+        self.positional = next((each.dest for each in flags.options if each.names[0][0] != "-"), None)
+        """The name of the argument that stands without a flag, if there is one."""
 
     def meanings(self, flag: str) -> list[str]:
         """Returns the flags that a name may mean. argparse also takes the start of exactly one flag."""

@@ -7,6 +7,8 @@ import zipfile
 
 import pytest
 
+from builder.deploy.recipes.flags import judge_flags
+from builder.deploy.recipes.recipe import Flag
 from builder.spec.folder import packaged_constraints
 from builder.spec.load import load_spec
 from builder.spec.lock import read_lock
@@ -159,6 +161,16 @@ def test_what_depends_on_the_machine_is_not_guessed(read):
     assert (option.kind, option.choices, option.computed) == ("unknown", (), True)
 
 
+@pytest.mark.parametrize(
+    ("values", "severities"), [((), []), (("org/model",), ["skipped"]), (("true",), ["error"])]
+)
+def test_a_model_after_a_switch_is_no_error(read, values, severities):
+    parser = read(f"{CLI}    parser.add_argument('model', nargs='?')\n")
+    flag = Flag("--enable-cache", values, "run.sh:1")
+    verdicts = judge_flags("run.sh", [flag], parser, load_spec(packaged_constraints()))
+    assert [each.severity for each in verdicts.findings] == severities
+
+
 def test_no_code_is_run(read, tmp_path):
     mark = tmp_path / "mark"
     lines = [f"open({str(mark)!r}, 'w')", f"import os; os.mkdir({str(mark)!r})", "while True: pass"]
@@ -167,7 +179,7 @@ def test_no_code_is_run(read, tmp_path):
 
 
 def test_a_source_is_read_once_for_its_hash(read, tmp_path):
-    first = read()
+    first = read(f"{CLI}    parser.add_argument('--range', default=(0, float('inf')))\n")
     unreadable = Source("toy 1", from_wheel("", tmp_path / "toy.whl").key, list, None)
     assert server_parser(unreadable, SOURCES).options == first.options
 

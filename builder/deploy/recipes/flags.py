@@ -1,6 +1,7 @@
 """What the stack's parser would say of a recipe's flags, for both `check` and `diff`."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -102,6 +103,9 @@ def _problem(
         return "error", message, why + history(knew, before.name if before else None, parser.name), fix
     option = parser.options[meanings[0]]
     if not flag.off and (error := _refusal(flag, parser) if flag.known else option.refusal):
+        if _may_end_in_positional(flag, parser):
+            message = f"cannot tell whether the last word of {flag} is the {parser.positional}"
+            return "skipped", message, "the flag does not take that word", "put it before the flags"
         close = difflib.get_close_matches(" ".join(flag.values), option.choices, n=2)
         took = before is not None and knew and not _refusal(flag, before)
         why = error + history(took, before.name if before else None, parser.name)
@@ -118,6 +122,14 @@ def _problem(
 
 def _refusal(flag: Flag, parser: ServerParser) -> str:
     return parser.refusal(flag.name, flag.values, attached=flag.attached)
+
+
+def _may_end_in_positional(flag: Flag, parser: ServerParser) -> bool:
+    """Returns whether a word too many may be the model. A number or a truth value is meant for the flag."""
+    if not (parser.positional and flag.values) or flag.attached:
+        return False
+    is_value = re.fullmatch(r"(?i)true|false|[\d.]+", flag.values[-1])
+    return not is_value and not parser.refusal(flag.name, flag.values[:-1])
 
 
 def history(knew: bool, before: str | None, after: str) -> str:
