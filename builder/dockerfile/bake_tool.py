@@ -7,7 +7,7 @@ It runs inside the build, with the image's Python. Nothing but those caches reac
 import argparse
 import hashlib
 import os
-import re
+import platform
 import struct
 import subprocess
 import sys
@@ -15,25 +15,23 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+if __package__:
+    from builder.layers import finish
+else:
+    import finish  # type: ignore[import-not-found, no-redef]
+
 OUT = Path("/out")
 _NOT_KERNELS = ("*.lock", "*.log")
-_CUDA_ERROR_STUB_LIBRARY = 34
 _DEPS_HEADER = b"# ninjadeps\n" + struct.pack("<i", 4)
 _IS_DEPS = 1 << 31
 
 
-def stand_in_driver(folder: Path) -> None:
-    """Writes a libcuda.so.1 that loads, and in which every function fails."""
-    header = Path(os.environ["CUDA_HOME"], "include/cuda.h").read_text("latin-1")
-    names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header)))
-    source = "".join(f"int {name}() {{ return {_CUDA_ERROR_STUB_LIBRARY}; }}\n" for name in names)
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", f"{folder}/libcuda.so.1"]
-    subprocess.run(["gcc", *flags, "-xc", "-"], input=source, text=True, check=True)
-
-
 def compile_all(programs: list[str]) -> None:
     with tempfile.TemporaryDirectory() as driver, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        stand_in_driver(Path(driver))
+        functions = finish.driver_functions(Path(os.environ["CUDA_HOME"], "include/cuda.h").read_bytes())
+        Path(driver, finish.LIBCUDA).write_bytes(
+            finish.driver_stub(platform.machine(), functions, loadable=True)
+        )
         env = {**os.environ, "LD_LIBRARY_PATH": f"{os.environ['LD_LIBRARY_PATH']}:{driver}"}
         # Otherwise nvcc writes the random names of its temporary files into each object.
         env["NVCC_APPEND_FLAGS"] = f"{env.get('NVCC_APPEND_FLAGS', '')} --objdir-as-tempdir".strip()
@@ -44,7 +42,7 @@ def compile_all(programs: list[str]) -> None:
 
 
 def read_deps(path: Path) -> dict[bytes, list[bytes]]:
-    """Each output in a .ninja_deps file, with the files that it was compiled from."""
+    """Returns each output in a .ninja_deps file, with its inputs."""
     data = path.read_bytes()
     names: list[bytes] = []
     found = {}
@@ -64,7 +62,7 @@ def read_deps(path: Path) -> dict[bytes, list[bytes]]:
 
 
 def without_history(path: Path, written: int) -> bytes:
-    """A file's bytes. Ninja's logs are rewritten as if all had been built at once, at the time `written`."""
+    """Returns a file's bytes. Ninja's logs are rewritten to date every output at the time `written`."""
     if path.name == ".ninja_log":
         header, *lines = path.read_text().splitlines()
         rows = {line.split("\t")[3]: line.split("\t")[4] for line in lines}
@@ -83,7 +81,7 @@ def without_history(path: Path, written: int) -> bytes:
 
 
 def newest_header(files: set[Path]) -> int:
-    """The latest time stamp, in nanoseconds, of what ninja compiled these files from, themselves aside."""
+    """Returns the latest time stamp, in nanoseconds, of ninja's inputs that are not among `files`."""
     logs = (path for path in files if path.name == ".ninja_deps")
     inputs = {log.parent / os.fsdecode(n) for log in logs for names in read_deps(log).values() for n in names}
     return max((path.stat().st_mtime_ns for path in inputs - files if path.exists()), default=0)

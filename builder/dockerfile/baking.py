@@ -29,7 +29,10 @@ def bake_stage(layout: Layout, context: Context, parent: str, below: Iterable[st
             f"no program under [smoke.baked] fits {target}, so there is nothing to bake",
             ways_out=["add one for these versions", "leave out that feature"],
         )
-    mounts = [context.tool("bake_tool.py", "bake.py")]
+    mounts = [
+        context.tool("bake_tool.py", "bake.py"),
+        context.tool("finish.py", "finish.py", "builder.layers"),
+    ]
     mounts += [context.text(target.arch, name, code) for name, code in smoke.program_files(programs).items()]
     caches = layout.caches() | layout.keyed_caches()
     settings = {**layout.paths(), **caches, **layout.image.env, **smoke.env, **simulation_env(gpu, sm)}

@@ -19,13 +19,14 @@ from urllib3.exceptions import HTTPError
 from builder import progress
 from builder.checks.live.command import HOME, probe_command
 from builder.checks.live.probe.runner import MARK
-from builder.checks.live.stub import driver_stubs
 from builder.engine import containers
 from builder.engine.engine import Engine
 from builder.errors import BadInput, EngineError
 from builder.findings import Finding
 from builder.inventory.model import Inventory
+from builder.layers.finish import LIBCUDA, driver_stub
 from builder.spec.embedded import LABEL_CACHE_MOUNT, LABEL_VENV
+from builder.spec.fields import MACHINES
 from builder.spec.model import Spec
 from builder.spec.smoke import simulation_env
 from builder.spec.target import Target
@@ -33,6 +34,8 @@ from builder.spec.target import Target
 log = logging.getLogger(__name__)
 
 _EMULATION_SLOWDOWN = 4
+# Libraries look these functions up by name before they decide that there is no GPU.
+_LOOKED_UP = ("cuInit", "cuDriverGetVersion", "cuDeviceGetCount", "cuGetProcAddress", "cuGetProcAddress_v2")
 
 
 class ProbeUnavailable(Exception):
@@ -123,6 +126,16 @@ class ProbeSession:
         return replace(finding, severity="warning", why="; ".join(filter(None, [why, finding.why])))
 
     @cached_property
+    def _driver_stubs(self) -> dict[str, bytes]:
+        """A stub of libcuda, and of each other library of the driver that the image takes symbols from."""
+        wanted = {**self.driver_symbols, LIBCUDA: {*self.driver_symbols.get(LIBCUDA, ()), *_LOOKED_UP}}
+        return {
+            soname: driver_stub(MACHINES[self.target.arch], names, loadable=True, soname=soname)
+            for soname, names in wanted.items()
+            if names
+        }
+
+    @cached_property
     def modules(self) -> dict[str, str]:
         """The modules that must import, each with its package."""
         return {
@@ -178,7 +191,7 @@ class ProbeSession:
             name: {"call": task.call, "arguments": task.arguments, "seconds": self.seconds * task.steps}
             for name, task in tasks.items()
         }
-        stubs = {} if gpus else driver_stubs(self.target.arch, self.driver_symbols)
+        stubs = {} if gpus else self._driver_stubs
         env = {**(env or {}), **({"HOME": home} if home else {})}
         config = containers.ContainerConfig(
             image=self.image,
