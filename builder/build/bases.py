@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,6 +97,22 @@ def system_for(
     except (BadInput, NetworkError) as error:
         log.warning("There is no %s system image to install wheels with: %s", arch, error.message)
         return system
+
+
+def lent_tools(
+    connection: Connection, spec: Spec, target: Target, options: BuildOptions, bases: BasesLock, logs: Path
+) -> SystemImage | None:
+    """Returns an existing system image for the CPU that installs the wheels. It changes no digest."""
+    native = target.model_copy(update={"arch": tools_arch(connection, target, options)})
+    with suppress(BadInput, NetworkError):
+        if options.tools:
+            tools = open_system(options.tools, native.arch)
+            return tools if tools.python == target.python else None
+        if options.repository and not options.system:
+            base = base_for(connection, spec, bases, native, options.base)
+            systems = SystemImages(connection, native.arch, options, bases, logs)
+            return systems.published(spec.image_for(native), base)
+    return None
 
 
 def _base_of(spec: Spec, system: SystemImage, name: str) -> Base:

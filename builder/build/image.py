@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from builder.build.assembly import Assembly
-from builder.build.bases import base_for, system_for, tools_arch
+from builder.build.bases import base_for, lent_tools, system_for, tools_arch
 from builder.build.jobs import Jobs
 from builder.build.options import BuildOptions, BuildResult
 from builder.build.secrets import fetched_in_build
@@ -236,10 +236,11 @@ class _Build:
         """Returns the system image whose Python installs the wheels."""
         target = self.lock.target
         tools = self.system.image(arch := tools_arch(self.connection, target, self.options), target.arch)
-        if tools.arch != arch:
-            log.warning(
-                "The system image has no Python for %s, so wheels are installed under emulation", arch
-            )
+        if tools.arch == arch:
+            return tools
+        if lent := lent_tools(self.connection, self.spec, target, self.options, self.bases, self.logs):
+            return lent.image(arch)
+        log.warning("The system image has no Python for %s, so wheels are installed under emulation", arch)
         return tools
 
     @property

@@ -24,6 +24,8 @@ class BuildOptions:
     """Whether a stand-in may replace a base whose registry does not answer."""
     system: str | None = None
     """An existing system image: a reference, or oci:FOLDER."""
+    tools: str | None = None
+    """A second one, whose Python installs the wheels if the first has no image for the CPU that does so."""
     repository: str | None = None
     """A repository whose system image is used, if it has one for this base and these Debian packages."""
     fresh_system: bool = False

@@ -40,6 +40,8 @@ from builder.spec.platform import Base
 log = logging.getLogger(__name__)
 
 LAYOUT = "oci:"
+UNKNOWN_BASE = "system@"
+"""With its own digest: the base of a system image whose labels name none."""
 _HANDED_BASE = "gpubake-base"
 _DISK_NEEDED = 2 * 10**9
 _TAG_DIGITS = 12
@@ -238,7 +240,7 @@ def _describe(manifest: Manifest, arch: Arch) -> SystemImage:
     system = SystemImage(
         top=manifest.descriptor,
         key=key_of(manifest.digest),
-        base=f"{name}@{digest}" if name and digest else f"system@{manifest.digest}",
+        base=f"{name}@{digest}" if name and digest else UNKNOWN_BASE + manifest.digest,
         distribution=release.get("ID", ""),
         version=release.get("VERSION_ID", ""),
         packages=dict(sorted(debian_packages(tree).items())),

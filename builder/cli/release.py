@@ -1,5 +1,6 @@
 """gpubake release"""
 
+import re
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,7 +24,7 @@ from builder.registry.reference import Reference
 from builder.release.join import join
 from builder.release.machines import BuildMachines
 from builder.release.publish import PublishOptions
-from builder.release.record import read_parts, require_passed
+from builder.release.record import read_parts, require_no_errors, require_passed
 from builder.release.release import ReleaseOptions, ReleasePlan, ReleaseResult, make_release, plan_release
 from builder.release.verify import Verification, verify
 from builder.resolve.options import LockOptions, parse_date
@@ -49,7 +50,11 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "bui
 )
 @click.option("--force", is_flag=True, help="Move release tags that exist already.")
 @click.option("--dry-run", is_flag=True, help="Show the plan; build and push nothing.")
-@click.option("--no-tag", is_flag=True, help="Build, push and check; leave the parts for --join.")
+@click.option(
+    "--no-tag",
+    is_flag=True,
+    help="Build, push and run the checks that can run here; leave the parts for --join.",
+)
 @click.option(
     "--join",
     "parts",
@@ -64,6 +69,13 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "bui
 )
 @click.option(
     "--builder", "builders", metavar="[ARCH=]NAME", multiple=True, help="The buildx builder to use."
+)
+@click.option(
+    "--system",
+    "systems",
+    metavar="[ARCH=]REF",
+    multiple=True,
+    help="Build on this system image, in a registry or as oci:DIR. With --no-tag, no engine is needed.",
 )
 @click.option("--cache-from", metavar="REPO", multiple=True, help="Import the build cache from here.")
 @click.option("--cache-to", metavar="REPO", multiple=True, help="Export the build cache to here.")
@@ -100,9 +112,11 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
     )
     if given["parts"]:
         joined = join(project, choice, read_parts(given["parts"]), publishing, machines, dry_run)
-        _print_released(joined, publishing, as_json, dry_run)
+        _print_released(joined, publishing, as_json, dry_run=dry_run)
         return
 
+    if given["systems"] and given["refresh_system"]:
+        raise click.UsageError("--refresh-system builds a system image, and --system names one")
     release = ReleaseOptions(
         publishing=publishing,
         lock=options,
@@ -115,13 +129,14 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
             },
         ),
         machines=machines,
+        systems=_by_arch(given["systems"]),
         revision=given["revision"] and given["revision"].strip().lower(),
         tag=not given["no_tag"],
     )
     if dry_run:
         _print_plan(plan_release(project, choice, release), release, as_json)
     else:
-        _print_released(make_release(project, choice, release), publishing, as_json, dry_run)
+        _print_released(make_release(project, choice, release), publishing, as_json, tag=release.tag)
 
 
 def _refuse_unused_options() -> None:
@@ -136,8 +151,16 @@ def _refuse_unused_options() -> None:
 
 
 def _by_arch(values: tuple[str, ...]) -> dict[Arch | None, str]:
-    pairs = (value.rpartition("=") for value in values)
-    return {parse_arch(arch) if arch else None: name for arch, _, name in pairs}
+    found: dict[Arch | None, str] = {}
+    for value in values:
+        pair = re.fullmatch(r"(\w+)=(.*)", value)
+        arch, name = (parse_arch(pair[1]), pair[2]) if pair else (None, value)
+        if found.setdefault(arch, name) != name:
+            whom = arch or "every architecture"
+            raise click.UsageError(
+                f"both {found[arch]} and {name} are given for {whom}; write ARCH= before each"
+            )
+    return found
 
 
 def _print_plan(plan: ReleasePlan, release: ReleaseOptions, as_json: bool) -> None:
@@ -160,13 +183,18 @@ def _print_plan(plan: ReleasePlan, release: ReleaseOptions, as_json: bool) -> No
 
 
 def _print_released(
-    released: ReleaseResult, publishing: PublishOptions, as_json: bool, dry_run: bool
+    released: ReleaseResult,
+    publishing: PublishOptions,
+    as_json: bool,
+    *,
+    dry_run: bool = False,
+    tag: bool = True,
 ) -> None:
     for report in released.reports:
         print_report(report, err=True)
     if as_json:
         print_json(released.to_json(publishing.output))
-    require_passed(released.parts)
+    (require_passed if tag else require_no_errors)(released.parts)
     if dry_run:
         click.echo("These would be tagged:", err=True)
     elif released.records:
@@ -174,6 +202,9 @@ def _print_released(
         if not publishing.mirror_base:
             click.echo("A base's tag can vanish. --mirror-base keeps a copy beside the release.", err=True)
     else:
+        for part in (each for each in released.parts if each.unchecked):
+            needed = f"the join runs them, on an engine that runs {part.target.arch} images"
+            click.echo(f"{part.target.name} lacks some checks; {needed}.", err=True)
         click.echo(f"No tag was moved. Pass the parts in {publishing.output} to `release --join`.", err=True)
     if not as_json:
         click.echo("\n".join(released.references))

@@ -28,7 +28,7 @@ from builder.spec.target import host_arch
 
 Status = Literal["ok", "warning", "error", "skipped"]
 
-_MIN_FREE_BYTES = 30 * 10**9  # What a cold build of a full stack is allowed at its peak.
+_MIN_FREE_BYTES = 23 * 10**9  # What a cold build of a full stack is allowed at its peak.
 
 _OWN_SOURCES = "their base's own sources"
 
@@ -99,9 +99,7 @@ def _engine(engine: Engine) -> Iterator[DoctorItem]:
     if engine.containerd_store:
         yield DoctorItem("store", "ok", "containerd")
     else:
-        detail = (
-            "classic: a local image has an ID and no digest, and `check` reads it whole each time it changes"
-        )
+        detail = "classic: a local image has an ID and no digest, and a changed layer resends all above it"
         fix = 'set "features": {"containerd-snapshotter": true} in its daemon.json'
         yield DoctorItem("store", "warning", detail, fix)
     for arch in ARCHES:
@@ -137,15 +135,12 @@ def _builder(engine: Engine) -> Iterator[DoctorItem]:
         return
     yield DoctorItem("buildkit", "ok", f"{builder.buildkit}, in {kind} builder {builder.name}")
     if builder.classic:
-        detail = "it cannot export a build cache, and `release` compresses and pushes from this machine"
+        detail = "it cannot export a build cache"
         yield DoctorItem("builder", "warning", detail, "run `docker buildx create --use`")
-    if not builder.in_engine:
-        detail = "it does not see the engine's images, so a local base is copied to it, and each image back"
-        yield DoctorItem("builder", "ok", detail)
     if not sees_loopback(engine, None):
         detail = (
-            "builds cannot reach this machine's loopback: an index or a registry there is reached through "
-            "gpubake, and a build cache or apt's mirror or proxy there cannot be used"
+            "the builder cannot reach this machine's loopback: apt, source builds and --via dockerfile "
+            "cannot use an index, a mirror, a proxy or a build cache there"
         )
         yield DoctorItem("loopback", "warning", detail)
 

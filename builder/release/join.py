@@ -8,7 +8,6 @@ from packaging.version import Version
 
 from builder.errors import BadInput, EngineError, Refused
 from builder.host import emulation
-from builder.registry.client import Registry
 from builder.registry.reference import Reference
 from builder.release.machines import BuildMachines
 from builder.release.part import check_part
@@ -54,8 +53,8 @@ def join(
     for part in lacking.values():
         _require_engine(part, machines)
     for number, part in lacking.items():
-        machine, tag = machines.of(part.target.arch), tags[part.target.name]
-        result.parts[number], report = check_part(project.spec, part, machine, Registry(), tag)
+        engine, tag = machines.of(part.target.arch).connection.engine, tags[part.target.name]
+        result.parts[number], report = check_part(project.spec, part, engine, tag)
         result.reports.append(report)
         if not result.parts[number].passed:
             return result

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from builder.engine.engine import Engine
+from builder.host import emulation
 from builder.host.connect import Connection
 from builder.spec.fields import Arch
 
@@ -11,6 +13,13 @@ from builder.spec.fields import Arch
 class BuildMachine:
     connection: Connection
     builder: str | None
+
+    def engine_for(self, arch: Arch) -> Engine | None:
+        """Returns the engine, if there is one already and it can be made to run images of `arch`."""
+        engine = self.connection.running
+        if engine and not emulation.can_run(engine, arch) and emulation.why_unavailable(engine, arch):
+            return None
+        return engine
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ def _images(parts: Sequence[ReleasePart]) -> list[str]:
         "System image": [part.system.digest for part in parts],
         "Lock": [part.lock for part in parts],
         "Revision": [part.revision or "" for part in parts],
+        "Built via": [part.via or "" for part in parts],
         "BuildKit": [part.buildkit for part in parts],
         "Layers": [part.compression for part in parts],
     }

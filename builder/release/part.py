@@ -1,7 +1,8 @@
-"""One image of a release: built, pushed by digest, and checked as the registry serves it."""
+"""One image of a release: built, pushed by digest, and checked by that digest."""
 
 import logging
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from builder import __version__
@@ -10,16 +11,18 @@ from builder.build.image import context_checksum
 from builder.build.options import BuildOptions, BuildResult
 from builder.build.outputs import push
 from builder.build.pipeline import build_lock
-from builder.build.system import system_key
+from builder.build.system import SystemImages, open_system, system_key
 from builder.cache import key_of
 from builder.checks.check import check
 from builder.checks.options import CheckOptions
 from builder.checks.report import Report
+from builder.engine.engine import Engine
 from builder.errors import BadInput
 from builder.files import write_atomic
 from builder.host import emulation
-from builder.host.base import pin_base
 from builder.host.bases_lock import BasesLock
+from builder.images import transfer
+from builder.images.stored import StoredImage, as_layout
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
 from builder.release.machines import BuildMachine
@@ -64,17 +67,18 @@ def plan_image(
     *,
     one_off: bool,
 ) -> ImagePlan:
-    """Returns the image's plan. It pins the base and checks for emulation, so that these fail before any
-    build.
-    """
-    base = base_for(machine.connection, project.spec, BasesLock.of(project), lock.target, options.base)
-    pinned = pin_base(
-        machine.connection.engine, BasesLock.of(project), base, target.arch, bootstrap=options.bootstrap
-    )
-    if publishing.mirror_base and pinned.origin != "registry":
-        raise BadInput(f"--mirror-base copies from a registry, and only this engine has {pinned.name}")
-    emulation.require(machine.connection.engine, target.arch)  # The checks run the image.
-    key = system_key(project.spec.image_for(target), base, pinned.digest, target.arch)
+    """Returns the image's plan. It finds the system image or pins the base, so that this fails early."""
+    if options.system:
+        system = open_system(options.system, target.arch)
+        publishing.require_mirrorable(system.base)
+        key = system.key
+    else:
+        bases = BasesLock.of(project)
+        base = base_for(machine.connection, project.spec, bases, lock.target, options.base)
+        pinned = SystemImages(machine.connection, target.arch, options, bases, project.build).pin(base)
+        if publishing.mirror_base and pinned.origin != "registry":
+            raise BadInput(f"--mirror-base copies from a registry, and only this engine has {pinned.name}")
+        key = system_key(project.spec.image_for(target), base, pinned.digest, target.arch)
     return ImagePlan(
         project=project,
         target=target,
@@ -117,9 +121,7 @@ def reusable_part(plan: ImagePlan, registry: Registry, released: Iterable[Releas
     return None
 
 
-def make_part(
-    plan: ImagePlan, registry: Registry, earlier: ReleasePart | None, tag: str | None
-) -> tuple[ReleasePart, Report]:
+def make_part(plan: ImagePlan, earlier: ReleasePart | None, tag: str | None) -> tuple[ReleasePart, Report]:
     """Builds and pushes the image unless `earlier` is given, checks it, and returns its part and report.
 
     The part is saved after the push and again after the checks, so that a rerun does not build again.
@@ -129,21 +131,32 @@ def make_part(
         log.info("%s is in the registry already", plan.target.name)
     part = (earlier or _unchecked_part(plan, _build(plan))).model_copy(update={"checks": {}, "findings": ()})
     write_atomic(path, part.text)
-    part, report = check_part(plan.project.spec, part, plan.machine, registry, tag)
+    part, report = check_part(plan.project.spec, part, plan.machine.engine_for(plan.target.arch), tag)
     write_atomic(path, part.text)
     return part, report
 
 
 def check_part(
-    spec: Spec, part: ReleasePart, machine: BuildMachine, registry: Registry, tag: str | None
+    spec: Spec, part: ReleasePart, engine: Engine | None, tag: str | None
 ) -> tuple[ReleasePart, Report]:
-    """Runs every check on the image as the registry serves it. `tag` is the one that it is to get."""
-    image = Reference.parse(part.reference)
-    log.info("Checking %s", image)
-    options = CheckOptions(target=part.target, tag=str(image.tagged(tag)) if tag else None)
-    report = check(spec, f"docker://{image}", options, engine=machine.connection.engine)
+    """Runs every check on the registry's image or, with no engine, the static ones.
+
+    Only the blobs that the cache lacks are downloaded. `tag` is the one that the image is to get.
+    """
+    reference = Reference.parse(part.reference)
+    log.info("Checking %s", reference)
+    image = StoredImage.of(transfer.from_registry(reference))
+    name = str(reference.tagged(tag)) if tag else None
+    options = CheckOptions(target=part.target, tag=name, depth="full" if engine else "static")
+    if engine:
+        emulation.require(engine, part.target.arch)
+    with as_layout(image) as layout, transfer.loaded(engine, image) if engine else nullcontext():
+        report = check(spec, str(layout), options, engine=engine)
+    # No entry of [[checks.skips]] excuses a check that was never tried.
+    findings = report.findings if engine else tuple(replace(f, expected=False) for f in report.findings)
+    report = replace(report, subject=part.reference, digest=part.digest, findings=findings)
     results = {each: report.result(each) for each in report.checks}
-    return part.model_copy(update={"checks": results, "findings": report.findings}), report
+    return part.model_copy(update={"checks": results, "findings": findings}), report
 
 
 def _build(plan: ImagePlan) -> BuildResult:
@@ -168,6 +181,7 @@ def _unchecked_part(plan: ImagePlan, built: BuildResult) -> ReleasePart:
             version=system.version,
             packages=system.packages,
         ),
+        via=plan.options.via,
         buildkit=built.buildkit,
         gpubake=__version__,
         compression=plan.options.compression,

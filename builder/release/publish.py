@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from builder.build.system import retain_system
+from builder.build.system import UNKNOWN_BASE, retain_system
 from builder.dockerfile.patches import patches_for
 from builder.errors import BadInput, Refused
 from builder.files import write_atomic
@@ -55,6 +55,10 @@ class PublishOptions:
             way_out = f"pass {self.repository.name}, and use --tag"
             raise BadInput(f"--repository {self.repository} names an image", ways_out=[way_out])
 
+    def require_mirrorable(self, base: str) -> None:
+        if self.mirror_base and base.startswith(UNKNOWN_BASE):
+            raise BadInput("--mirror-base has nothing to copy: the system image's labels name no base")
+
     def tags(self, spec: Spec, target: Target, revision: str | None, one_off: bool) -> list[Tag]:
         if one_off and not (revision or self.templates):
             raise BadInput(
@@ -83,6 +87,8 @@ def publish(
     It needs no engine. Everything is pushed by digest before the first tag is set.
     """
     registry, repository = Registry(), publishing.repository
+    for part in parts:
+        publishing.require_mirrorable(part.base)
     by_name = {part.target.name: part for part in parts}
     indexes: list[tuple[ReleaseRecord, list[TagMove]]] = []
     for family, targets in families(part.target for part in parts).items():

@@ -5,8 +5,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_serializer,
+    model_serializer,
+)
 
+from builder.build.options import Via
 from builder.checks.report import printable
 from builder.errors import BadInput, Refused, refuse_newer_format
 from builder.files import read_text
@@ -69,7 +78,10 @@ class ReleasePart(_Stored):
     lock: Digest
     base: str
     system: SystemRecord
+    via: Via | None = None
+    """Absent if it was released before gpubake wrote layers itself."""
     buildkit: str
+    """Empty if BuildKit made no layer above the system image."""
     gpubake: str
     compression: str
     revision: str | None
@@ -82,6 +94,10 @@ class ReleasePart(_Stored):
     @property
     def reference(self) -> str:
         return f"{self.repository}@{self.digest}"
+
+    @model_serializer(mode="wrap")
+    def _without_unknown_via(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key != "via" or value}
 
     @field_serializer("findings")
     def _as_reported(self, findings: tuple[Finding, ...]) -> list[dict[str, Any]]:
@@ -127,11 +143,15 @@ class ReleaseRecord(_Stored):
         return f"{self.repository}:{self.tags[0]}@{self.digest}"
 
 
-def require_passed(parts: Sequence[ReleasePart]) -> None:
-    """Refuses the first part with an error or, failing that, with a skip that is not expected."""
+def require_no_errors(parts: Sequence[ReleasePart]) -> None:
     if part := next((each for each in parts if each.errors), None):
         message = f"{part.target.name} has not passed its checks, so no tag was moved"
         raise Refused(message, details=[f"it is {part.reference}", *part.errors])
+
+
+def require_passed(parts: Sequence[ReleasePart]) -> None:
+    """Refuses the first part with an error or, failing that, with a skip that is not expected."""
+    require_no_errors(parts)
     if part := next((each for each in parts if each.unchecked), None):
         raise Refused(
             f"{part.target.name} has skipped checks, so no tag was moved",

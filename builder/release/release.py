@@ -11,6 +11,7 @@ from builder.build.bases import target_on_base
 from builder.build.options import BuildOptions
 from builder.checks.report import Report
 from builder.errors import BadInput, Stale
+from builder.host import emulation
 from builder.host.bases_lock import BasesLock
 from builder.registry.client import Registry
 from builder.release import sbom
@@ -26,10 +27,11 @@ from builder.resolve.advice import advice
 from builder.resolve.locks import check_locks, disagreements, ensure_locks
 from builder.resolve.options import LockOptions
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM, LABEL_REVISION
+from builder.spec.fields import Arch
 from builder.spec.lock import Lock
 from builder.spec.project import Project
-from builder.spec.select import Choice
-from builder.spec.target import Target
+from builder.spec.select import Choice, select_target
+from builder.spec.target import Target, host_arch
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +42,15 @@ class ReleaseOptions:
     lock: LockOptions = field(default_factory=LockOptions)
     build: BuildOptions = field(default_factory=BuildOptions)
     machines: BuildMachines = field(default_factory=BuildMachines)
+    systems: Mapping[Arch | None, str] = field(default_factory=dict)
+    """The existing system image of each architecture, where the key None gives the default."""
     revision: str | None = None
     """The commit that the supplied wheel was built from. It makes the release a nightly."""
     tag: bool = True
-    """False for one CI job of several, which leaves its parts for `release --join`."""
+    """False for one CI job of several, which leaves its parts for `release --join`. It needs no engine."""
+
+    def system(self, arch: Arch) -> str | None:
+        return self.systems.get(arch, self.systems.get(None))
 
 
 @dataclass(frozen=True)
@@ -137,15 +144,19 @@ def make_release(project: Project, choice: Choice, options: ReleaseOptions) -> R
     if publishing.previous:
         registry.manifest(publishing.previous)
     labels = {LABEL_REVISION: options.revision} if options.revision else {}
-    build = replace(options.build, base=choice.base, labels=labels)
+    build = replace(options.build, base=choice.base, labels=labels, tools=options.system(host_arch()))
 
     work: list[tuple[ImagePlan, ReleasePart | None, str | None]] = []
     for family in planned:
         released = _existing_record(registry, family, locks, publishing)
         for target in family.targets:
             machine = options.machines.of(target.arch)
+            if options.tag:
+                way_out = "pass --no-tag, and run `release --join` on a machine with an engine"
+                emulation.require(machine.connection.needed_for("setting a tag", way_out), target.arch)
+            own = replace(build, system=options.system(target.arch))
             plan = plan_image(
-                project, target, locks[target], machine, build, publishing, one_off=options.lock.one_off
+                project, target, locks[target], machine, own, publishing, one_off=options.lock.one_off
             )
             _require_same_recipe(plan, family, released)
             earlier = reusable_part(plan, registry, released.images if released else ())
@@ -153,10 +164,10 @@ def make_release(project: Project, choice: Choice, options: ReleaseOptions) -> R
 
     result = ReleaseResult([], [], [])
     for plan, earlier, tag in work:
-        part, report = make_part(_with_shared_system(plan, result.parts), registry, earlier, tag)
+        part, report = make_part(_with_shared_system(plan, result.parts), earlier, tag)
         result.parts.append(part)
         result.reports.append(report)
-        if not part.passed:
+        if part.errors or (options.tag and part.unchecked):
             return result
     return replace(result, records=publish(project.spec, result.parts, publishing)) if options.tag else result
 
@@ -186,9 +197,9 @@ def _families(project: Project, choice: Choice, options: ReleaseOptions) -> list
         raise BadInput("--revision names the commit that a wheel was built from", ways_out=["pass --wheel"])
 
     def select(each: Choice) -> Target:
-        return target_on_base(
-            project.spec, BasesLock.of(project), each, lambda arch: options.machines.of(arch).connection
-        )[0]
+        arch = select_target(spec, replace(each, base=None, python=None)).arch
+        connection, system = options.machines.of(arch).connection, options.system(arch)
+        return target_on_base(spec, BasesLock.of(project), each, lambda _: connection, system)[0]
 
     planned = []
     for name, targets in families(release_choices(spec, choice, select)).items():
@@ -240,14 +251,14 @@ def _require_same_recipe(plan: ImagePlan, family: Family, released: ReleaseRecor
         and not plan.publishing.force
         and plan.recipe not in (part.recipe for part in released.images)
     ):
-        why = f"its {plan.target.arch} image has another base, Dockerfile, compression or revision"
+        why = f"its {plan.target.arch} image has another system, Dockerfile, compression, --via or revision"
         raise tag_taken(plan.publishing.repository.tagged(family.tags[0].name), released.digest, why)
 
 
 def _with_shared_system(plan: ImagePlan, done: Sequence[ReleasePart]) -> ImagePlan:
-    """Returns `plan` set to reuse a system image that an earlier image of this release was built on."""
+    """Returns `plan` set to reuse a system image that was refreshed for an earlier image of this release."""
     for part in done:
-        if part.system.key == plan.system_key:
+        if plan.options.fresh_system and part.system.key == plan.system_key:
             system = str(plan.publishing.repository.at(part.system.digest))
             return replace(plan, options=replace(plan.options, system=system))
     return plan

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from builder import __version__
-from builder.build.options import BuildOptions, BuildResult
+from builder.build.options import DEFAULT_VIA, BuildOptions, BuildResult, Via
 from builder.build.pipeline import build_lock
 from builder.errors import BadInput
 from builder.findings import Finding
@@ -16,18 +16,23 @@ from builder.index.listing import local_file
 from builder.registry.client import NotFound, Registry, RemoteImage
 from builder.registry.reference import Reference
 from builder.release.machines import BuildMachines
-from builder.release.mismatch import CHECK, ComparedImage, explain_mismatch
+from builder.release.mismatch import CHECK, ComparedImage, compare_whole, explain_mismatch
 from builder.release.record import ReleasePart
 from builder.release.released import embedded_lock, read_record
 from builder.resolve.options import LockOptions, request_for
-from builder.spec.embedded import LABEL_REVISION, LABEL_SYSTEM
+from builder.spec.embedded import LABEL_REVISION, LABEL_SYSTEM, WRITTEN_LAYER
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice
 from builder.spec.stack import SUPPLIED
-from builder.spec.target import parse_arch
+from builder.spec.target import host_arch, parse_arch
+
+_EARLIER = (
+    "the digest cannot match: an earlier gpubake released it, which had uv and BuildKit write the layers"
+)
+_UNRECORDED = "no record is attached, so the gpubake and the BuildKit that wrote its layers are unknown"
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,11 @@ def verify(
     pinned = reference.at(registry.digest(reference))
     record = read_record(registry, pinned)
     recorded = {part.digest: part for part in (record.images if record else ())}
-    results = []
-    for each in map(parse_arch, [choice.arch] if choice.arch else registry.architectures(pinned)):
+    results, arches = [], registry.architectures(pinned)
+    # An image that was built on its own kind of machine may need this machine's Python from its sibling.
+    native = registry.image(pinned, host_arch()).labels.get(LABEL_SYSTEM) if host_arch() in arches else None
+    tools = str(pinned.at(native)) if native else None
+    for each in map(parse_arch, [choice.arch] if choice.arch else arches):
         image = registry.image(pinned, each)
         lock = embedded_lock(image.reference, each)
         if lock is None or LABEL_SYSTEM not in image.labels:
@@ -67,9 +75,11 @@ def verify(
                 ways_out=["rebuild it with `gpubake reproduce`"],
             )
         _cache_supplied_wheels(project.spec, lock, wheels)
-        machine = machines.of(each)
-        again = _as_released(registry, image, BuildOptions(base=choice.base, builder=machine.builder))
-        built = build_lock(project, lock, machine.connection, again)
+        machine, part = machines.of(each), recorded.get(image.manifest.digest)
+        earlier = part is not None and part.via is None
+        via = DEFAULT_VIA if earlier else _via(image)
+        options = BuildOptions(base=choice.base, builder=machine.builder, tools=tools, via=via)
+        built = build_lock(project, lock, machine.connection, _as_released(registry, image, options))
         findings: tuple[Finding, ...] = ()
         rebuilt = ComparedImage(
             built.stored.manifest, built.stored.config, lambda blob: path_of(blob).open("rb")
@@ -78,8 +88,13 @@ def verify(
             released = ComparedImage(
                 image.manifest, image.config, partial(registry.open_blob, image.reference)
             )
-            notes = _tool_version_notes(each, recorded.get(image.manifest.digest), built)
-            findings = (*explain_mismatch(each, released, rebuilt), *notes)
+            if earlier or (part is None and via == "dockerfile"):
+                findings = tuple(compare_whole(each, released, rebuilt, _EARLIER if earlier else _UNRECORDED))
+            else:
+                findings = (
+                    *explain_mismatch(each, released, rebuilt),
+                    *_tool_version_notes(each, part, built),
+                )
         results.append(Verification(each, image.manifest.digest, rebuilt.manifest.digest, findings))
     if not results:
         raise BadInput(f"{reference} holds no image for Linux")
@@ -92,6 +107,12 @@ def _cache_supplied_wheels(spec: Spec, lock: Lock, wheels: Sequence[Path]) -> No
     for path, sha256 in request_for(LockOptions(wheels=tuple(wheels))).wheels.items():
         if sha256 in hashes and (file := local_file(SUPPLIED, path)):
             new_client(spec).download(file, sha256)
+
+
+def _via(image: RemoteImage) -> Via:
+    """Returns how the image was built. Its history tells, even in a copy that lacks the release's record."""
+    steps = (str(step.get("created_by")) for step in image.config.get("history") or ())
+    return "wheels" if any(step.startswith(WRITTEN_LAYER) for step in steps) else "dockerfile"
 
 
 def _as_released(registry: Registry, image: RemoteImage, options: BuildOptions) -> BuildOptions:

@@ -21,9 +21,8 @@ from tests.helpers.registry import closed_port
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 NATIVE = ("--arch", host_arch(), "--gpu", "none")
+BY_DOCKERFILE = "--via=dockerfile"
 SHA = "sha256:[0-9a-f]{64}"
-SENT = "so the wheels are sent to it"
-RELAYED = "from this machine"
 
 
 @pytest.fixture
@@ -78,10 +77,6 @@ def build_and_check(machine, *flags):
     run = ("run", "--rm", "--pull=never", "--network=none", "--entrypoint=python", reference, "-c", code)
     assert machine.docker(*run) == "0.5.22"
     assert "not tidied" not in built.stderr
-    assert not [
-        text for text in records(machine).values() if re.search("^mount / .*layer install torch", text)
-    ]
-    assert built.stderr.count("layer-torch: done") == 1  # The prune costs no second install.
 
     (model := machine.home / "model/weights").mkdir(parents=True)
     (model / "shard").write_bytes(bytes(3 * 2**20 + 1))
@@ -102,7 +97,7 @@ def release(machine, registry, *flags):
     """Returns the finished command, after fetching what it printed from the registry."""
     done = machine.gpubake("release", "--repository", f"{registry.host}/sglang", *NATIVE, *flags)
     image = Registry().image(Reference.parse(done.stdout.strip()), host_arch())
-    assert image.manifest.layers[-1].media_type.endswith("+zstd")
+    assert image.manifest.layers[-1].media_type.endswith("+gzip")
     return done
 
 
@@ -116,6 +111,13 @@ def clean(machine, is_all_that_is_left):
 def add_builder_image(machine):
     write_builder_image(machine.folder / "builder.tar", machine.programs)
     machine.docker(*import_builder_image(machine.folder / "builder.tar"))
+
+
+def add_step(machine):
+    """From now on BuildKit has work to do above the written layers. Returns a check of an image."""
+    machine.stack.set("image.toml", "image", "steps", [{"run": "python -c 'import sglang' && touch /ran"}])
+    run = ("run", "--rm", "--pull=never", "--network=none", "--entrypoint=ls")
+    return lambda image: machine.docker(*run, image.strip(), "/ran") == "/ran"
 
 
 def keep_base_in_the_engine(machine, base):
@@ -136,6 +138,17 @@ def test_the_classic_image_store(machine, registry):
     built = build_and_check(machine)
     assert re.fullmatch(f"{SHA}\n", built.stdout) and f"image ID: {built.stdout.strip()}" in built.stderr
     assert json.loads(machine.gpubake("image", *NATIVE, "--json").stdout)["digest_of"] == "config"
+
+    # The store gets only the layers above those that it has.
+    machine.stack.add_sglang(body="print('second')")
+    shutil.rmtree(machine.stack.constraints / "locks")
+    second = machine.gpubake("image", *NATIVE)
+    assert "every layer is sent" not in second.stderr and "layer-torch" not in second.stderr
+    run = ("run", "--rm", "--network=none", "--entrypoint=python", second.stdout.strip(), "-cimport sglang")
+    assert machine.docker(*run) == "second"
+
+    has_run = add_step(machine)
+    assert has_run(machine.gpubake("image", *NATIVE).stdout)
     released = release(machine, registry).stdout.strip()
     assert machine.gpubake("release", "--verify", released).stdout.endswith("is reproduced\n")
     clean(machine, theirs)
@@ -172,17 +185,16 @@ def test_a_docker_container_builder_as_the_default(machine, registry, base):
     found = doctor(machine)
     assert "`docker-container` builder ci" in found["buildkit"] and "loopback" not in found
 
-    assert re.fullmatch(f"{SHA}\n", build_and_check(machine).stdout)
+    assert re.fullmatch(f"{SHA}\n", build_and_check(machine, BY_DOCKERFILE).stdout)
     cache = f"{registry.host}/cache"
-    first = release(machine, registry, "--cache-to", cache)
-    assert RELAYED not in first.stderr
+    first = release(machine, registry, BY_DOCKERFILE, "--cache-to", cache)
     clean(machine, theirs)
 
     # The next CI job has a new builder and an empty cache folder.
     machine.docker("buildx", "rm", "ci")
     machine.docker(*create)
     machine.stack.index.requests.clear()
-    again = release(machine, registry, "--cache-from", cache, "--tag=again", "--output=again")
+    again = release(machine, registry, BY_DOCKERFILE, "--cache-from", cache, "--tag=again", "--output=again")
     assert "Building sglang" in again.stderr and again.stdout.split("@")[1] == first.stdout.split("@")[1]
     assert not [path for path in machine.stack.index.requests if path.endswith(".whl")]
 
@@ -202,9 +214,10 @@ def test_a_remote_builder_with_no_route_here_as_the_default(machine, registry, b
     refused = machine.gpubake("image", *NATIVE, "--cache-to", f"{registry.host}/cache", status=2).stderr
     assert "cannot reach the build cache" in refused and "Building" not in refused
 
-    built = build_and_check(machine)
-    assert re.fullmatch(f"sglang@{SHA}\n", built.stdout) and SENT in built.stderr
-    assert RELAYED in release(machine, registry, f"--cache-to=type=local,dest={machine.home}/cache").stderr
+    has_run = add_step(machine)
+    built = build_and_check(machine).stdout
+    assert re.fullmatch(f"sglang@{SHA}\n", built) and has_run(built)
+    release(machine, registry, f"--cache-to=type=local,dest={machine.home}/cache")
     assert (machine.home / "cache/index.json").exists()
     clean(machine, theirs)
     machine.docker("kill", "buildkitd")
@@ -217,7 +230,8 @@ def test_an_engine_over_ssh(machine, registry):
     theirs = users_own(machine)
     found = doctor(machine)
     assert "--model is copied" in found["engine"] and "loopback" in found and "skipped" in found["disk"]
-    assert SENT in build_and_check(machine).stderr
+    has_run = add_step(machine)
+    assert has_run(build_and_check(machine).stdout)
     release(machine, registry)
     clean(machine, theirs)
 

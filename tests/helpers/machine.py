@@ -12,14 +12,6 @@ import builder
 from tests.helpers.daemons import UID, Daemon, link_programs
 from tests.helpers.stack import SmallStack
 
-# The small stack is built and released as one that is too large for the disk.
-_AS_LARGE = """\
-import builder.build.image, builder.release.part
-builder.build.image._PRUNE_ABOVE_BYTES = -1
-builder.release.part.ROOM_PER_STORED_BYTE = 10**12
-import builder.__main__
-"""
-
 
 class Machine:
     def __init__(self, folder, index, base):
@@ -58,7 +50,7 @@ class Machine:
         return self._run(["docker", *arguments], 0).stdout.strip()
 
     def gpubake(self, *arguments, status=0):
-        return self._run([sys.executable, "-c", _AS_LARGE, "-C", self.stack.folder, *arguments], status)
+        return self._run([sys.executable, "-m", "builder", "-C", self.stack.folder, *arguments], status)
 
     def _run(self, command, status):
         prefix = _as_user(self.uid, self.folder / "opened") if self.uid else []
@@ -71,7 +63,7 @@ class Machine:
             text=True,
             timeout=600,
         )
-        shown = [str(each) for each in command if each != _AS_LARGE]
+        shown = map(str, command)
         print(f"$ {shlex.join(shown)}  # {time.monotonic() - start:.1f} s\n{done.stderr}", flush=True)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done

@@ -17,7 +17,8 @@ import zstandard
 
 from builder.engine.containers import ContainerConfig, run
 from builder.host.base import pull
-from builder.host.connect import connect
+from builder.images import transfer
+from builder.images.stored import StoredImage
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
 from builder.spec.target import host_arch
@@ -84,8 +85,8 @@ def test_two_engines_are_joined_into_one_index(stack, registry, engine, second_e
     assert "no part for v0.5.22-cu130-arm64" in release(stack, repository, "--join", parts, status=1).stderr
     release(stack, repository, "--arch", "arm64", *contexts, parts / "two")
     assert tags(repository) == {}
-    systems = second_engine.client.images.list(filters={"label": "gpubake.made"})
-    assert {image.attrs["Architecture"] for image in systems} == {"amd64"}
+    built_there = second_engine.docker("buildx", "du", "--verbose", doing="list the build cache")
+    assert "python:12" in built_there
     assert "was pushed to" in release(stack, f"{repository}-other", "--join", parts, status=2).stderr
 
     printed = release(stack, repository, "--join", parts, "--mirror-base").stdout.split()
@@ -104,10 +105,13 @@ def test_two_engines_are_joined_into_one_index(stack, registry, engine, second_e
     for image in record["images"]:
         arch, digest = image["target"]["arch"], image["digest"]
         assert image["checks"]["imports"] == "passed"
-        assert image["buildkit"] == engine.builder().buildkit
+        assert (image["via"], image["buildkit"]) == ("wheels", "")
+        system = json.loads(crane("manifest", f"{repository}@{image['system']['digest']}"))
+        inside = {each["platform"]["architecture"] for each in system.get("manifests", ())}
+        assert inside == ({OTHER_ARCH, host_arch()} if arch == OTHER_ARCH else set())
         assert image["system"]["digest"] in tags(repository).values()
         layers = json.loads(crane("manifest", f"{repository}@{digest}"))["layers"]
-        assert {layer["mediaType"] for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+zstd"}
+        assert {layer["mediaType"] for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+gzip"}
         [listed] = json.loads(crane("manifest", f"{repository}:{digest.replace(':', '-')}"))["manifests"]
         attached = json.loads(crane("manifest", f"{repository}@{listed['digest']}"))
         assert attached["subject"]["digest"] == digest
@@ -144,7 +148,7 @@ def test_a_failing_check_or_another_image_moves_no_tag(stack, registry, tmp_path
     release(stack, repository, *NATIVE)
     before = tags(repository)
     assert "it has" in release(stack, repository, status=1).stderr
-    assert "compression" in release(stack, repository, *NATIVE, "--compression", "gzip", status=1).stderr
+    assert "compression" in release(stack, repository, *NATIVE, "--compression", "zstd", status=1).stderr
 
     stack.break_import()
     refused = release(stack, repository, *NATIVE, status=1).stderr
@@ -161,7 +165,7 @@ def test_a_failing_check_or_another_image_moves_no_tag(stack, registry, tmp_path
     assert tags(repository) == before
 
     relock(stack, "")
-    release(stack, repository, *NATIVE, "--force", "--compression", "gzip")
+    release(stack, repository, *NATIVE, "--force", "--compression", "zstd")
     assert tags(repository)[TAG] != before[TAG]
 
 
@@ -296,35 +300,67 @@ def test_with_immutable_tags_one_of_two_releases_that_race_wins_whole(stack, reg
 
 
 @pytest.mark.slow
-def test_the_same_digest_from_empty_caches_and_another_folder(
-    stack, registry, tmp_path, request, monkeypatch
+def test_parts_made_with_no_engine_are_checked_and_tagged_by_the_join(
+    stack, registry, engine, tmp_path, monkeypatch
 ):
-    repository = f"{registry.host}/sglang"
-    first = release(stack, repository, *NATIVE, "--compression", "gzip").stdout.strip()
-    elsewhere = shutil.copytree(stack.constraints, tmp_path / "another folder/constraints").parent
-    request.getfixturevalue("own_cache")  # Its engine has never built anything.
-    flags = ("--repository", repository, *NATIVE, "--compression", "gzip", "--tag", "again")
-    monkeypatch.setattr("builder.release.part.ROOM_PER_STORED_BYTE", 10**12)  # A disk too small.
-    again = gpubake("-C", elsewhere, "release", *flags, "--builder", "default")
-    assert "Reusing the system image" in again.stderr
-    assert "Building sglang" in again.stderr
-    assert again.stdout.strip() == first.replace(TAG, "again")
-    layers = Registry().image(Reference.parse(first)).manifest.layers
-    assert {layer.media_type for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+gzip"}
-    assert "build cache is dropped" in again.stderr
-    assert "/out/" not in connect().docker("buildx", "du", "--verbose", doing="list the build cache")
-    assert connect().client.images.list(repository) == []
+    with Front(registry.host) as front:
+        repository = f"{front.host}/sglang"
+        first = release(stack, repository, *NATIVE).stdout.strip()
+        relock(stack, "second = True")
+        sent, load = [], transfer.archive
+
+        def archive(image, name="", without=()):
+            sent.append([each.digest for each in image.blobs if each.digest not in without])
+            return load(image, name, without)
+
+        # At the join, the engine and the cache have the first release, and lack the second.
+        monkeypatch.setattr(transfer, "archive", archive)
+        old = StoredImage.of(transfer.from_registry(Reference.parse(first), _only_image(first)))
+        elsewhere = shutil.copytree(stack.constraints, tmp_path / "another folder/constraints").parent
+        with monkeypatch.context() as pod:
+            pod.setenv("GPUBAKE_CACHE_DIR", str(tmp_path / "empty"))
+            pod.setenv("GPUBAKE_ENGINE", "system")
+            pod.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
+            made = gpubake("-C", elsewhere, "release", "--repository", repository, *NATIVE, "--no-tag")
+        assert made.exit_code == 0 and "Reusing the system image" in made.stderr, made.output
+        with transfer.loaded(engine, old):
+            front.requests.clear()
+            release(stack, repository, *NATIVE, "--join", elsewhere / "build/release", "--tag", "second")
+        [image] = document(stack, "record.json", "second")["images"]
+        assert [image["checks"][name] for name in ("imports", "serve")] == ["passed", "passed"]
+        layers = [each.digest for each in _only_image(f"{repository}:second").layers]
+        new = [each for each in layers if each not in {blob.digest for blob in old.blobs}]
+        fetched = [each for each in layers if f"GET /v2/sglang/blobs/{each}" in front.requests]
+        assert len(new) == 2 and sent[-1] == fetched == new
+        assert engine.image(image["digest"]) is None
+
+        again = release(stack, repository, *NATIVE, "--no-tag", "--no-cache").stdout.strip()
+        assert again == made.stdout.strip()
+
+
+def _only_image(reference):
+    return Registry().image(Reference.parse(reference)).manifest
+
+
+@pytest.mark.slow
+def test_a_release_via_the_dockerfile_is_verified_that_way(stack, registry, engine):
+    repository, cache = f"{registry.host}/sglang", f"{registry.host}/cache"
+    released = release(stack, repository, *NATIVE, "--via", "dockerfile", "--cache-to", cache).stdout.strip()
+    assert f"cache-{TAG}-{host_arch()}" in tags(cache)
+    [image] = document(stack, "record.json")["images"]
+    assert (image["via"], image["buildkit"]) == ("dockerfile", engine.builder().buildkit)
+    assert "--via" in release(stack, repository, *NATIVE, status=1).stderr
+    verified = stack.run("release", "--verify", released)
+    assert (verified.exit_code, verified.stdout.split()[-1]) == (0, "reproduced"), verified.output
 
 
 @pytest.mark.slow
 def test_a_nightly_is_compared_with_the_release_and_verified(stack, registry, tmp_path, monkeypatch):
     repository, nightly = f"{registry.host}/sglang", "nightly-dev-cu13-20260304-0123abcd"
-    cache = f"{registry.host}/cache"
-    release(stack, repository, *NATIVE, "--cache-to", cache)
-    assert list(tags(cache)) == [f"cache-{TAG}-{host_arch()}"]
+    release(stack, repository, *NATIVE)
     wheel = shutil.move(stack.add_sglang("0.5.23.dev1"), tmp_path)
     assert "--revision" in release(stack, repository, *NATIVE, "--wheel", wheel, status=2).stderr
-    flags = ("--wheel", wheel, "--revision", "0123ABCDEF", "--date", "2026-03-04", "--cache-from", cache)
+    flags = ("--wheel", wheel, "--revision", "0123ABCDEF", "--date", "2026-03-04")
     assert f":{nightly}@" in release(stack, repository, *NATIVE, *flags).stdout
     notes = document(stack, "notes.md", nightly)
     assert (
@@ -345,7 +381,7 @@ def test_a_nightly_is_compared_with_the_release_and_verified(stack, registry, tm
 def test_verify_names_the_layer_and_the_file_that_were_tampered_with(stack, registry):
     repository = f"{registry.host}/sglang"
     client = Registry()
-    image = client.image(Reference.parse(release(stack, repository, *NATIVE).stdout))
+    image = client.image(Reference.parse(release(stack, repository, *NATIVE, "--compression", "zstd").stdout))
     layers = list(image.manifest.layers)
     for number in reversed(range(len(layers))):
         data = zstandard.ZstdDecompressor().stream_reader(client.blob(image.reference, layers[number])).read()
