@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builder.deploy.recipes.reading import load
+from builder.deploy.reader.reading import load
 from builder.files import decode, write_atomic
 from builder.spec.project import Project
 from builder.tickets.environment import read_paste_or_lock

@@ -46,7 +46,9 @@ class RecipeSources(Table):
     commands: Globs = ()
     """Commands whose flags are server flags."""
     sections: Globs = ()
-    """YAML keys under which a recipe lists server flags as keys."""
+    """YAML keys under which a recipe lists server flags as keys, as dotted paths in which `*` is any key."""
+    engines: dict[str, str] = {}
+    """YAML keys that choose a server, as dotted paths, each with a glob of this stack's values."""
     foreign_flags: Globs = ()
     """Flags that a launcher takes for itself."""
     versions: dict[str, Name] = {}

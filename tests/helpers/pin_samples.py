@@ -10,6 +10,8 @@ YAML = [
     "image: >- # app:1\n  «app:1»\nscript: |\n  image: not:this\n",
     "image:\n  «app:1»\nimage2: app:1\n",
     "image:\t«app:1»\t# tabs\n",
+    "resources:\n  image_id: docker:«r.example/team/app:1»\nrun: docker pull «b:1»\n",
+    "resources:\n  any_of:\n  - image_id: {east: 'docker:«a:1»', west: ami-0}\n  - image_id: skypilot:gpu\n",
     "title: naïve 🐳 模型\nimage: «docker://app:1»\n",
     "image: ${IMAGE:-«app:1»}\n",
     '{{- if .Values.on }}\n{{/* image: x:1\n*/}}\nname: {{ include "n" . }}-a\nlabels:\n'
@@ -92,6 +94,9 @@ VALUES = [
     "image: {registry: r.example, name: 'team/«app:1»'}\n",
     "x: &i {repository: app, tag: «v1»}\na: {image: *i}\nb: {image: {<<: *i}}\n",
     "base: &b {image: {repository: app, tag: &t «v1»}}\nb: {image: {repository: app, tag: *t}}\n",
+    "release: &t v1\na:\n  repository: team/a\n  tag: «*t→v1@DIGEST»\nb: {image: b, tag: «*t→v1@DIGEST»}\n",
+    "a: {image: a, tag: &t «v1»}\nb: {image: b, tag: «*t→v1@DIGEST»}\nc: {image: a, tag: *t}\n",
+    "release: &t v1\nimage: {repository: app, tag: *t, digest: '«→DIGEST»'}\n",
     '{"image": {"repository": "app", "tag": «7→"7@DIGEST"»}}',
 ]
 
@@ -132,6 +137,8 @@ SCRIPTS = [
     'srun bash -c "enroot import -o \\"$F\\" docker://«a:1»"\nsbatch --wrap=\'docker pull «b:1»\'\n',
     'A="--container-image=«a:1»"\nB="-N1 --container-image «b:1»"\nsrun $A $B x\n',
     'ALL=(«a:1» «b:1»)\nfor each in "${ALL[@]}"; do docker pull "$each"; done\n',
+    'fetch() { retry 3 docker pull "$1"; }\nfetch «a:1»\nfetch «b:1»\n',
+    "cat > inner.sh <<EOF\ndocker run «a:1»\nEOF\nbash inner.sh\n",
     "apptainer exec --nv docker://«a:1→a@DIGEST» true\n",
     'OPTIONS="--gpus all"\nsudo docker run $OPTIONS $MORE -p 80:80 -v /a:/b --rm \\\n'
     "  «a:1» serve b:2 >log\n",

@@ -66,7 +66,7 @@ backend:
       old-flag: true
 """
 
-NO_SERVER = ("warning", "1: no server command was found")
+NO_SERVER = ("error", "1: no server command was found")
 
 
 @pytest.fixture
@@ -173,14 +173,11 @@ def test_a_folder_is_read_in_place(bump, index, tmp_path):
 
 
 def test_a_recipe_that_sets_nothing_is_not_passed(bump):
-    assert bump("empty.yaml", "name: x\n") == (
-        [("skipped", "1: it sets no flag, variable or version of sglang")],
-        {},
-    )
+    assert bump("empty.yaml", "name: x\n") == ([NO_SERVER], {})
 
 
 def test_broken_yaml_is_refused(bump):
-    assert "broken.yaml is not YAML" in bump("broken.yaml", "a: [1\n")
+    assert "broken.yaml:2: this is neither YAML" in bump("broken.yaml", "a: [1\n")
 
 
 def test_a_choice_that_is_gone(bump):

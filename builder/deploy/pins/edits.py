@@ -4,8 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from builder.deploy.pins.excerpt import Span
 from builder.deploy.pins.mentions import CannotEdit, Edits, Mention
+from builder.deploy.reader.text import Span
 from builder.registry.reference import Reference
 
 
@@ -21,7 +21,7 @@ def find_obstacles(mentions: Sequence[Mention], wanted: Mapping[Mention, Referen
             obstacles[mention] = str(error)
     users: defaultdict[Span, list[Mention]] = defaultdict(list)
     for mention in mentions:
-        for span in mention.spans:
+        for span in (*mention.spans, *mention.anchors(edits.get(mention, {}))):
             users[span].append(mention)
     while clashing := {
         mention

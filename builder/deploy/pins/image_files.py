@@ -1,23 +1,21 @@
-"""Reading a file in its format, and what other files add to the images that it names."""
+"""The images that files name, and what neighbouring files add to them."""
 
 import functools
 import re
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from builder.deploy.pins.chart import Chart, read_chart
-from builder.deploy.pins.dockerfile import find_in_dockerfile
-from builder.deploy.pins.excerpt import Excerpt
 from builder.deploy.pins.mentions import Found, LeftAlone, Mention, WholeMention
-from builder.deploy.pins.search import Search
-from builder.deploy.pins.shell import find_in_shell
 from builder.deploy.pins.split import SplitMention
-from builder.deploy.pins.yaml import find_in_yaml
+from builder.deploy.reader.chart import Chart, read_chart
+from builder.deploy.reader.formats import read_file
+from builder.deploy.reader.reading import Reading
+from builder.deploy.reader.text import LocatedText, PastLimit, Source
 from builder.errors import BadInput
-from builder.files import decode, read_bytes, read_text, typing_slips
+from builder.files import decode, read_bytes, typing_slips
 from builder.findings import Finding, Severity
+from builder.spec.support import RecipeSources
 
 CHECK = "pin"
 IGNORE = "gpubake: ignore"
@@ -44,11 +42,11 @@ class ImageFile:
         return [each for each in self.found if isinstance(each, Mention)]
 
     @functools.cached_property
-    def _line_starts(self) -> list[int]:
-        return [0, *(end.end() for end in re.finditer(r"\r\n?|\n", self.text))]
+    def _source(self) -> Source:
+        return Source(str(self.path), self.text)
 
     def line(self, start: int) -> int:
-        return bisect_right(self._line_starts, start)
+        return self._source.place(start).line
 
     def finding(self, start: int, severity: Severity, message: str, fix: str = "") -> Finding:
         message = f"{self.path}:{self.line(start)}: {message}"
@@ -59,9 +57,9 @@ def read_files(paths: Iterable[Path], keys: Sequence[str]) -> list[ImageFile]:
     """Returns each file once. `keys` are the YAML keys that hold an image."""
     chart_in = functools.cache(read_chart)
     distinct = {path.resolve(): path for path in paths}
-    files = [_read(path, keys, chart_in) for path in distinct.values()]
+    files = [_read(path, keys) for path in distinct.values()]
     beside = {path.parent / name for path in distinct for name in _KUSTOMIZATIONS} - set(distinct)
-    kustomizations = [_read(path, keys, chart_in) for path in sorted(beside) if path.is_file()]
+    kustomizations = [_read(path, keys) for path in sorted(beside) if path.is_file()]
     replaced = {
         mention.replaces: file.path
         for file in [*kustomizations, *files]
@@ -93,13 +91,13 @@ def _from_values(found: LeftAlone, chart: Chart | None, files: list[ImageFile]) 
     return found
 
 
-def _read(path: Path, keys: Sequence[str], chart_in: Callable[[Path], Chart | None]) -> ImageFile:
+def _read(path: Path, keys: Sequence[str]) -> ImageFile:
     data = read_bytes(path)
     text, encoding = decode(data, str(path), "surrogateescape")  # A stray byte is written back as it was.
     if "\0" in text:
         raise BadInput(f"{path} is not UTF-8 text", ways_out=["save it as UTF-8"])
     mark = "\ufeff".encode(encoding)
-    found = find_images(path, re.sub("[\udc80-\udcff]", "\ufffd", text), keys, chart_in)
+    found = find_images(path, re.sub("[\udc80-\udcff]", "\ufffd", text), keys)
     file = ImageFile(path, mark if data.startswith(mark) else b"", text, tuple(found), encoding)
     for each in file.found:
         if isinstance(each, LeftAlone) and each.kind == "malformed":
@@ -108,43 +106,18 @@ def _read(path: Path, keys: Sequence[str], chart_in: Callable[[Path], Chart | No
     return file
 
 
-def find_images(
-    path: Path, text: str, keys: Sequence[str], chart_in: Callable[[Path], Chart | None] = read_chart
-) -> list[Found]:
-    """Returns what a file's text names. Its name decides the format, and failing that its first lines do."""
-    search = Search(path, Excerpt.of_file(text), keys)
-    suffixes = {suffix.lower() for suffix in path.suffixes}
-    first = re.search(r"(?m)^[ \t]*([^#\s]\S*)", text)
+def find_images(path: Path, text: str, keys: Sequence[str]) -> list[Found]:
     if path.suffix in (".py", ".md", ".toml"):
         raise BadInput(
             f"{path}: pin reads YAML, JSON, Dockerfiles and shell scripts, and no {path.suffix} files"
         )
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        _read_yaml(search, chart_in)
-    elif suffixes & {".sh", ".bash", ".sbatch", ".slurm", ".env"} or path.name.startswith(".env"):
-        find_in_shell(search, search.text, find_in_yaml)
-    elif re.search("(?i)dockerfile|containerfile", path.name) or (
-        first and first[1].upper() in ("FROM", "ARG")
-    ):
-        find_in_dockerfile(search, search.text)
-    elif re.search(r"\A\s*#!|(?m:^#SBATCH\b|^(srun|sbatch|docker|podman|enroot) )", text):
-        find_in_shell(search, search.text, find_in_yaml)
-    else:
-        _read_yaml(search, chart_in)
-    found = _with_slips(search.finish(), text)
+    reading = Reading(LocatedText.of_file(str(path), text), RecipeSources(), keys)
+    try:
+        read_file(reading)
+    except PastLimit as error:
+        reading.images.leave(reading.text.spelled("the rest of the file"), error.message)
+    found = _with_slips(reading.images.finish(), text)
     return [_ignored(each, text) for each in found] if IGNORE in text else found
-
-
-def _read_yaml(search: Search, chart_in: Callable[[Path], Chart | None]) -> None:
-    path = search.path
-    environment = path.with_name(".env")
-    if "$" in search.text.value and re.search(r"(?m)^services:", search.text.value) and environment.is_file():
-        # Compose takes these over a default.
-        setting = r"""(?m)^(?:export )?(\w+)=["']?([^\s"']+)"""
-        for name, value in dict(re.findall(setting, read_text(environment, errors="replace"))).items():
-            search.variables.assign(name, Excerpt.outside(value))
-    is_values = path.name != "Chart.yaml" and not re.search(r"(?m)^apiVersion:", search.text.value)
-    find_in_yaml(search, search.text, chart_in(path.resolve().parent) if is_values else None)
 
 
 def _with_slips(found: list[Found], text: str) -> list[Found]:

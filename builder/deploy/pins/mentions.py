@@ -4,9 +4,10 @@ import os.path
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
-from builder.deploy.pins.excerpt import Excerpt, Span
+from builder.deploy.reader.text import Span
 from builder.registry.reference import ENROOT_SCHEME, Reference
 
 Edits = dict[Span, str]
@@ -41,6 +42,10 @@ class Mention(ABC):
     def spans(self) -> list[Span]:
         """The parts of the file that it is made of."""
 
+    def anchors(self, edits: Edits) -> list[Span]:
+        """Returns the YAML anchors that it still takes a part from after these edits."""
+        return []
+
     @abstractmethod
     def respelled(self, new: Reference) -> str:
         """Returns `new` as one string, written the way this mention is."""
@@ -58,17 +63,18 @@ class Mention(ABC):
 class WholeMention(Mention):
     """An image that is one string, though variables may supply parts of it."""
 
-    text: Excerpt
+    runs: tuple[tuple[str, Span | None], ...]
+    """Its pieces, each with its place if the file holds it as plain text."""
     digest_as_tag: bool = False
     """Whether a digest is written NAME:sha256:…, which is all that enroot 3 reads."""
 
     @property
     def written(self) -> str:
-        return self.text.value
+        return "".join(text for text, _ in self.runs)
 
     @property
     def spans(self) -> list[Span]:
-        return [span for run in self.text.runs() if (span := self.text.in_file(run))]
+        return [span for _, span in self.runs if span]
 
     def respelled(self, new: Reference) -> str:
         return self._name(new) + self._version(new)
@@ -88,16 +94,16 @@ class WholeMention(Mention):
         return str(new).removeprefix(new.name)
 
     def edits(self, new: Reference) -> Edits:
-        after, runs = self.respelled(new), self.text.runs()
+        after, starts = self.respelled(new), list(accumulate(len(text) for text, _ in self.runs[:-1]))
         tag_start = len(self._name(self.reference)) + 1
-        in_tag = [self.written[run.start] for run in runs if run.start >= tag_start]
+        in_tag = [self.written[start] for start in starts if start >= tag_start]
         if not self.reference.digest and (len(in_tag) > 1 or "".join(in_tag) in ("-", "_", ".")):
             raise CannotEdit("a variable gives a part of its tag, and a digest would silently override that")
-        edges = [0, *(self._moved(run.start, new) for run in runs[1:]), len(after)]
+        edges = [0, *(self._moved(start, new) for start in starts), len(after)]
         edits = {}
-        for run, start, end in zip(runs, edges, edges[1:], strict=False):
-            if after[start:end] != self.written[run.start : run.end]:
-                if (span := self.text.in_file(run)) is None:
+        for (text, span), start, end in zip(self.runs, edges, edges[1:], strict=False):
+            if after[start:end] != text:
+                if span is None:
                     raise CannotEdit("the part to change is set in .env, or is written with escapes")
                 if span.start in self.shared or start >= end:
                     raise CannotEdit(SHARED)
@@ -149,8 +155,3 @@ def has_host(value: str) -> bool:
     """Returns whether a name starts with a registry's host. Those of git hosting do not count."""
     host = r"(?!git(hub|lab)\.com/)([\w-]+(\.[\w-]+)+|localhost)(:\d+)?"
     return bool(re.match(rf"(docker://)?{host}[/#]\w", value))
-
-
-def is_unmistakable(value: str) -> bool:
-    """Returns whether a value is an image wherever it stands: it has a registry, a path and a tag."""
-    return is_tagged(value) and has_host(value)

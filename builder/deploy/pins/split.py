@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import yaml
 
-from builder.deploy.pins.excerpt import NOWHERE, Span
 from builder.deploy.pins.mentions import SHARED, CannotEdit, Edits, Mention
-from builder.deploy.pins.nodes import Node, Pair
+from builder.deploy.reader.nodes import Node, Pair
+from builder.deploy.reader.text import Span
 from builder.registry.reference import Reference
 
 
@@ -22,6 +22,8 @@ class Slot:
     """`always` or `as needed`, where the place has no quotes of its own."""
     before: str = ""
     """What has to come first, such as the key itself if it is not there yet."""
+    anchor: Span | None = None
+    """Where the value is written, if `span` is an alias of it."""
 
     def edits(self, value: str) -> Edits:
         if value == self.value:
@@ -34,35 +36,30 @@ class Slot:
         return {self.span: self.before + (f'"{value}"' if quoted else value)}
 
 
-def slot_of(pair: Pair, mapping: Node) -> Slot:
-    node, offsets = pair.value, pair.value.source.offsets
+def slot_of(pair: Pair, mapping: Node, *, at_alias: bool = False) -> Slot:
+    """With `at_alias`, a new value takes the place of an alias, and the anchor keeps the old one."""
+    node, text = pair.value, pair.value.text.strip()
     quote = "always" if mapping.style and pair.key.style else "as needed"
-    text = node.text.strip()
     if text.value and not node.is_null:
-        runs = text.runs()
-        return Slot(
-            text.value, text.in_file(runs[0]) if len(runs) == 1 else None, "" if node.style else quote
-        )
-    last = offsets[node.end - 1]
-    if last == NOWHERE or node.style in ("|", ">") or (node.style and last != offsets[node.end - 2] + 1):
+        if at_alias and pair.alias:
+            return Slot(text.value, pair.alias.span, quote, anchor=text.span)
+        return Slot(text.value, text.span, "" if node.style else quote)
+    # The last characters show that the file holds the place: the quotes, the null, or the key's colon.
+    tail = node.source.cut(node.end - (2 if node.style else len(node.scalar or ":")), node.end)
+    if not tail.span or node.style in ("|", ">") or ":" not in node.source.value[pair.key.end : node.end]:
         return Slot("")
-    if node.style:
-        return Slot("", Span(last, last))
-    if not node.scalar:
-        if ":" not in node.source.value[pair.key.end : node.end]:
-            return Slot("")
-        return Slot(
-            "", Span(last + 1, last + 1), quote, "" if node.source.value[node.end - 1] == " " else " "
-        )
-    return Slot("", Span(last + 1 - len(node.scalar), last + 1), quote)
+    end = tail.span.end - bool(node.style)
+    if node.style or node.scalar:
+        return Slot("", Span(end - len(node.scalar or ""), end), "" if node.style else quote)
+    return Slot("", Span(end, end), quote, "" if tail.value == " " else " ")
 
 
 def slot_after(pair: Pair, mapping: Node, key: str, file_text: str) -> Slot:
     """Returns the place for a new key, which follows `pair` in the mapping's own style."""
-    source = mapping.source
-    end, key_start = source.offsets[pair.end - 1] + 1, source.offsets[pair.key.start]
-    if not end or pair not in mapping.pairs or pair.value.style in ("|", ">"):
+    last, key_start = mapping.source.cut(pair.end - 1, pair.end).span, pair.key.written.first.offset
+    if not last or pair not in mapping.pairs or pair.value.style in ("|", ">"):
         return Slot("")
+    end = last.end
     if mapping.style:
         if file_text[key_start - 1 : key_start + 1] == '\\"':
             return Slot("")
@@ -98,6 +95,9 @@ class SplitMention(Mention):
     @property
     def spans(self) -> list[Span]:
         return [slot.span for slot in (*self.names, self.tag, self.digest) if slot and slot.span]
+
+    def anchors(self, edits: Edits) -> list[Span]:
+        return [self.tag.anchor] if self.tag.anchor and self.tag.span not in edits else []
 
     def respelled(self, new: Reference) -> str:
         name = self.reference.name if new.full_name == self.reference.full_name else new.name

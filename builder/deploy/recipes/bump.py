@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from builder.checks.rules.judge import judge
+from builder.deploy.reader.text import Location
 from builder.deploy.recipes.flags import history, judge_flags
 from builder.deploy.recipes.recipe import Flag, Recipe
-from builder.deploy.recipes.text import Location
 from builder.findings import Finding, Severity
 from builder.inventory.diff import code_cell
 from builder.inventory.model import Installed, Inventory
@@ -82,10 +82,9 @@ def judge_bump(
     for unread in recipe.unread:
         if unread.hides_flags or not recipe.servers:
             bump.add("skipped", unread.place, unread.message, stack)
-    if not (bump.findings or bump.passed or recipe.servers):
-        bump.add("skipped", start, f"it sets no flag, variable or version of {stack}", stack)
-    elif not recipe.servers:
-        bump.add("warning", start, "no server command was found", stack)
+    if not recipe.servers:
+        why = f"a server command is one of: {', '.join(spec.support.recipe.commands)}"
+        bump.add("error", start, "no server command was found", stack, why)
     return bump
 
 

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 def recipe_check(paths: Iterable[Path], spec: Spec) -> "RecipeCheck":
     """Reads the recipes now, and returns the function that `check` calls to judge them."""
-    recipes = [read_recipe(path, spec.support.recipe) for path in dict.fromkeys(paths)]
+    recipes = [
+        read_recipe(path, spec.support.recipe, spec.publish.image_keys) for path in dict.fromkeys(paths)
+    ]
     return lambda subject, session: check_recipes(recipes, subject, spec, session)
 
 
@@ -32,6 +34,7 @@ def check_recipes(
     session: "ProbeSession | None",
 ) -> list[Finding]:
     """Returns the findings of all recipes. The session is asked for modules that the files do not show."""
+    recipes = [recipe.run_in([subject.name, *subject.tags], subject.digest) for recipe in recipes]
     needs = [[*recipe.needs, *backend_needs(recipe, spec.support.recipe)] for recipe in recipes]
     modules = {need.name for each in needs for need in each if need.kind == "module"}
     unseen = sorted(name for name in modules if not has_module(subject, name))
@@ -49,7 +52,7 @@ def check_recipes(
         elif not recipe.servers:
             message = f"{recipe.source}: no server command was found, so no flag was checked"
             why = f"a server command is one of: {', '.join(spec.support.recipe.commands)}"
-            findings.append(Finding(check="recipe", severity="warning", message=message, why=why))
+            findings.append(Finding(check="recipe", severity="error", message=message, why=why))
         findings += judge_needs(recipe, used, subject, spec, importable)
         findings += _flags(recipe, subject, spec) if recipe.flags and not undeclared else []
         findings += [

@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from packaging.utils import canonicalize_name
 
 from builder.checks.report import first_few
+from builder.deploy.reader.text import Location
 from builder.deploy.recipes.recipe import Need, Recipe
 from builder.deploy.recipes.remedies import build_with, features_with, remedy, wheel_of
-from builder.deploy.recipes.text import Location
 from builder.findings import Finding, Severity
 from builder.inventory.builds import matches_any
 from builder.inventory.subject import ImageOrFolder

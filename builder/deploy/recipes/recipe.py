@@ -1,10 +1,14 @@
 """What a recipe sets and uses. It is read, never run."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from builder.deploy.recipes.text import Location
+from builder.deploy.reader.text import LocatedText, Location
+from builder.errors import BadInput
 from builder.inventory.harmless import shareable
+from builder.registry.reference import Reference
 
 Kind = Literal["program", "path", "module"]
 
@@ -37,6 +41,16 @@ class Server:
     place: Location
     flags: list[Flag] = field(default_factory=list)
     """Those of every branch."""
+    image: str = ""
+    """The image that it runs in, as written. Empty if the file does not say."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One of the stack's variables with a value. The `span` of each text is where an edit goes."""
+
+    name: LocatedText
+    value: LocatedText
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class Need:
     """Earlier steps that may bring it: "apt", "pip", "requirements", "script", "PATH" or "PYTHONPATH"."""
     cause: str = ""
     """For a backend's module, the setting that selects it."""
+    image: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,8 @@ class Recipe:
     """Every YAML value outside the tables of flags, after its dotted path."""
     variables: dict[str, Location] = field(default_factory=dict)
     """The stack's own variables that it sets."""
+    assignments: list[Assignment] = field(default_factory=list)
+    """Each value that it gives to one of those variables."""
     expanded: set[str] = field(default_factory=set)
     """Variables that the recipe itself reads, which may be no concern of the server's."""
     inherited: dict[str, Location] = field(default_factory=dict)
@@ -93,6 +110,30 @@ class Recipe:
     @property
     def flags(self) -> list[Flag]:
         return list(dict.fromkeys(flag for server in self.servers for flag in server.flags))
+
+    def run_in(self, names: Iterable[str], digest: str | None = None) -> "Recipe":
+        """Returns the part that runs in the image with these names.
+
+        Servers are chosen by digest or tag, and failing that by repository. If the file names the image for
+        no server, the image is taken for a replacement, and all servers count.
+        """
+        images, wanted = _parsed(server.image for server in self.servers), _parsed(names).values()
+        related = {name for name, ref in images.items() if any(ref.full_name == w.full_name for w in wanted)}
+        tags = {(each.full_name, each.tag or "latest") for each in wanted if each.tag or not each.digest}
+        same = {name for name, ref in images.items() if ref.digest and ref.digest == digest}
+        same |= {name for name, ref in images.items() if (ref.full_name, ref.tag or "latest") in tags}
+        if not images:
+            return self
+        others = images.keys() - (same or related or images.keys())
+        servers = [server for server in self.servers if server.image not in others]
+        used = {"", *(server.image for server in servers)}
+        passed = [
+            UnreadPart(each.place, f"this server was not judged: it runs in {each.image}", hides_flags=False)
+            for each in self.servers
+            if each.image in others
+        ]
+        needs = [need for need in self.needs if need.image in used]
+        return replace(self, servers=servers, needs=needs, unread=[*self.unread, *passed])
 
     def summary(self) -> str:
         """Returns a phrase such as "1 server command (line 4) with 12 flags"."""
@@ -107,6 +148,14 @@ class Recipe:
             server.place._asdict() | {"flags": [flag.to_json() for flag in server.flags]}
             for server in self.servers
         ]
+
+
+def _parsed(names: Iterable[str]) -> dict[str, Reference]:
+    references = {}
+    for name in names:
+        with suppress(BadInput):  # An image that is made of unknown variables may be any.
+            references[name] = Reference.parse(name)
+    return references
 
 
 def counted(number: int, noun: str) -> str:

@@ -57,7 +57,7 @@ def test_a_damaged_file_gives_a_message_or_gains_digests_once(sample, data):
     except BadInput:
         return
     assert pinned(name, result) == result
-    if "apptainer" not in text and "~" not in text:  # There, a digest takes the place of something.
+    if not any(each in text for each in ("apptainer", "~", "*t")):  # A digest takes the place of these.
         remaining = iter(result)
         assert all(character in remaining for character in text)
 

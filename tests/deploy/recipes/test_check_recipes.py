@@ -196,4 +196,10 @@ def test_a_stack_that_declares_no_server_is_told_so(read, shipped, tmp_path):
 
 
 def test_a_file_with_no_server_command_is_a_finding(check):
-    assert check("grep a b") == [("warning", "no server command was found, so no flag was checked", "")]
+    assert check("grep a b") == [("error", "no server command was found, so no flag was checked", "")]
+
+
+def test_a_server_in_another_image_is_not_judged(check):
+    assert check("docker run root SERVE --new\ndocker run other:1 sh -c 'wget x; SERVE --gone'") == [
+        ("skipped", "2: this server was not judged: it runs in other:1", "")
+    ]

@@ -179,7 +179,7 @@ def main(args):
 
 
 def test_broken_yaml_names_its_line(read):
-    with pytest.raises(BadInput, match=r"r\.yaml is not YAML: line 2"):
+    with pytest.raises(BadInput, match=r"r\.yaml:2: this is neither YAML"):
         read("a: 1\nb: c: d\n", "r.yaml")
 
 
@@ -217,3 +217,38 @@ def test_prose_that_looks_like_yaml_does_not_refuse_the_file_around_it(read):
 def test_a_space_may_come_before_the_name_of_a_heredoc(read):
     recipe = read("FROM a\nRUN << EOF\nset -e\nSERVE --a\nEOF\nCMD SERVE --b\n", "Dockerfile")
     assert [(flag.name, flag.place.line) for flag in recipe.flags] == [("--a", 4), ("--b", 6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("run.sh", "I=team/a\ndocker run $OPTIONS $I:1 SERVE"),
+        ("job.sbatch", "#SBATCH --container-image=team/a:1\nsrun SERVE"),
+        ("Dockerfile", "ARG V=1\nFROM team/a:$V AS base\nFROM base\nCMD SERVE"),
+        ("compose.yaml", "services:\n  a:\n    image: team/a:${V:-1}\n    command: SERVE"),
+        ("values.yaml", "image: {repository: team/a, tag: '1'}\ncommand: [sglang, serve]"),
+        ("task.yaml", "resources: {image_id: 'docker:team/a:1'}\nrun: SERVE"),
+        ("ci.yml", "on: push\njobs:\n  a:\n    container: {image: 'team/a:1'}\n    steps: [{run: SERVE}]"),
+    ],
+)
+def test_a_server_knows_its_image(read, name, text):
+    assert [server.image for server in read(text, name).servers] == ["team/a:1"]
+
+
+@pytest.mark.parametrize(
+    ("image", "judged", "programs"),
+    [
+        ("docker.io/team/sglang:1", ["1 --a"], ["ip"]),
+        ("team/sglang:3", ["1 --a", "2 --b"], ["ip", "ss"]),
+        ("own:1", ["1 --a", "2 --b", "3 --c"], ["ip", "ss"]),
+    ],
+)
+def test_only_what_runs_in_an_image_is_judged_by_it(read, image, judged, programs):
+    script = """\
+docker run team/sglang:1 sh -c 'ip a; SERVE --a'
+docker run team/sglang:2 sh -c 'ss; SERVE --b'
+docker run other/server:1 SERVE --c
+docker run team/sglang-router:1 wget
+"""
+    recipe = read(script).run_in([image])
+    assert (flags(recipe), needs(recipe), len(recipe.unread)) == (judged, programs, 3 - len(judged))

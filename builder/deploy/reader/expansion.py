@@ -9,8 +9,9 @@ from itertools import accumulate
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from builder.deploy.recipes.reading import RecipeBuilder
-from builder.deploy.recipes.text import LocatedText, join
+from builder.deploy.reader.images import MIXED
+from builder.deploy.reader.reading import Reading
+from builder.deploy.reader.text import LocatedText, Use, join
 
 Value = tuple[LocatedText, ...]
 """Everything that a word or a variable may be. BREAK parts an array's items, and the fields of a word."""
@@ -59,9 +60,22 @@ def combine(values: Sequence[Value], between: str = "") -> Value:
     return tuple(join((value[min(row, len(value) - 1)] for value in values), between) for row in rows)
 
 
+def concatenate(values: Sequence[Value]) -> Value:
+    """Combines the parts of one word. If several vary, combinations are missed, so no part may be edited."""
+    if sum(len(value) > 1 for value in values) > 1:
+        values = [through(value, MIXED) if len(value) > 1 else value for value in values]
+    return combine(values)
+
+
+def through(value: Value, use: Use) -> Value:
+    return tuple(text.through(use) for text in value)
+
+
 def either(values: Iterable[Value]) -> Value:
     """Returns the values that several branches may give. Of many, only those that add a word or a pair."""
-    texts = list(dict.fromkeys(text for value in values for text in value if text.value.strip(BREAK)))
+    # A single word may be an image or a tag, and then each place that it is written in counts.
+    filled = (text for value in values for text in value if text.value.strip(BREAK))
+    texts = list({(t, re.fullmatch(r"[^\s\0]+", t.value) and t.first[1:3]): t for t in filled}.values())
     if len(texts) <= _MANY:
         return tuple(texts) or EMPTY
     kept, seen = [], set[tuple[str, str]]()
@@ -75,15 +89,15 @@ def either(values: Iterable[Value]) -> Value:
 
 
 def fields(text: LocatedText) -> list[LocatedText]:
-    return [each.replace(QUOTES, lambda _: "") for each in text.find(f"[^{BREAK}]+")]
+    return [each.without(QUOTES) for each in text.find(f"[^{BREAK}]+")]
 
 
 def as_array(words: Iterable[LocatedText]) -> Value:
-    return (join((word if word.value else LocatedText(QUOTES, word.marks) for word in words), BREAK),)
+    return (join((word if word.value else word.spelled(QUOTES) for word in words), BREAK),)
 
 
 def as_string(text: LocatedText) -> LocatedText:
-    return LocatedText(text.value.replace(BREAK, " "), text.marks).replace(QUOTES, lambda _: "")
+    return LocatedText(text.value.replace(BREAK, " "), text.marks).without(QUOTES)
 
 
 def _split(value: Value) -> Value:
@@ -97,7 +111,7 @@ class Expander:
 
     def __init__(
         self,
-        reading: RecipeBuilder,
+        reading: Reading,
         script: Script,
         variables: ChainMap[str, Value],
         substitute: Callable[[Node], LocatedText | None],
@@ -122,39 +136,37 @@ class Expander:
         text = self.script.of(node)
         if node.type in _EXPANSIONS:
             value = self._expansion(node, text, quoted)
-            self.reading.step(sum(len(each.value) for each in value) // 200)
+            self.reading.step(sum(len(each.value) + len(each.marks) ** 2 // 20 for each in value) // 200)
             return value
         if node.type in ("raw_string", "ansi_c_string"):
             inner = text.cut(text.value.index("'") + 1, -1)
             if node.type == "ansi_c_string":
                 inner = inner.replace(r"\\(.)", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]))
-            return (inner if inner.value else LocatedText(QUOTES, text.marks),)
+            return (inner if inner.value else text.spelled(QUOTES),)
         if node.type == "string":
             value = self.interpolated(node, node.start_byte + 1, node.end_byte - 1, escapes='$`"\\')
-            return tuple(
-                v if v.value or "@" in text.value else LocatedText(QUOTES, text.marks) for v in value
-            )
+            return tuple(v if v.value or "@" in text.value else text.spelled(QUOTES) for v in value)
         if node.type == "brace_expression":
             return (self.reading.unknown(text),)
         if node.type == "array":
             keys = rf"(?<![^{BREAK}])\[[^]{BREAK}]+\]="  # Of an associative array.
-            return tuple(each.replace(keys, lambda _: "") for each in self.words(node.named_children))
+            return tuple(each.without(keys) for each in self.words(node.named_children))
         if node.child_count:
             return self._sequence(node.children, quoted)
-        return (text.replace(r"(?s)\\(.)", lambda match: match[1].strip("\n")),)
+        return (text.without(r"\\\n|\\(.)"),)
 
     def interpolated(self, node: Node, start: int, end: int, *, escapes: str) -> Value:
         """The text of a double-quoted string or a heredoc."""
         parts: list[Value] = []
         for child in [*(each for each in node.children if each.type in _EXPANSIONS), None]:
             literal = self.script.between(start, child.start_byte if child else max(start, end))
-            parts.append((literal.replace(rf"\\([\n{re.escape(escapes)}])", lambda m: m[1].strip("\n")),))
+            parts.append((literal.without(rf"\\\n|\\([{re.escape(escapes)}])"),))
             if child:
                 # The grammar counts the spaces before some expansions as a part of them.
                 parts += [(space,) for space in self.script.of(child).find(r"^\s+")]
                 parts.append(self.word(child, quoted=True))
                 start = child.end_byte
-        return combine(parts)
+        return concatenate(parts)
 
     def _sequence(self, nodes: Sequence[Node], quoted: bool, *, split: bool = False) -> Value:
         parts: list[Value] = []
@@ -166,7 +178,7 @@ class Expander:
             if index and split and node.start_byte > nodes[index - 1].end_byte:
                 parts.append((LocatedText(" " if quoted else BREAK),))
             parts.append(_split(value) if split and not quoted and node.type == "word" else value)
-        return combine(parts)
+        return concatenate(parts)
 
     def _expansion(self, node: Node, text: LocatedText, quoted: bool) -> Value:
         unknown: Value = (self.reading.unknown(text),)
@@ -182,7 +194,8 @@ class Expander:
             return unknown
         name, operator = match[1], match[3].lstrip(":")
         self.reading.recipe.expanded.add(name)
-        found = self._look_up(name, match[2], operator)
+        found, offset = self._look_up(name, match[2], operator), text.strip().first.offset
+        found = found and through(found, Use(offset, name))
         if found and not quoted:
             found = _split(found)
         if operator not in ("-", "=", "+"):
@@ -191,7 +204,7 @@ class Expander:
             return found or unknown
         sign = node.child_by_field_name("operator")
         rest = [each for each in node.children[:-1] if sign and each.start_byte >= sign.end_byte]
-        given = self._sequence(rest, quoted, split=True)
+        given = through(self._sequence(rest, quoted, split=True), Use(offset, ""))
         if operator == "+":
             return EMPTY if found and not any(each.value for each in found) else given
         if found is None:
@@ -202,7 +215,8 @@ class Expander:
             value = either([found, given])
         if operator == "=":
             self.variables[name] = tuple(map(as_string, value))
-            self.reading.variable(name, text.place)
+            self.reading.variable(text.cut(*match.span(1)), self.variables[name][-1])
+            self.reading.images.note_setting(name, self.variables[name][-1])
         return value
 
     def _look_up(self, name: str, index: str | None, operator: str) -> Value | None:
@@ -244,9 +258,10 @@ class Expander:
         else:
             texts = self.interpolated(body, body.start_byte, body.end_byte, escapes="$`\\")
             text = max(texts, key=lambda each: len(each.value))
-            if len(texts) > 1 and self.reading.mentions_server(text.value):
-                self.reading.note_unread(
-                    text.place, "this heredoc differs by branch, and only its longest form was read"
-                )
+            if len(set(texts)) > 1:
+                reason = "this heredoc differs by branch, and only its longest form was read"
+                self.reading.note_missed(text, reason)
+                if self.reading.mentions_server(text.value):
+                    self.reading.note_unread(text.place, reason)
         text = LocatedText(text.value.replace(BREAK, " "), text.marks)
-        return text.replace(r"(?m)^\t+", lambda _: "") if "<<-" in parts else text
+        return text.without(r"(?m)^\t+") if "<<-" in parts else text

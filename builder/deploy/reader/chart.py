@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from builder.deploy.pins.excerpt import Excerpt
-from builder.deploy.pins.nodes import parse_yaml
+from builder.deploy.reader.nodes import parse_yaml
+from builder.deploy.reader.text import LocatedText
 from builder.files import read_text
 
 
@@ -53,7 +53,7 @@ def read_chart(folder: Path) -> Chart | None:
     description = folder / "Chart.yaml"
     if not description.is_file() or not (folder / "templates").is_dir():
         return None
-    roots = parse_yaml(Excerpt.of_file(read_text(description, errors="replace")), str(description))
+    roots = parse_yaml(LocatedText.of_file(str(description), read_text(description, errors="replace")))
     files = sorted(
         each for each in (folder / "templates").rglob("*") if each.suffix in (".yaml", ".yml", ".tpl")
     )

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from builder.deploy.recipes.commands import run_file, run_program
-from builder.deploy.recipes.expansion import as_array, fields
-from builder.deploy.recipes.reading import CommandContext
-from builder.deploy.recipes.text import LocatedText, join
-from builder.deploy.recipes.wrappers import WrapperSyntax, split_options
+from builder.deploy.reader.commands import run_file, run_program
+from builder.deploy.reader.expansion import as_array, fields
+from builder.deploy.reader.launchers import WrapperSyntax, split_options
+from builder.deploy.reader.reading import CommandContext
+from builder.deploy.reader.text import LocatedText, join
 
 if TYPE_CHECKING:
-    from builder.deploy.recipes.shell import Shell
+    from builder.deploy.reader.shell import Shell
 
 _NAMES = """
     . : [ [[ alias bg break builtin caller cd command compgen complete continue coproc declare dirs disown
@@ -67,6 +67,6 @@ def run_builtin(
             elif value and name == "read" and "-d" in given:
                 shell.variables[variable.value] = (value,)
             else:
-                unknown = reading.unknown(LocatedText(f"${variable.value}", variable.marks))
+                unknown = reading.unknown(variable.spelled(f"${variable.value}"))
                 shell.variables[variable.value] = (unknown,)
     return None

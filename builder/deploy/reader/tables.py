@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from builder.deploy.pins.chart import Chart
 from builder.deploy.pins.mentions import Found, LeftAlone, has_host, is_tagged
-from builder.deploy.pins.nodes import Node, Pair
-from builder.deploy.pins.search import Search, plain_key
 from builder.deploy.pins.split import Slot, SplitMention, slot_after, slot_of
+from builder.deploy.reader.chart import Chart
+from builder.deploy.reader.images import Images, plain_key
+from builder.deploy.reader.nodes import Node, Pair
+from builder.deploy.reader.text import UNKNOWN
 from builder.errors import BadInput
 from builder.registry.reference import Reference
 
@@ -33,10 +35,10 @@ class Table:
         return [pair for pair in (*self.names, self.tag, self.digest) if pair]
 
 
-def find_tables(search: Search, mapping: Node, path: tuple[str, ...]) -> Iterator[Table]:
+def find_tables(images: Images, mapping: Node, path: tuple[str, ...]) -> Iterator[Table]:
     """Yields the images that a mapping spreads over its keys."""
     pairs = {plain_key(key): pair for key, pair in mapping.merged.items() if pair.value.scalar is not None}
-    under_image = any(search.names_image(key) for key in path[-1:]) and path[-1] != "container"
+    under_image = any(images.names_image(key) for key in path[-1:]) and path[-1] != "container"
     under_image |= "images" in path[-2:]
 
     def first(keys: tuple[str, ...], prefixes: tuple[str, ...], *, filled: bool = False) -> Pair | None:
@@ -47,10 +49,10 @@ def find_tables(search: Search, mapping: Node, path: tuple[str, ...]) -> Iterato
     stems = {"image"} if under_image or first(_REPOSITORIES, ("",)) else set()
     for pair in pairs.values():
         stem = re.sub(r"(?i)[-_]?(repository|repo|name)$", "", pair.name)
-        if search.names_image(stem) and (plain_key(stem) != "container" or stem == pair.name):
+        if images.names_image(stem) and (plain_key(stem) != "container" or stem == pair.name):
             stems.add(plain_key(stem))
     for stem in sorted(stems):
-        own = (stem, stem.removesuffix("image"), *([""] if stem in search.keys else []))
+        own = (stem, stem.removesuffix("image"), *([""] if stem in images.keys else []))
         repository = first(_REPOSITORIES, own, filled=True)
         name = first((stem, f"{stem}name"), ("",), filled=True)
         if not name and under_image and stem == "image":
@@ -88,8 +90,8 @@ def find_tables(search: Search, mapping: Node, path: tuple[str, ...]) -> Iterato
                 yield Table(names, tag, digest)
 
 
-def is_values_file(search: Search) -> bool:
-    return "values" in search.path.name.lower()
+def is_values_file(images: Images) -> bool:
+    return "values" in Path(images.source.name).name.lower()
 
 
 def _has_host(pair: Pair) -> bool:
@@ -109,10 +111,12 @@ def _with_shared_registry(names: list[Slot], table: Table, root: Node) -> list[S
     return [*[Slot(each) for each in given if re.search("[.:]", each)][:1], *names]
 
 
-def read_table(table: Table, mapping: Node, path: tuple[str, ...], root: Node, chart: Chart | None) -> Found:
-    start = _start(table.tag or table.names[-1])
+def read_table(
+    table: Table, mapping: Node, path: tuple[str, ...], root: Node, chart: Chart | None, *, at_alias: bool
+) -> Found:
+    start = (table.tag or table.names[-1]).key.written.first.offset
     names = [slot_of(pair, mapping) for pair in table.names]
-    tag = slot_of(table.tag, mapping) if table.tag else Slot("")
+    tag = slot_of(table.tag, mapping, at_alias=at_alias) if table.tag else Slot("")
     if not names:
         reason = "the image that this tag belongs to is named in another file"
         return LeftAlone(start, f"the tag {tag.value}", reason, "exempt" if "@" in tag.value else "unpinned")
@@ -198,7 +202,7 @@ def read_kustomize_image(mapping: Node, file_text: str) -> Found:
     slots = {key: slot_of(pair, mapping) for key, pair in pairs.items()}
     name = slots["newName" if mapping.string("newName") else "name"]
     tag_pair = pairs.get("newTag") or pairs.get("newName") or pairs["name"]
-    start = _start(tag_pair)
+    start = tag_pair.key.written.first.offset
     tag = slots.get("newTag") or slot_after(tag_pair, mapping, "newTag", file_text)
     digest = slots.get("digest") or slot_after(tag_pair, mapping, "digest", file_text)
     version = (f":{tag.value}" if tag.value else "") + (f"@{digest.value}" if digest.value else "")
@@ -223,12 +227,8 @@ def read_kustomize_image(mapping: Node, file_text: str) -> Found:
     return mention
 
 
-def _start(pair: Pair) -> int:
-    return max(pair.key.source.offsets[pair.key.start], 0)
-
-
 def _parse(written: str, start: int) -> Reference | LeftAlone:
-    if re.search(r"[${}%<]", written):
+    if re.search(r"[${}%<]", written) or UNKNOWN.search(written):
         return LeftAlone(start, written, "it is filled in by a template or from variables")
     try:
         return Reference.parse(written)

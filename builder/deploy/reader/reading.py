@@ -1,13 +1,14 @@
-"""Collects the servers, flags and needs that the readers of all formats find in one recipe."""
+"""Collects the images, servers, flags and needs that the readers of all formats find in one file."""
 
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from builder.deploy.recipes.recipe import Flag, Kind, Need, Recipe, Server, UnreadPart
-from builder.deploy.recipes.text import FIRST_UNKNOWN, LAST_UNKNOWN, UNKNOWN, LocatedText, Location
+from builder.deploy.reader.images import Images
+from builder.deploy.reader.text import FIRST_UNKNOWN, LAST_UNKNOWN, UNKNOWN, LocatedText, Location, PastLimit
+from builder.deploy.recipes.recipe import Assignment, Flag, Kind, Need, Recipe, Server, UnreadPart
 from builder.errors import BadInput
 from builder.files import read_text
 from builder.inventory.builds import matches_any
@@ -17,6 +18,9 @@ MAX_RECIPE_BYTES = 2**20
 MAX_STEPS = 100_000
 
 FLAG = re.compile(r"--?[A-Za-z][\w.-]*(?==|$)")
+_NAMES_IMAGE = re.compile(
+    r"""(?im)^[\s-]*["']?\w*(image|container|repository)["']?:|docker(://|\s+(run|pull))|--container-image"""
+)
 _PLACEHOLDER = re.compile(r"\$[({A-Za-z_]|\{\{|^\{\w+\}$|^<[\w -]+>$|^$")
 
 
@@ -33,18 +37,15 @@ class CommandContext:
     """Whether the command is a condition, and the recipe goes on if it fails."""
     required: bool = False
     """Whether the command is a condition, and the recipe exits if it fails."""
+    pulls: bool = True
+    """Whether the images in its arguments count. Those in prose or in a Dockerfile's steps do not."""
 
 
-class RecipeBuilder:
-    def __init__(
-        self,
-        path: Path,
-        sources: RecipeSources,
-        read_as: Callable[["RecipeBuilder", str, LocatedText, CommandContext], None],
-    ) -> None:
-        self.recipe = Recipe(str(path))
-        self.sources = sources
-        self._read_as = read_as
+class Reading:
+    def __init__(self, text: LocatedText, sources: RecipeSources, keys: Collection[str]) -> None:
+        self.text, self.sources = text, sources
+        self.recipe = Recipe(text.place.file)
+        self.images = Images(text.first.source, keys, self.shown)
         self.containers: dict[str, str] = {}
         """The containers that the recipe starts: for each name, the image."""
         self.steps_taken: dict[str, frozenset[str]] = {}
@@ -59,24 +60,20 @@ class RecipeBuilder:
         """Of those, the ones that mention a server and have not been read."""
         self.configs: list[tuple[Server, LocatedText]] = []
         """Files of flags that server commands name."""
-        self.open_files: list[LocatedText] = []
+        self.open_files = [text]
         self._needs: dict[tuple[str, Need], None] = {}
         self._unread: dict[tuple[str | None, UnreadPart], None] = {}
-        self._servers: dict[Location, Server] = {}
+        self._servers: dict[tuple[Location, str], Server] = {}
         self._serving: set[str] = set()
         self._unknowns: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
         self._steps = 0
 
-    def read_as(self, name: str, text: LocatedText, context: CommandContext) -> None:
-        """Reads `text` in the format that a file of this name and content has."""
-        self._read_as(self, name, text, context)
-
     def step(self, number: int = 1) -> None:
         self._steps += number
-        if self._steps > MAX_STEPS:
-            raise BadInput(
-                f"{self.recipe.source} takes more than the limit of {MAX_STEPS:,} steps to read",
+        if self._steps > (limit := max(MAX_STEPS, len(self.text.value))):
+            raise PastLimit(
+                f"{self.recipe.source} takes more than the limit of {limit:,} steps to read",
                 ways_out=["if it only starts other scripts, give the one that starts the server"],
             )
 
@@ -84,8 +81,8 @@ class RecipeBuilder:
         """Returns a placeholder for a value that only a run could tell, one for each spelling."""
         character = chr(min(FIRST_UNKNOWN + len(self._unknowns), LAST_UNKNOWN))
         character = self._unknowns.setdefault(spelling.value, character)
-        self._spellings.setdefault(character, " ".join(self.shown(spelling.value).split())[:60])
-        return LocatedText.at(spelling.place, character)
+        self._spellings.setdefault(character, " ".join(self.shown(spelling.value).split())[:200])
+        return spelling.spelled(character)
 
     def shown(self, value: str) -> str:
         """The value with its unknown parts spelled as the recipe spells them."""
@@ -107,7 +104,8 @@ class RecipeBuilder:
             return self.written[base]
         folder = Path(name.place.file).parent
         parts = UNKNOWN.split(name.value)[-1].strip("/").split("/")
-        if len(name.value.encode(errors="replace")) > 250:  # Longer names make stat fail.
+        # Other files are read only in search of a server. Longer names make stat fail.
+        if not self.sources.commands or len(name.value.encode(errors="replace")) > 250:
             return None
         paths = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
         tails = [parts[start:] for start in range(max(1, len(parts) - 1))]
@@ -117,9 +115,11 @@ class RecipeBuilder:
     def is_beside(self, name: str, place: Location) -> bool:
         return name in self.written or (len(name) < 60 and Path(place.file).with_name(name).is_file())
 
-    def variable(self, name: str, place: Location) -> None:
-        if name.startswith(self.sources.prefixes) and re.fullmatch(r"\w+", name):
-            self.recipe.variables.setdefault(name, place)
+    def variable(self, name: LocatedText, value: LocatedText | None = None) -> None:
+        if name.value.startswith(self.sources.prefixes) and re.fullmatch(r"\w+", name.value):
+            self.recipe.variables.setdefault(name.value, name.place)
+            if value is not None:
+                self.recipe.assignments.append(Assignment(name, value))
 
     def note_loose_flags(self, text: LocatedText) -> None:
         for flag in text.find(r"(?<![\w-])--[A-Za-z][\w-]*"):
@@ -129,6 +129,11 @@ class RecipeBuilder:
         """Records an unreadable part. With `only_in`, it counts only if that container is the server's."""
         entry = UnreadPart(place, self.shown(message), hides_flags=only_in is None)
         self._unread[only_in.container if only_in else None, entry] = None
+
+    def note_missed(self, text: LocatedText, reason: str) -> None:
+        """Records a part that was not read, if it seems to name an image."""
+        if _NAMES_IMAGE.search(text.value):
+            self.images.leave(text.spelled("this part"), reason)
 
     def note_step(self, step: str, context: CommandContext) -> None:
         self.steps_taken[context.container] = self.steps_taken.get(context.container, frozenset()) | {step}
@@ -142,7 +147,8 @@ class RecipeBuilder:
             caveat = "a file that the recipe reads uses it, on a branch that may not be taken"
         after = self.steps_taken.get(context.container, frozenset())
         guarded = not self.guarded.isdisjoint(_with_parents(value))
-        self._needs[context.container, Need(kind, value, name.place, caveat, guarded, after)] = None
+        need = Need(kind, value, name.place, caveat, guarded, after, image=self._image(context))
+        self._needs[context.container, need] = None
 
     def note_tested(self, kind: Kind, name: LocatedText, context: CommandContext) -> None:
         """Records that the recipe tests for something. It is a need only if the recipe exits without it."""
@@ -168,7 +174,11 @@ class RecipeBuilder:
 
     def server(self, place: Location, context: CommandContext) -> Server:
         self._serving.add(context.container)
-        return self._servers.setdefault(place, Server(place))
+        image = self._image(context)
+        return self._servers.setdefault((place, image), Server(place, image=image))
+
+    def _image(self, context: CommandContext) -> str:
+        return context.container if context.container in self.images.names else ""
 
     def flag(
         self,
@@ -217,6 +227,7 @@ class RecipeBuilder:
         recipe.servers = [replace(s, flags=list(dict.fromkeys(s.flags))) for s in self._servers.values()]
         recipe.needs = list(dict.fromkeys(need for container, need in self._needs if container in ours))
         recipe.unread = list(dict.fromkeys(each for where, each in self._unread if where in (None, *ours)))
+        recipe.assignments = list({(a.name.place, a): a for a in recipe.assignments}.values())
         recipe.installs = {name for container in ours for name in self.installs.get(container, ())}
         return recipe
 
@@ -225,7 +236,7 @@ def load(path: Path) -> LocatedText:
     value = read_text(path, MAX_RECIPE_BYTES, errors="replace")
     if "\0" in value:
         raise BadInput(f"{path} is not UTF-8 text", ways_out=["save it as UTF-8"])
-    return LocatedText.of_file(str(path), re.sub(r"\r\n?", "\n", value))
+    return LocatedText.of_file(str(path), value)
 
 
 def _up_to_repository(folder: Path) -> list[Path]:

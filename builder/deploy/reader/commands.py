@@ -7,20 +7,29 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from builder.deploy.recipes.effects import note_effects, note_mounts
-from builder.deploy.recipes.python import read_python
-from builder.deploy.recipes.reading import FLAG, CommandContext, RecipeBuilder
-from builder.deploy.recipes.text import UNKNOWN, LocatedText, join
-from builder.deploy.recipes.wrappers import LAUNCHERS, WRAPPERS, WrapperSyntax, split_options
+from builder.deploy.reader.effects import note_effects, note_mounts
+from builder.deploy.reader.launchers import (
+    LAUNCHERS,
+    STARTS_CONTAINER,
+    WRAPPERS,
+    WrapperSyntax,
+    note_images,
+    split_launch,
+    split_options,
+)
+from builder.deploy.reader.python import read_python
+from builder.deploy.reader.reading import FLAG, CommandContext, Reading
+from builder.deploy.reader.text import UNKNOWN, LocatedText, join
 from builder.inventory.builds import matches_any
 
 if TYPE_CHECKING:
-    from builder.deploy.recipes.shell import Shell
+    from builder.deploy.reader.shell import Shell
 
 _PYTHON = re.compile(r"python[\d.]*")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 # These take a server's command as text to look for or to print.
 _MENTIONING = re.compile(r"p?kill(all)?|[pef]?grep|rg|ps|pidof|[gm]?awk|sed|cat|tee|logger|curl|git|jq")
+_SUBMITS = re.compile(r"\b(kubectl|oc)\b.*\b(apply|create|replace)\b|(?<![\w.-])(sbatch|bash|sh|ssh)(?!\S)")
 
 
 def run_program(
@@ -29,6 +38,7 @@ def run_program(
     """Follows a command that is no function or builtin. Returns its output, where that is plain to see."""
     reading, program = shell.reading, words[0]
     name = posixpath.basename(program.value)
+    note_images(reading, words, context)
     if FLAG.match(program.value):
         reading.note_loose_flags(join(words, " "))
         if reading.has_server:
@@ -101,7 +111,7 @@ def run_file(shell: "Shell", name: LocatedText, context: CommandContext, *, sour
         reading.open_files.pop()
 
 
-def _server(reading: RecipeBuilder, words: Sequence[LocatedText], context: CommandContext) -> bool:
+def _server(reading: Reading, words: Sequence[LocatedText], context: CommandContext) -> bool:
     """Reads the command if it starts the server: as `python -m MODULE`, as that module's file, or by name."""
     name = posixpath.basename(words[0].value)
     is_python = bool(_PYTHON.fullmatch(name)) or not words[0].known
@@ -190,8 +200,8 @@ def _other(
     reading, program = shell.reading, words[0]
     if _wrapped_server(shell, words, context):
         return
-    if stdin and reading.mentions_server(stdin.value):
-        reading.read_as("", stdin, context)
+    if stdin and (reading.mentions_server(stdin.value) or _SUBMITS.search(" ".join(w.value for w in words))):
+        shell.child().read_as("", stdin, context)
     elif program.value.endswith(".sh") or posixpath.basename(program.value) in reading.written:
         reading.note_loose_flags(join(words, " "))
         run_file(shell.child(words[1:]), program, context)
@@ -206,12 +216,15 @@ def _wrapped_server(shell: "Shell", words: Sequence[LocatedText], context: Comma
     """Finds the server among the arguments of a wrapper whose options are not known."""
     reading = shell.reading
     if not reading.mentions_server(" ".join(word.value for word in words)):
+        for script in (word.without(r"^--[\w-]+=") for word in words[1:] if " " in word.value):
+            if STARTS_CONTAINER.search(script.value):
+                shell.child().read(script, context)
         return False
     for index, word in enumerate(words[1:], start=1):
         reading.step()
         name = posixpath.basename(word.value)
         if re.search(r"\s", word.value) and reading.mentions_server(word.value):
-            shell.child().read(word.replace(r"^--[\w-]+=", lambda _: ""), context)
+            shell.child().read(word.without(r"^--[\w-]+="), context)
             return True
         if name in (*_SHELLS, "docker", "srun") or _PYTHON.fullmatch(name):
             shell.run(words[index:], context)
@@ -233,18 +246,20 @@ def _launch(
     if launcher is None:
         return False
     syntax = LAUNCHERS[launcher]
-    options, rest = split_options(words[len(launcher.split()) :], syntax)
-    # An unknown word that is followed by an option held options too, and not the image or the command.
-    while len(rest) > 1 and not rest[0].known and _more_options(reading, rest, syntax):
-        more, rest = split_options(rest[1:], syntax)
-        options += more
+    options, rest = split_launch(reading, words[len(launcher.split()) :], syntax)
     given = dict(options)
     image = (
         given.get("--container-image")
         or given.get("--container-name")
         or next(iter(rest[: syntax.operands]), None)
     )
-    container = reading.shown(image.value) if image else launcher
+    container = (
+        reading.shown(image.value)
+        if image
+        else context.container
+        if context.container in reading.images.names
+        else launcher
+    )
     container = reading.containers.setdefault(container, container)
     for name in given.keys() & {"--name", "--container-name"}:
         reading.containers.setdefault(reading.shown(given[name].value), container)
@@ -253,7 +268,7 @@ def _launch(
         if name in ("-e", "--env", "--export", "--container-env"):
             for setting in value.find(r"[^,]+" if name in ("--export", "--container-env") else r"(?s).+"):
                 variable, equals, _ = setting.value.partition("=")
-                reading.variable(variable, setting.place)
+                reading.variable(setting.cut(0, len(variable)))
                 if equals:
                     inner.assign(setting.cut(0, len(variable)), (setting.cut(len(variable) + 1),), context)
         elif name in ("-v", "--volume", "--mount", "--tmpfs", "--container-mounts", "-B", "--bind", "-m"):
@@ -268,16 +283,3 @@ def _launch(
         entrypoint = [given["--entrypoint"]] if given.get("--entrypoint", LocatedText()).value else []
         run_entrypoint(inner, [*entrypoint, *command], context, stdin)
     return True
-
-
-def _more_options(reading: RecipeBuilder, rest: Sequence[LocatedText], syntax: WrapperSyntax) -> bool:
-    following = rest[1].value
-    if following.startswith("-"):
-        return following not in ("-c", "-lc", "--") and (following != "-m" or bool(syntax.operands))
-    looks_like_image = not rest[1].known or matches_any(following, reading.sources.images) or ":" in following
-    return (
-        len(rest[0].value) == 1
-        and looks_like_image
-        and len(rest) > 2
-        and rest[2].value not in ("-m", "serve")
-    )

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from packaging.utils import canonicalize_name
 
-from builder.deploy.recipes.reading import CommandContext, RecipeBuilder
-from builder.deploy.recipes.text import LocatedText
+from builder.deploy.reader.reading import CommandContext, Reading
+from builder.deploy.reader.text import LocatedText
 
 _REQUIREMENT = re.compile(r"([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?\s*(?:==\s*(\d[\w.+]*)|[<>=!~@;].*)?")
 _OUTPUT_OPTION = re.compile(
@@ -22,7 +22,7 @@ _INSTALLERS |= dict.fromkeys(("pip3", "uv", "pipx", "conda", "mamba", "micromamb
 
 
 def note_effects(
-    reading: RecipeBuilder, words: Sequence[LocatedText], context: CommandContext, stdin: LocatedText | None
+    reading: Reading, words: Sequence[LocatedText], context: CommandContext, stdin: LocatedText | None
 ) -> None:
     name, arguments = posixpath.basename(words[0].value), words[1:]
     operands = [word for word in arguments if not word.value.startswith("-")]
@@ -45,9 +45,7 @@ def note_effects(
         target = operands[-1]
         arguments = operands[:-1]
         if target.value.endswith(("/", "/bin")):
-            target = LocatedText(
-                posixpath.join(target.value, posixpath.basename(operands[0].value)), target.marks
-            )
+            target = target.spelled(posixpath.join(target.value, posixpath.basename(operands[0].value)))
         note_output(reading, target, None, context)
     option = ""
     for word in arguments:
@@ -62,11 +60,11 @@ def note_effects(
 
 
 def note_output(
-    reading: RecipeBuilder, path: LocatedText, content: LocatedText | None, context: CommandContext
+    reading: Reading, path: LocatedText, content: LocatedText | None, context: CommandContext
 ) -> None:
     """The recipe writes a file, so its folder must be there."""
     if reading.in_image(folder := posixpath.dirname(path.value)):
-        reading.need("path", LocatedText(folder, path.marks), context)
+        reading.need("path", path.spelled(folder), context)
     reading.note_created(path.value)
     if content and not path.value.startswith("/dev/"):
         name = posixpath.basename(path.value)
@@ -75,7 +73,7 @@ def note_output(
             reading.pending[name] = (content, context)
 
 
-def note_mounts(reading: RecipeBuilder, mounts: str) -> None:
+def note_mounts(reading: Reading, mounts: str) -> None:
     """Takes SOURCE:TARGET[:OPTIONS], a bare target, target=TARGET, and lists of them with commas."""
     for mount in mounts.split(","):
         key, equals, value = mount.partition("=")
@@ -85,7 +83,7 @@ def note_mounts(reading: RecipeBuilder, mounts: str) -> None:
             reading.note_created(value)
 
 
-def note_version(reading: RecipeBuilder, requirement: LocatedText) -> str | None:
+def note_version(reading: Reading, requirement: LocatedText) -> str | None:
     """The name in a requirement. Its pin is noted if the package is one whose version is judged."""
     if not (match := _REQUIREMENT.fullmatch(requirement.value)):
         return None
@@ -96,7 +94,7 @@ def note_version(reading: RecipeBuilder, requirement: LocatedText) -> str | None
 
 
 def _install(
-    reading: RecipeBuilder, installer: str, arguments: Sequence[LocatedText], context: CommandContext
+    reading: Reading, installer: str, arguments: Sequence[LocatedText], context: CommandContext
 ) -> None:
     reading.note_step(installer, context)
     installs = reading.installs.setdefault(context.container, set())

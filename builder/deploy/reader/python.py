@@ -7,11 +7,11 @@ import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from builder.deploy.recipes.reading import CommandContext
-from builder.deploy.recipes.text import UNKNOWN, LocatedText, join
+from builder.deploy.reader.reading import CommandContext
+from builder.deploy.reader.text import UNKNOWN, LocatedText, join
 
 if TYPE_CHECKING:
-    from builder.deploy.recipes.shell import Shell
+    from builder.deploy.reader.shell import Shell
 
 Value = LocatedText | list[LocatedText]
 _RUNNERS = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|Popen|os\.system")
@@ -63,7 +63,7 @@ class _Reader(ast.NodeVisitor):
     def items(self, value: Value) -> list[LocatedText]:
         if isinstance(value, list):
             return value
-        return [self.reading.unknown(LocatedText(f"{value.value}[*]", value.marks))]
+        return [self.reading.unknown(value.spelled(f"{value.value}[*]"))]
 
     def value(self, node: ast.expr) -> Value:
         source = self.source(node)
@@ -100,8 +100,7 @@ class _Reader(ast.NodeVisitor):
             case ast.Call(ast.Attribute(ast.Name("shlex"), "split"), [inner]) | ast.Call(
                 ast.Attribute(inner, "split"), []
             ):
-                words = self.string(self.value(inner)).find(r"""(?:"[^"]*"|'[^']*'|\S)+""")
-                return [word.replace("^[\"']|[\"']$", lambda _: "") for word in words]
+                return self.string(self.value(inner)).words()
             case ast.Call(ast.Attribute(ast.Constant(" ") | ast.Name("shlex"), "join"), [inner]):
                 return self.string(self.value(inner))
             case ast.Call(ast.Attribute(template, "format")) | ast.BinOp(template, ast.Mod()):
@@ -110,8 +109,8 @@ class _Reader(ast.NodeVisitor):
                     r"\{\w*\}|%(\(\w+\))?[sdf]", lambda match: self.reading.unknown(text.cut(*match.span()))
                 )
             case ast.Attribute(ast.Name("sys"), "executable"):
-                return LocatedText.at(source.place, "python3")
-        return self.reading.unknown(LocatedText.at(source.place, ast.unparse(node)))
+                return source.spelled("python3")
+        return self.reading.unknown(source.spelled(ast.unparse(node)))
 
     def added(self, left: Value, right: Value) -> Value:
         if isinstance(left, LocatedText) and isinstance(right, LocatedText):
@@ -149,7 +148,7 @@ class _Reader(ast.NodeVisitor):
         """Finds variables and commands anywhere in a statement or an expression."""
         if isinstance(node, ast.Constant | ast.keyword):
             name = str(node.value if isinstance(node, ast.Constant) else node.arg)
-            self.reading.variable(name, self.lines[node.lineno - 1].place)
+            self.reading.variable(self.lines[node.lineno - 1].spelled(name))
         if isinstance(node, ast.Call) and re.fullmatch(r"print|log\w*\.\w+", ast.unparse(node.func)):
             return
         if isinstance(node, ast.Call) and node.args and _RUNNERS.fullmatch(ast.unparse(node.func)):
@@ -167,7 +166,7 @@ class _Reader(ast.NodeVisitor):
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         names = [each.name for each in node.names] if isinstance(node, ast.Import) else [node.module or ""]
         for name in names if not getattr(node, "level", 0) else ():
-            module = LocatedText.at(self.source(node).place, name)
+            module = self.source(node).spelled(name)
             if self.catching or (self.context.testing and not self.context.caveat):
                 self.reading.note_tested("module", module, self.context)
             top = module.cut(0, len(name.partition(".")[0]))

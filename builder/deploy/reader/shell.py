@@ -10,11 +10,10 @@ from functools import partial
 
 from tree_sitter import Node
 
-from builder.deploy.recipes.builtin import BUILTINS, run_builtin
-from builder.deploy.recipes.commands import run_program
-from builder.deploy.recipes.conditions import after_failure, as_condition
-from builder.deploy.recipes.effects import note_output
-from builder.deploy.recipes.expansion import (
+from builder.deploy.reader.builtin import BUILTINS, run_builtin
+from builder.deploy.reader.commands import run_program
+from builder.deploy.reader.effects import note_output
+from builder.deploy.reader.expansion import (
     BREAK,
     EMPTY,
     Expander,
@@ -22,20 +21,25 @@ from builder.deploy.recipes.expansion import (
     Value,
     as_array,
     combine,
+    concatenate,
     either,
     fields,
+    through,
 )
-from builder.deploy.recipes.reading import CommandContext, RecipeBuilder
-from builder.deploy.recipes.text import LocatedText, join
+from builder.deploy.reader.launchers import note_assignment, read_directives
+from builder.deploy.reader.reading import CommandContext, Reading
+from builder.deploy.reader.text import UNKNOWN, LocatedText, Use, join
 
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _BLOCKS = ("program", "compound_statement", "do_group", "subshell", "ERROR", "variable_assignments")
+_CI_VARIABLE = re.compile(r"\$\{\{\s*(?:env\.|(?=matrix\.|inputs\.))([\w.-]+)\s*\}\}")
+_LOOKS_FIRST = re.compile(r"\b(command\s+-[vV]|which|type|hash)\s|\[\s+(!\s+)?-[xfde]\s|\bimport\s")
 
 
 class Shell:
     """One shell process: its variables and functions."""
 
-    def __init__(self, reading: RecipeBuilder, variables: Mapping[str, Value] | None = None) -> None:
+    def __init__(self, reading: Reading, variables: Mapping[str, Value] | None = None) -> None:
         self.reading = reading
         self.variables: ChainMap[str, Value] = ChainMap(dict(variables or {}))
         self.functions: dict[str, list[tuple[Script, Node]]] = {}
@@ -54,21 +58,54 @@ class Shell:
             shell.variables["@"] = as_array(arguments)
         return shell
 
-    def read(self, text: LocatedText, context: CommandContext) -> None:
-        script = Script(text)
-        self.reading.step(len(text.value) // 200)
-        if script.root.has_error:
-            broken = script.root
-            while not broken.is_error and (inner := next((c for c in broken.children if c.has_error), None)):
-                broken = inner
-            self.reading.note_unread(
-                script.of(broken).place, "this cannot be parsed as shell, so parts may be missed"
-            )
+    def read(self, text: LocatedText, context: CommandContext) -> CommandContext:
+        """Follows a script. Returns its context, which a Slurm directive may put in a container."""
+        script, reading = Script(text), self.reading
+        reading.step(len(text.value) // 200)
+        context = read_directives(reading, text, context)
+        for index, broken in enumerate(map(script.of, _errors(script.root))):
+            reading.note_missed(broken, "it cannot be parsed as shell, so images may be missed")
+            if not index:
+                only_in = context if context.container and not reading.mentions_server(text.value) else None
+                reading.note_unread(
+                    broken.place, "this cannot be parsed as shell, so parts may be missed", only_in
+                )
         self._statement(script, script.root, context)
+        return context
+
+    def read_as(self, name: str, text: LocatedText, context: CommandContext) -> None:
+        """Reads the text in the format that a file of this name and content has."""
+        from builder.deploy.reader.formats import read_as  # Every other format holds shell, and imports this.
+
+        read_as(self, name, text, context)
+
+    def fill(self, text: LocatedText) -> Value:
+        """Returns the text with a CI workflow's expressions, such as `${{ matrix.tag }}`, filled in."""
+        parts: list[Value] = []
+        for part in text.find(f"{UNKNOWN.pattern}|[^{UNKNOWN.pattern[1:]}+"):
+            use = None if part.known else _CI_VARIABLE.fullmatch(self.reading.shown(part.value))
+            value = use and through(self.variables.get(use[1], ()), Use(part.first.offset, use[1]))
+            parts.append(value or (part,))
+        return concatenate(parts)
+
+    def interpolate(self, text: LocatedText) -> Value:
+        """Returns what a string may be in Compose, CI and Dockerfiles, which borrow the shell's `$`."""
+        values: list[LocatedText] = []
+        for each in self.fill(text):
+            if "$" not in each.value:
+                values.append(each)
+                continue
+            escaped = each.replace(r'\$\$|\$(?=\()|["`\\]', lambda match: "\\" + match[0][0])
+            script = Script(join([LocatedText('"'), escaped, LocatedText('"')]))
+            node = script.root.descendant_for_byte_range(0, script.root.end_byte)
+            parsed = node and node.type == "string" and not node.has_error
+            strings = self._expander(script, CommandContext()).string(node) if node and parsed else EMPTY
+            values += [string if string.value else self.reading.unknown(each) for string in strings]
+        return tuple(values)
 
     def read_whole(self, text: LocatedText, context: CommandContext) -> None:
         """Also reads the functions that nothing calls, and a server command that is only stored."""
-        self.read(text, context)
+        context = self.read(text, context)
         for name, bodies in list(self.functions.items()):
             if name not in self._called and bodies[0][0].text is text:
                 self._call(name, None, replace(context, caveat=f"nothing in the recipe calls {name}"))
@@ -95,8 +132,9 @@ class Shell:
 
     def assign(self, name: LocatedText, value: Value, context: CommandContext) -> None:
         self.variables[name.value] = value
-        self.reading.variable(name.value, name.place)
         for text in value:
+            self.reading.variable(name, text)
+            note_assignment(self.reading, name.value, text, context)
             self.reading.note_loose_flags(text)
             if name.value == "PATH":
                 self.reading.recipe.search_path += [f for f in text.value.split(":") if f.startswith("/")]
@@ -128,9 +166,6 @@ class Shell:
             self.variables[name] = value
         for scope in self.variables.maps if value is None else ():
             scope.pop(name, None)
-
-    def forget(self, name: str) -> None:
-        self._set(name, None)
 
     def _expander(self, script: Script, context: CommandContext) -> Expander:
         def substitute(node: Node) -> LocatedText | None:
@@ -236,20 +271,13 @@ class Shell:
             items = [(item,) for each in listed for item in fields(each)]
             self._set(script.of(name).value, either(items) if items else None)
         elif re.search(r"\bshift\b", script.of(node).value):
-            self.forget("@")
+            self._set("@", None)
         parts = [*node.children_by_field_name("condition"), *node.children_by_field_name("body")]
         self._block(script, parts, context)
 
     def _test(self, expander: Expander, node: Node, context: CommandContext) -> None:
         children = node.named_children
-        if len(children) > 1 and expander.script.of(children[0]).value in (
-            "-e",
-            "-f",
-            "-d",
-            "-x",
-            "-r",
-            "-s",
-        ):
+        if len(children) > 1 and re.fullmatch("-[efdxrs]", expander.script.of(children[0]).value):
             path = children[1].named_children[0] if children[1].type == "binary_expression" else children[1]
             for each in expander.string(path):
                 self.reading.note_tested("path", each, context)
@@ -277,7 +305,7 @@ class Shell:
             if child.type == "variable_assignment":
                 self._assignment(script, child, context)
             elif name and child.type == "variable_name":
-                self.reading.variable(name.value, name.place)
+                self.reading.variable(name)
                 self.variables.update({name.value: EMPTY} if is_local else {})
             else:
                 for word in self._expander(script, context).string(child):
@@ -355,3 +383,28 @@ class Shell:
                 content = join([earlier, content], "\n")
             note_output(self.reading, target, content, context)
         return output
+
+
+def as_condition(
+    context: CommandContext, otherwise: bool, then: str, *, tolerant: bool = True
+) -> CommandContext:
+    """Returns the context for a command that is a condition. With `otherwise`, `then` runs if it fails."""
+    if otherwise and re.search(r"\b(exit|die|fail|fatal)\b(?! 0)", then) and "install " not in then:
+        return replace(context, required=True, testing=False)
+    if otherwise and tolerant and then in ("true", ":"):
+        return replace(context, testing=True, required=False, caveat="the recipe goes on if it fails")
+    return replace(context, testing=True, required=False) if otherwise else context
+
+
+def after_failure(context: CommandContext, condition: str) -> CommandContext:
+    """The context of what runs if a condition fails."""
+    fallback = "it is only used if something else is missing" if _LOOKS_FIRST.search(condition) else ""
+    return replace(context, conditional=True, caveat=context.caveat or fallback)
+
+
+def _errors(node: Node) -> Iterator[Node]:
+    inner = [] if node.is_error else [child for child in node.children if child.has_error]
+    for child in inner:
+        yield from _errors(child)
+    if node.has_error and not inner:
+        yield node

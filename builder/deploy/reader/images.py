@@ -1,0 +1,219 @@
+"""The words of one file that stand where an image may, and the mentions that follow from them."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from builder.deploy.pins.mentions import (
+    Consumer,
+    Found,
+    LeftAlone,
+    Mention,
+    WholeMention,
+    has_host,
+    is_tagged,
+)
+from builder.deploy.reader.text import LocatedText, Source, Use
+from builder.errors import BadInput
+from builder.registry.reference import DIGEST, ENROOT_SCHEME, Reference
+
+MAX_SHOWN = 300
+BUILT = "this file builds it"
+MIXED = Use(-1, "*")
+"""Marks a part of a word whose other parts vary too, so that not all of its combinations were seen."""
+
+_LOCAL_FILE = re.compile(r"^[/.~]|^[A-Za-z]:[\\/]|\.(sqsh|sif|squashfs)$|^[^:]*\.(tar|img|qcow2|iso)$")
+_LOCAL_STORE = re.compile(r"(dockerd|podman|docker-daemon|docker-archive|oci-archive|oci-layout):/")
+_NO_IMAGE = re.compile(
+    r"[-+]?[\d_]*\.?\d+(e[-+]?\d+)?|\d+x[\da-f]+|\d{4}-\d\d-\d\d|true|false|yes|no|on|off|null|none|~|scratch|"
+    r"|(?!docker://)[a-z][\w+.-]*://.*|data:\w+/.*|[^:]*\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|avif)",
+    re.IGNORECASE | re.DOTALL,
+)
+_VARIABLE = re.compile(
+    r"(?m)^[ \t]*#.*|(?:\$\{\{\s*(?=env\.|matrix\.|inputs\.)|\$\{?[#!]?|\b(?=env\.|matrix\.|inputs\.))"
+    r"(?:env\.)?((?:matrix|inputs)\.[\w.-]+|\w+)((?:##\*:|%:\*)\})?"
+)
+"""A comment, or a variable's name, and then whether its value is cut at the last colon."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A word that stands where an image may."""
+
+    word: LocatedText
+    certain: bool = True
+    """If not, it counts only when it has a tag or a digest."""
+    consumer: Consumer = "docker"
+    platform: str = ""
+    key: str = ""
+    no_tag: str = ""
+    """Why a name without a tag does not mean `latest` here."""
+    strict: bool = False
+    """Whether a value that is no reference makes the whole file bad input."""
+
+
+class Images:
+    def __init__(self, source: Source, keys: Collection[str], shown: Callable[[str], str]) -> None:
+        self.source, self.keys, self.shown = source, {plain_key(key) for key in keys}, shown
+        self.names: set[str] = set()
+        """The images that containers are started from, as written."""
+        self.candidates: list[Candidate] = []
+        self.found: list[Found] = []
+        self.built: list[LocatedText] = []
+        """The names that the file gives to images that it builds, tags or pushes."""
+        self.strays: list[tuple[LocatedText, str, str]] = []
+        """Other values, each with its key and the reason to give if it is an image after all."""
+        self.echoes: list[LocatedText] = []
+        """Words that follow an image, if the file pulls the same one: `docker save`'s, for example."""
+
+    def names_image(self, key: str) -> bool:
+        """Returns whether a key or a variable ends in one of the keys of images, as `BASE_IMAGE` does."""
+        words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])", key)[-8:]
+        words = words[:-1] if words and words[-1].lower() in ("name", "ref", "uri", "url") else words
+        return any("".join(words[start:]).lower() in {*self.keys, "img"} for start in range(len(words)))
+
+    def add(self, word: LocatedText, **details: Any) -> None:
+        self.candidates.append(candidate := Candidate(word, **details))
+        if candidate.certain:
+            self.names.add(self.shown(word.value))
+
+    def leave(self, word: LocatedText, reason: str, *, exempt: bool = False) -> None:
+        self.found.append(self._left(word, reason, exempt=exempt))
+
+    def note_override(self, tag: LocatedText) -> None:
+        """Notes a tag that is handed to a chart as a parameter."""
+        if "@" not in tag.value:
+            self.leave(
+                tag.spelled(f"the tag {tag.value}"), "the image that this tag belongs to is named in a chart"
+            )
+
+    def note_setting(self, name: str, value: LocatedText) -> None:
+        """Notes a variable's value, which is an image if the variable's name says so."""
+        if ":" in value.value and self.names_image(name):
+            self.add(value.through(Use(-1, name)), certain=False)
+        elif ":" in value.value:
+            self.strays.append((value, name, f"nothing shows that {name} is pulled; name it with --key"))
+
+    def note_argument(self, word: LocatedText, key: str, reason: str) -> None:
+        """Notes a word that may be NAME=IMAGE, or an image in a place that is not known to hold one."""
+        name = re.match(r"(?:([\w./-]+)=)?", word.value)
+        value = word.cut(name.end() if name else 0).strip()
+        if name and name[1] and self.names_image(name[1]):
+            self.add(value, certain=False)
+        self.strays.append((value, key, reason))
+
+    def finish(self) -> list[Found]:
+        """Returns what was found, in the file's order."""
+        built = {_identity(self.shown(word.value)) for word in self.built}
+        pulled = {each.word.value for each in self.candidates}
+        self.candidates += [Candidate(word, certain=False) for word in self.echoes if word.value in pulled]
+        texts = [(_bare(each.word.strip(), each.consumer), each) for each in self.candidates]
+        read = [(text, result) for text, each in texts if (result := self._read(text, each, built))]
+        shared = frozenset(self._shared([text for text, _ in read]))
+        # All mentions of the same text have to agree on its spelling.
+        consumers = {
+            m.start: m.consumer for _, m in read if isinstance(m, Mention) and m.consumer != "docker"
+        }
+        found = [
+            replace(each, shared=shared, consumer=consumers.get(each.start, "docker"))
+            if isinstance(each, Mention)
+            else each
+            for _, each in read
+        ] + [replace(e, written=self.shown(e.written)) if isinstance(e, LeftAlone) else e for e in self.found]
+        taken = {span.end for each in found if isinstance(each, Mention) for span in each.spans}
+        names = {each.reference.name for each in found if isinstance(each, Mention)}
+        for word, key, reason in self.strays:
+            hinted = word.value.rpartition(":")[0] in names or re.search("(?i)image|container", key)
+            if is_tagged(word.value) and (has_host(word.value) or (hinted and "/" in word.value)):
+                end = word.cut(len(word.value) - 1).first.offset + 1
+                if end not in taken and _identity(word.value) not in built and "@" not in word.value:
+                    found.append(self._left(word, reason))
+                    taken.add(end)
+        return sorted(dict.fromkeys(found), key=lambda each: each.start)
+
+    def _shared(self, texts: list[LocatedText]) -> Iterator[int]:
+        """Yields the offsets of the parts of images that come from a variable with other uses."""
+        followed = {use.offset for text in texts for mark in text.marks for use in mark.uses}
+        uses = [use for use in _VARIABLE.finditer(self.source.text) if use[1]] if followed else []
+        elsewhere = {MIXED.name, *(use[1] for use in uses if use.start() not in followed)}
+        taken_apart = {use[1] for use in uses if use[2]}
+        for text in texts:
+            for mark in text.marks:
+                # A variable that holds the whole reference still holds one afterwards.
+                partial = {use.name for use in mark.uses if any(use not in m.uses for m in text.marks)}
+                if partial & elsewhere or any(use.name in taken_apart for use in mark.uses):
+                    yield mark.offset
+
+    def _left(self, word: LocatedText, reason: str, *, exempt: bool = False) -> LeftAlone:
+        written = " ".join(self.shown(word.value[:MAX_SHOWN]).split())
+        start = next((use.offset for use in reversed(word.first.uses) if use.offset >= 0), word.first.offset)
+        written = re.sub(r"[^\s/]*:[^\s/]*@(?!sha256:|\$)", "***@", written)
+        return LeftAlone(start, written, reason, "exempt" if exempt else "unpinned")
+
+    def _read(self, text: LocatedText, candidate: Candidate, built: set[str]) -> Found | None:
+        value, word = self.shown(text.value), candidate.word
+        if (
+            not candidate.certain
+            and not is_tagged(value)
+            and not re.match(r"[\w.:-]+[/#][\w./-]+:\S*[$]", value)
+        ):
+            return None
+        if _identity(value) in built:
+            return self._left(word, BUILT, exempt=True)
+        if _LOCAL_STORE.match(value):
+            return self._left(word, "it is in a local store", exempt=True)
+        if _NO_IMAGE.fullmatch(value):
+            return None
+        if _LOCAL_FILE.search(value):
+            return self._left(word, "it is a local file", exempt=True)
+        if not text.known or re.search(r"[${}%<`]", value):
+            if re.search(f"[@:]{DIGEST}$", value):
+                reason = "it has a digest, but its name is not known, so it cannot be looked up"
+                return self._left(word, reason, exempt=True)
+            if re.search(r"(?<!\$)\{[{%]", value):
+                return self._left(word, "it is filled in by a template")
+            return self._left(word, "it is put together from variables whose values this file does not give")
+        try:
+            reference = Reference.parse(value)
+        except BadInput as error:
+            if candidate.strict and not any(mark.uses for mark in text.marks):
+                return LeftAlone(word.first.offset, "", error.message, "malformed")
+            return self._left(word, error.message) if candidate.certain else None
+        runs = tuple(
+            (run.value, run.span if run.first.source is self.source else None) for run in text.runs()
+        )
+        arch = re.fullmatch(r"linux/(amd64|arm64)(/v\d)?", candidate.platform)
+        return WholeMention(
+            start=runs[-1][1].start if runs[-1][1] else self._left(word, "").start,
+            runs=runs,
+            reference=reference,
+            arch=arch[1] if arch else None,
+            consumer=candidate.consumer,
+            key=candidate.key,
+            digest_as_tag=bool(reference.digest) and "@" not in value,
+            no_tag="" if reference.tag or reference.digest else candidate.no_tag,
+        )
+
+
+def plain_key(key: str) -> str:
+    return re.sub(r"[-_]", "", key).strip().lower()
+
+
+def _identity(value: str) -> str:
+    """Returns the same string for every spelling of an image."""
+    try:
+        reference = Reference.parse(value)
+    except BadInput:
+        return re.sub(r"[{}\s]", "", value)
+    return f"{reference.full_name}:{reference.version}"
+
+
+def _bare(text: LocatedText, consumer: Consumer) -> LocatedText:
+    """Returns the text without the prefixes that an edit never touches."""
+    prefix = r"docker-image://" + (r"|(docker://)?[^@/#]+@(?!sha256:)" if consumer == "enroot" else "")
+    if match := re.match(prefix, text.value):
+        return text.cut(match.end())
+    if text.value.startswith(ENROOT_SCHEME) and text.runs()[0].value == ENROOT_SCHEME != text.value:
+        return text.cut(len(ENROOT_SCHEME))
+    return text
