@@ -20,10 +20,11 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -237,3 +238,25 @@ def _warn_damaged(path: Path) -> None:
 @functools.cache
 def _warn_once(message: str) -> None:
     log.warning(message)
+
+
+class OncePerKey:
+    """Computes each key's result once, and remembers failures too. A second caller waits for the first."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Future[Any]] = {}
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        result: Future[T] | None = self._results.get(key)
+        if result is None:
+            mine: Future[T] = Future()
+            result = self._results.setdefault(key, mine)
+            if result is mine:
+                try:
+                    mine.set_result(compute())
+                except BaseException as error:
+                    mine.set_exception(error)
+        while not result.done():
+            # A signal that lands just before a wait begins is not acted on until that wait ends.
+            wait([result], timeout=0.2)
+        return result.result()

@@ -19,11 +19,13 @@ class Finding:
     why: str = ""
     fix: str = ""
     expected: bool = False
-    """Whether it is a skip that the constraints explain. Any other skip holds a release's tag back."""
+    """Whether the constraints explain this skip. Any other skip holds a release's tag back."""
+    rule: str | None = None
+    """The id of the rule in the constraints that the finding rests on."""
 
     def to_json(self) -> dict[str, Any]:
         data = {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
-        return {key: value for key, value in data.items() if key != "expected" or value}
+        return {key: value for key, value in data.items() if value or key not in ("expected", "rule")}
 
 
 def has_errors(findings: Iterable[Finding]) -> bool:

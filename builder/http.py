@@ -4,8 +4,11 @@ The session repeats a request that fails before its response begins. It cannot r
 off, since the caller is reading by then, so `retrying` applies the same policy to a whole transfer.
 """
 
+import functools
 import logging
+import socket
 import threading
+import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,9 +22,18 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 from requests.utils import select_proxy
-from urllib3.exceptions import InvalidHeader, MaxRetryError
+from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.exceptions import (
+    ConnectTimeoutError,
+    InvalidHeader,
+    LocationParseError,
+    MaxRetryError,
+    NameResolutionError,
+)
+from urllib3.util.connection import allowed_gai_family
 
 from builder import __version__
+from builder.cache import OncePerKey
 from builder.errors import redact
 from builder.proxies import parse_proxy, proxy_for
 from builder.tls import Tls, tls_context
@@ -106,6 +118,46 @@ def same_server(trusted: str, url: str) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1)
+def _lookups(second: int) -> OncePerKey:
+    """Returns the name lookups that began in this second."""
+    return OncePerKey()
+
+
+class _Connection(HTTPConnection):
+    """Shares its name lookup with the connections that open in the same second.
+
+    A solve opens all its connections at once. Name servers drop part of such a burst, at 5 s for each loss.
+    """
+
+    def _new_conn(self) -> socket.socket:
+        name = self._dns_host
+        look_up = functools.partial(socket.getaddrinfo, name, None, allowed_gai_family(), socket.SOCK_STREAM)
+        try:
+            found = _lookups(int(time.monotonic())).get(name, look_up)
+        except socket.gaierror as error:
+            raise NameResolutionError(self.host, self, error) from error
+        except UnicodeError:
+            raise LocationParseError(name) from None
+        *others, last = (str(address[0]) for *_, address in found)
+        try:
+            for address in others:
+                self.host = address
+                with suppress(ConnectTimeoutError):  # Its subclass is raised for a refusal.
+                    return super()._new_conn()
+            self.host = last
+            return super()._new_conn()
+        finally:
+            self.host = name  # TLS checks the certificate against the name.
+
+
+class _TlsConnection(_Connection, HTTPSConnection):
+    pass
+
+
+_CONNECTION_CLASSES = {HTTPConnection: _Connection, HTTPSConnection: _TlsConnection}
+
+
 class _Adapter(HTTPAdapter):
     """Chooses the proxy for each hop, and loads each CA bundle once and not for each connection."""
 
@@ -118,6 +170,11 @@ class _Adapter(HTTPAdapter):
             proxy = address.reveal()
         options["proxies"] = {"all": proxy} if proxy else {}
         return super().send(request, *arguments, **options)
+
+    def get_connection_with_tls_context(self, *arguments: Any, **options: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*arguments, **options)
+        pool.ConnectionCls = _CONNECTION_CLASSES.get(pool.ConnectionCls, pool.ConnectionCls)
+        return pool
 
     def proxy_headers(self, proxy: str) -> dict[str, str]:
         login = parse_proxy(proxy, "the proxy").login

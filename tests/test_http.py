@@ -7,7 +7,9 @@ import select
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -180,3 +182,32 @@ def test_a_download_has_a_bar_in_a_terminal_and_none_in_a_log(project, index, tm
     os.close(ours)
     assert run.returncode == 0
     assert any(wheel.name in line and "/1.0 MB" in line for line in screen.decode().split("\r"))
+
+
+def test_a_burst_of_connections_asks_the_name_server_once_and_a_later_one_asks_again(index, monkeypatch):
+    asked, now, real = [], [100.2], socket.getaddrinfo
+
+    def name_server(host, *rest):
+        if not host.endswith(".test"):
+            return real(host, *rest)
+        asked.append(host)
+        if host == "late.test" and now[0] < 101:
+            raise socket.gaierror(socket.EAI_AGAIN, "temporary failure")
+        return [*real("127.0.0.2", *rest), *real("127.0.0.1", *rest)]  # Only the second one listens.
+
+    def host_header(host):
+        url = index.url.replace("127.0.0.1", host)
+        return http.SESSION.get(url, timeout=30, headers={"Connection": "close"}).text.partition(":")[0]
+
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    index.intercept = lambda request: request.answer(200, request.headers["Host"].encode())
+    with ThreadPoolExecutor(32) as pool:
+        assert set(pool.map(host_header, ["index.test"] * 32)) == {"index.test"}
+    with pytest.raises(requests.ConnectionError) as failure:
+        host_header("late.test")
+    assert http.root_cause(failure.value) == "temporary failure"
+    now[0] += 1
+    assert host_header("late.test") == "late.test"
+    assert asked == ["index.test", "late.test", "late.test"]

@@ -24,7 +24,9 @@ class ResultCache:
     def __init__(self, spec: Spec, digest: str | None, *, fresh: bool) -> None:
         self._fresh, self._prefix = fresh, None
         if digest:
-            code = code_checksum("binary/*", "checks/**/*", "images/*", "inventory/*", "spec/*")
+            code = code_checksum(
+                "binary/*", "checks/**/*", "images/*", "inventory/*", "layers/finish.py", "spec/*"
+            )
             self._prefix = key_of(digest, code, repr(spec))
 
     def get(self, *inputs: object) -> Result | None:

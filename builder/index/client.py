@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 from builder.address import Address
 from builder.binary.reader import ByteReader
-from builder.cache import key_of
+from builder.cache import OncePerKey, key_of
 from builder.errors import BadInput, NetworkError
 from builder.index.archive import Archive, Member
 from builder.index.contents import MEMBERS, directory_checksum, files_by_root
@@ -22,7 +22,6 @@ from builder.index.downloads import CACHED, Delivery, download
 from builder.index.facts import READINGS, FactStore, NotAWheel, Reading, WheelFacts
 from builder.index.listing import IndexFile, list_folder, local_sha256
 from builder.index.page import read_page
-from builder.index.prefetch import OncePerKey
 from builder.index.ranges import NoRanges, remote_reader
 from builder.index.transport import IndexTransport
 

@@ -5,33 +5,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, wait
 from itertools import count, islice
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from builder.cache import OncePerKey
 
 T = TypeVar("T")
-
-
-class OncePerKey:
-    """Computes each key's result once, and remembers failures too. A second caller waits for the first."""
-
-    def __init__(self) -> None:
-        self._results: dict[Hashable, Future[Any]] = {}
-
-    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
-        result: Future[T] | None = self._results.get(key)
-        if result is None:
-            mine: Future[T] = Future()
-            result = self._results.setdefault(key, mine)
-            if result is mine:
-                try:
-                    mine.set_result(compute())
-                except BaseException as error:
-                    mine.set_exception(error)
-        while not result.done():
-            # A signal that lands just before a wait begins is not acted on until that wait ends.
-            wait([result], timeout=0.2)
-        return result.result()
 
 
 def once_a_second(look_up: Callable[..., T]) -> Callable[..., T]:

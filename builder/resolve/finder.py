@@ -9,11 +9,12 @@ from itertools import chain, groupby
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from builder.cache import OncePerKey
 from builder.errors import BadInput, NetworkError
 from builder.index.facts import WheelFacts
 from builder.index.indexes import Indexes
 from builder.index.listing import IndexFile, local_file
-from builder.index.prefetch import OncePerKey, SharedIterator
+from builder.index.prefetch import SharedIterator
 from builder.resolve.policy import Edge, Policy, Rejection
 from builder.resolve.request import Request
 from builder.resolve.sources.tree import SourceTree, TreeRecipe, recipe_for

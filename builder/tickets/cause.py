@@ -79,13 +79,15 @@ def find_cause(
         cause = replace(listed, lines=cause.lines + listed.lines) if cause and listed else listed or cause
     cause = cause or call_fault(ticket) or import_time_fault(ticket)
     if cause is None:
-        judged = [_beside_the_point(each, ticket) for each in judged]
+        judged = [_demote_if_unrelated(each, ticket) for each in judged]
     findings = [cause.finding] if cause else []
     for sighting, other in sorted(seen, key=_rank)[:_MOST_SYMPTOMS]:
         if not (cause and (other.lines[0] in cause.lines or sighting.symptom.vague)):
             findings.append(replace(other.finding, severity="note") if sighting.in_warning else other.finding)
     findings += [each.finding for each in silent]
-    findings += [_after(cause, each) for each in judged if not (cause and _is_same(cause.finding, each))]
+    findings += [
+        _with_install_fix(cause, each) for each in judged if not (cause and _is_same(cause.finding, each))
+    ]
     findings = [_without_repeat(each, ticket) for each in dict.fromkeys(findings)]
     return (replace(cause, finding=findings[0]) if cause else None), findings
 
@@ -100,7 +102,7 @@ def _explained(
             cause = _REASONING[symptom.reasoning](cause, sighting, ticket)
         if cause is None:
             continue
-        if ruled := next((each for each in judged if f"(rule {symptom.rule}, " in each.why), None):
+        if ruled := next((each for each in judged if each.rule and each.rule == symptom.rule), None):
             message = ruled.message if len(ruled.packages) > 1 else cause.finding.message
             ruled = replace(ruled, severity=cause.finding.severity, message=message)
             cause = replace(cause.refined(lines=ticket.lines_of(*ruled.packages)), finding=ruled)
@@ -177,9 +179,9 @@ def _from_list(ticket: Ticket, judged: Sequence[Finding], *, failed_to_load: boo
     return None
 
 
-def _beside_the_point(finding: Finding, ticket: Ticket) -> Finding:
+def _demote_if_unrelated(finding: Finding, ticket: Ticket) -> Finding:
     """Returns a warning about versions as a note with no fix, if the ticket is about something else."""
-    about_other = ticket.clues.errors or (ticket.paste.unread and "(rule " not in finding.why)
+    about_other = ticket.clues.errors or (ticket.paste.unread and not finding.rule)
     if about_other and (finding.check, finding.severity) == ("rules", "warning"):
         return replace(finding, severity="note", why="nothing in the ticket points to it", fix="")
     return finding
@@ -191,7 +193,7 @@ def _is_same(cause: Finding, finding: Finding) -> bool:
     return finding.check == cause.check and set(finding.packages) <= set(cause.packages)
 
 
-def _after(cause: Cause | None, finding: Finding) -> Finding:
+def _with_install_fix(cause: Cause | None, finding: Finding) -> Finding:
     """Returns the finding with the cause's fix, if it would install the package whose install failed."""
     failed = cause and cause.finding.check == "install" and finding.severity != "skipped"
     if cause and failed and set(finding.packages[:1]) & set(cause.finding.packages):

@@ -246,7 +246,7 @@ def test_an_origin_loses_its_password(tmp_path):
     origin = json.dumps({"url": "https://me:secret@example.invalid/a", "dir_info": {"editable": True}})
     files = package("a", "1") | {f"{SITE}/a-1.dist-info/direct_url.json": origin}
     found = read(image(tmp_path, files), binaries=False).inventory.packages["a"]
-    assert (found.url, found.editable) == ("https://example.invalid/a", True)
+    assert (found.url, found.editable) == ("https://example.invalid/***", True)
 
 
 def test_a_large_elf_file_is_read_like_a_small_one(tmp_path, monkeypatch):

@@ -191,3 +191,11 @@ def test_a_raised_nvidia_library_is_only_a_warning(verdicts):
 
 def test_a_release_knows_the_torch_that_its_kernels_do_not_declare(verdicts):
     assert verdicts("sglang 0.5.7", "torch 2.8.0+cu128") == [("warning", "rules", "torch", "sglang")]
+
+
+def test_a_finding_names_the_rule_that_it_rests_on(spec):
+    (found,) = judge(environment("sglang 0.5.22", "ai-dynamo 1.5.0"), spec)
+    (rule,) = (rule for rule in spec.rules if rule.id == found.rule)
+    assert any(each.startswith("ai-dynamo") for each in (*rule.forbid, *rule.pin))
+    assert found.to_json()["rule"] == rule.id
+    assert "rule" not in replace(found, rule=None).to_json()

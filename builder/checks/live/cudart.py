@@ -121,4 +121,5 @@ def _private_copy(session: ProbeSession, file: str, major: int, package: str | N
         files=(file,),
         why="nothing else can load it by name, but one process holds two runtimes",
         fix=f"to do without it, build with --without-rule {rule}" if rule else undeclared,
+        rule=rule,
     )

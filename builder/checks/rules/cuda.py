@@ -100,6 +100,7 @@ def _wrong_build(package: Installed, build: CudaBuild, context: RuleContext) -> 
             why=f"{declared.reason} ({context.cite(declared)})"
             if declared
             else "a process that imports it has two CUDA majors mapped; one that does not is unaffected",
+            rule=declared.id if declared else None,
         )
     why = f"{build.evidence}; it looks for libcudart.so.{build.major} and that major's libraries"
     certain = build.certain

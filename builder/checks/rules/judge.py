@@ -48,15 +48,16 @@ def judge_variables(inventory: Inventory, spec: Spec, target: Target) -> Iterato
                 packages=(name_of(rule.if_installed),) if rule.if_installed else (),
                 why=f"{rule.reason} ({context.cite(rule)})",
                 fix=f"set {' and '.join(map('='.join, unset.items()))}",
+                rule=rule.id,
             )
 
 
 def _add(finding: Finding, findings: list[Finding]) -> None:
-    """Appends a rule's finding, unless a `cudart` error names its packages: that takes its reason instead."""
+    """Appends a rule's finding, or gives its reason to a `cudart` error about the same packages."""
     for number, known in enumerate(findings):
         errors = known.severity == finding.severity == "error"
         if errors and known.check == "cudart" and {*finding.packages} <= {*known.packages}:
-            findings[number] = replace(known, why=finding.why)
+            findings[number] = replace(known, why=finding.why, rule=finding.rule)
             return
     findings.append(finding)
 
@@ -74,7 +75,9 @@ def _broken(rule: Rule, certain: bool, context: RuleContext) -> Iterator[Finding
         if not certain:
             why += f". That rule holds for {_scope(rule)}, and whether that is so here is not known"
         names = tuple(package.name for package in packages)
-        return Finding(check="rules", severity=severity, message=message, packages=names, why=why, fix=fix)
+        return Finding(
+            check="rules", severity=severity, message=message, packages=names, why=why, fix=fix, rule=rule.id
+        )
 
     if outside := [(p, pin) for pin in rule.pin if (p := _versioned(pin, context)) and not _fits(pin, p)]:
         message = "; ".join(

@@ -96,6 +96,7 @@ def _private_copy(scan: Scan, package: str, major: int, files: list[str]) -> Fin
         fix=f"to do without it, build with --without-rule {rule}"
         if rule
         else f"{native}, or declare a private-runtime for it in a rule",
+        rule=rule,
     )
 
 

@@ -95,6 +95,7 @@ def _clash(scan: Scan, distributions: tuple[Distribution, ...], paths: list[str]
         files=tuple(paths),
         why=why,
         fix=fix,
+        rule=rule if winner else None,
     )
 
 
