@@ -9,6 +9,7 @@ PYTEST := $(VENV)/bin/pytest --numprocesses=2 --dist=worksteal
 # Only the command line counts: CI images often have an ARCH or PYTHON of their own in the environment.
 flag = $(if $(and $(findstring command,$(origin $2)),$(value $2)),$1 '$(subst ','\'',$(value $2))')
 
+STACK_FLAG = $(call flag,--stack,STACK)
 PLATFORM_FLAGS = $(call flag,--arch,ARCH) $(call flag,--cuda,CUDA) $(call flag,--python,PYTHON) $(call flag,--base,BASE)
 TARGET_FLAGS = $(PLATFORM_FLAGS) $(call flag,--release,RELEASE) $(call flag,--gpu,GPU) $(call flag,--with,WITH) \
 	$(call flag,--without-rule,WITHOUT_RULE) $(call flag,--source,SOURCE)
@@ -16,19 +17,19 @@ TARGET_FLAGS = $(PLATFORM_FLAGS) $(call flag,--release,RELEASE) $(call flag,--gp
 .PHONY: image lock render release reproduce doctor clean test test-all lint bench
 
 image: $(VENV)/.run
-	@$(GPUBAKE) image $(TARGET_FLAGS) $(ARGS)
+	@$(GPUBAKE) image $(STACK_FLAG) $(TARGET_FLAGS) $(ARGS)
 
 lock render: $(VENV)/.run
-	@$(GPUBAKE) $@ $(if $(strip $(TARGET_FLAGS)),$(TARGET_FLAGS),--all) $(ARGS)
+	@$(GPUBAKE) $@ $(STACK_FLAG) $(if $(strip $(TARGET_FLAGS)),$(TARGET_FLAGS),--all) $(ARGS)
 
 release: $(VENV)/.run
-	@$(GPUBAKE) release $(call flag,--repository,REPOSITORY) $(TARGET_FLAGS) $(ARGS)
+	@$(GPUBAKE) release $(STACK_FLAG) $(call flag,--repository,REPOSITORY) $(TARGET_FLAGS) $(ARGS)
 
 reproduce: $(VENV)/.run
-	@$(GPUBAKE) reproduce $(call flag,,FROM) $(PLATFORM_FLAGS) $(call flag,--source,SOURCE) $(ARGS)
+	@$(GPUBAKE) reproduce $(call flag,,FROM) $(STACK_FLAG) $(PLATFORM_FLAGS) $(call flag,--source,SOURCE) $(ARGS)
 
 doctor clean: $(VENV)/.run
-	@$(GPUBAKE) $@ $(ARGS)
+	@$(GPUBAKE) $@ $(if $(filter doctor,$@),$(STACK_FLAG)) $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)

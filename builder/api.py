@@ -70,6 +70,7 @@ class Report:
 def resolve(
     project: _Path = ".",
     *,
+    stack: str | None = None,
     require: Iterable[str] = (),
     wheels: Iterable[_Path] = (),
     sources: Iterable[_Path] = (),
@@ -78,7 +79,7 @@ def resolve(
     **target: Unpack[_Target],
 ) -> Resolution:
     """As `gpubake lock`: reads the target's lock if it is fresh, and otherwise solves and writes it."""
-    folder = Project.find(Path(project))
+    folder = Project.find(Path(project), stack)
     options = LockOptions(
         require=_many(require), wheels=tuple(map(Path, _many(wheels))), offline=offline, follow_gpubake=True
     )
@@ -95,11 +96,11 @@ def resolve(
     return Resolution(path=locked.path, packages=packages)
 
 
-def render(project: _Path = ".", **target: Unpack[_Target]) -> Path:
+def render(project: _Path = ".", *, stack: str | None = None, **target: Unpack[_Target]) -> Path:
     """As `gpubake render`: writes the Dockerfile beside the files that it needs, and returns its path."""
     from builder.dockerfile.folder import render_locks
 
-    folder = Project.find(Path(project))
+    folder = Project.find(Path(project), stack)
     lock = ensure_lock(folder, select_target(folder.spec, _choice(target))).lock
     return render_locks(folder, [lock]) / "Dockerfile"
 
@@ -108,6 +109,7 @@ def check(
     subject: _Path,
     project: _Path = ".",
     *,
+    stack: str | None = None,
     only: Iterable[str] = (),
     static: bool = False,
     **target: Unpack[_Target],
@@ -117,7 +119,7 @@ def check(
     from builder.checks.options import CheckOptions
 
     options = CheckOptions(choice=_choice(target), only=_many(only), depth="static" if static else "full")
-    report = run_checks(Project.find(Path(project)).spec, os.fspath(subject), options)
+    report = run_checks(Project.find(Path(project), stack).spec, os.fspath(subject), options)
     return Report(ok=report.ok, findings=report.findings)
 
 

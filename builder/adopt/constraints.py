@@ -18,8 +18,8 @@ from builder.adopt.stack import ExistingIndex, ExistingStack, holds
 from builder.index.settings import index_variable
 from builder.inventory.builds import base_name, driver_floor
 from builder.spec.fields import MACHINES, covers, name_of
-from builder.spec.folder import read_with_parents
 from builder.spec.model import FORMAT, Spec
+from builder.spec.positions import PACKAGED
 from builder.spec.rules import Rule
 from builder.spec.versions import parsed
 
@@ -94,7 +94,7 @@ def _with_parent(
     if asked and release:
         own = {"name": main, "release": release, "requires": [f"{main}=={{release}}", *requires]}
         remove = {"releases": True, "stack": ["requires"]}
-        return NewConstraints({"format": FORMAT, "extends": "gpubake:sglang", "stack": own, "remove": remove})
+        return NewConstraints({"format": FORMAT, "extends": PACKAGED + main, "stack": own, "remove": remove})
     name = re.sub(r"[^a-z0-9]+", "-", (stack.name or root.resolve().name).lower()).strip("-")
     own = {
         "name": name if name not in ("", main) else "app",
@@ -152,13 +152,12 @@ def _settle_inherited_rules(
 
     If CUDA's minor version is `guessed`, the rule that holds the runtime to it is removed too.
     """
-    on_stack = new.own["extends"] == "gpubake:sglang"
-    _, without_stack = read_with_parents(packaged.folder / "cuda")[0]
-    absent = () if on_stack else without_stack.data["remove"]["rules"]
+    on_stack = new.own["extends"] == PACKAGED + packaged.stack.name
     for rule in packaged.rules:
-        in_release_file = "/releases/" in packaged.places["rules", rule.id].file
+        file = packaged.places["rules", rule.id].file
+        in_release_file = "/releases/" in file
         applies = rule.when.holds(release=new.own["stack"]["release"], cuda=cuda, python=python, features=())
-        if not applies or rule.id in absent or (in_release_file and not on_stack):
+        if not applies or ("/stacks/" in file and not on_stack):
             continue
         conflict = _conflict(rule, versions)
         if guessed and any(base_name(name_of(pin)) == packaged.support.runtime for pin in rule.pin):

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from builder.cli.options import chosen_stack
 from builder.errors import BadInput
 from builder.spec.init import OWN_FILE, init_project, write_schemas
 from builder.spec.project import Project
@@ -21,9 +22,10 @@ from builder.spec.project import Project
 )
 @click.option("--schema", is_flag=True, help="Only rewrite an existing project's JSON Schemas.")
 def command(folder: Path, source: Path | None, full: bool, schema: bool) -> None:
-    """Start a project in FOLDER that extends gpubake's constraints for SGLang."""
-    if bool(source) + full + schema > 1:
-        raise BadInput("give only one of --from, --full and --schema")
+    """Start a project in FOLDER that extends one of gpubake's stacks."""
+    stack = chosen_stack()
+    if bool(source) + full + schema + bool(stack) > 1:
+        raise BadInput("give only one of --from, --full, --schema and --stack")
     root = click.get_current_context().find_root().obj / folder  # Never the project above.
     if schema:
         write_schemas(Project.find(root).root / "constraints")
@@ -40,5 +42,5 @@ def command(folder: Path, source: Path | None, full: bool, schema: bool) -> None
             click.echo(f"Wrote {written}. Settle each [[stack.unsettled]] in {OWN_FILE} before you lock.")
             return
     else:
-        written = init_project(root, full=full)
+        written = init_project(root, stack, full=full)
     click.echo(f"Wrote {written}. Edit it, then run `gpubake lock` or `gpubake image` beside it.")

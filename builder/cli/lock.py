@@ -20,7 +20,7 @@ _EVERYTHING = "*"
 
 @click.command("lock")
 @target_options
-@click.option("--all", "everything", is_flag=True, help="The matrix, and every other lock in the project.")
+@click.option("--all", "everything", is_flag=True, help="Every stack's matrix, and every other lock.")
 @click.option("--check", is_flag=True, help="Write nothing, and fail if a lock is stale. Needs no network.")
 @click.option(
     "--upgrade",
@@ -45,27 +45,30 @@ def command(
         raise BadInput("--all is every target of the project, so it takes no TARGET options")
     if check and (upgrade or options.as_of):
         raise BadInput("--check changes nothing, so it cannot go with --upgrade or --as-of")
-    project = current_project()
-    spec = project.spec
-    targets = all_targets(project) if everything else [select_target(spec, choice)]
     options = replace(options, follow_gpubake=True, ship_facts=everything and not options.one_off)
     if upgrade:
         options = replace(options, upgrade=() if _EVERYTHING in upgrade else upgrade)
-    results = (check_locks if check else ensure_locks)(project, targets, options)
-
-    locks = [result.lock for result in results]
-    warnings = [*unused_rules(spec, locks), *disagreements(locks)]
+    projects = current_project().each_stack() if everything else [current_project()]
+    results: list[tuple[Spec, LockResult]] = []
+    warnings: list[str] = []
+    for project in projects:
+        spec = project.spec
+        targets = all_targets(project) if everything else [select_target(spec, choice)]
+        found = (check_locks if check else ensure_locks)(project, targets, options)
+        results += [(spec, result) for result in found]
+        locks = [result.lock for result in found]
+        warnings += [*unused_rules(spec, locks), *disagreements(locks)]
     for warning in warnings:
         log.warning("%s", warning)
     if as_json:
-        described = [_describe(spec, result) for result in results]
+        described = [_describe(spec, result) for spec, result in results]
         print_json(
             {"locks": described, "warnings": warnings}
             if everything
             else described[0] | {"warnings": warnings}
         )
         return
-    for result in results:
+    for spec, result in results:
         _print(spec, result, brief=everything or check)
 
 

@@ -45,6 +45,10 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"builder.cli.{cmd_name}").command
+        from builder.cli.options import STACK_OPTION
+
+        if cmd_name != "clean" and STACK_OPTION not in command.params:
+            command.params.insert(0, STACK_OPTION)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

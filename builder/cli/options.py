@@ -11,11 +11,14 @@ import click
 from builder.errors import BadInput, GpubakeError
 from builder.resolve.options import LockOptions, parse_date
 from builder.spec.fields import ARCHES
+from builder.spec.folder import stacks_in
 from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice
 
 Command = Callable[..., None]
+
+_STACK = "gpubake.stack"
 
 
 def _completed(
@@ -25,7 +28,7 @@ def _completed(
 
     def complete(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
         try:
-            spec = Project.find(ctx.find_root().params["directory"] or Path()).spec
+            spec = Project.find(ctx.find_root().params["directory"] or Path(), ctx.meta.get(_STACK)).spec
         except GpubakeError:
             return []
         return [value for value in of(spec) if value.startswith(begun)]
@@ -130,8 +133,31 @@ def _with_all(options: Sequence[Callable[[Command], Command]], command: Command)
     return command
 
 
+def _keep_stack(ctx: click.Context, _: click.Parameter, name: str | None) -> None:
+    ctx.meta[_STACK] = (name or "").strip().lower() or None
+
+
+def _complete_stack(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
+    project = Project.find(ctx.find_root().params["directory"] or Path())
+    return [name for name in stacks_in(project.constraints) if name.startswith(begun)]
+
+
+STACK_OPTION = click.Option(
+    ["--stack"],
+    metavar="NAME",
+    expose_value=False,
+    callback=_keep_stack,
+    shell_complete=_complete_stack,
+    help="The stack: a folder of constraints/stacks/.",
+)
+
+
+def chosen_stack() -> str | None:
+    return click.get_current_context().meta.get(_STACK)
+
+
 def current_project() -> Project:
-    return Project.find(click.get_current_context().find_root().obj)
+    return Project.find(click.get_current_context().find_root().obj, chosen_stack())
 
 
 def print_json(data: object) -> None:

@@ -29,12 +29,14 @@ def command(
         raise BadInput("--all takes no target options")
     if stdout and (everything or check or as_json):
         raise BadInput("--stdout prints one Dockerfile, so it does not go with --all, --check or --json")
-    project = current_project()
-    targets = renderable_targets(project) if everything else [select_target(project.spec, choice)]
     if stdout:
-        click.echo(dockerfile_text(project, targets[0], options), nl=False)
+        project = current_project()
+        click.echo(dockerfile_text(project, select_target(project.spec, choice), options), nl=False)
         return
-    folders = (check_rendered if check else render_targets)(project, targets, options)
+    folders = []
+    for project in current_project().each_stack() if everything else [current_project()]:
+        targets = renderable_targets(project) if everything else [select_target(project.spec, choice)]
+        folders += (check_rendered if check else render_targets)(project, targets, options)
     paths = [str(folder / "Dockerfile") for folder in folders]
     if as_json:
         print_json({"dockerfiles": paths})

@@ -80,7 +80,7 @@ def plan_folders(
     folders = []
     for family, members in families.items():
         members += [] if one_off else _other_architectures(project, members, lock_of, offline)
-        path = parent / family
+        path = parent / (project.spec.prefix + family)
         folders.append(DockerfileFolder(path, render_family(project.spec, members, base, path)))
     return folders
 

@@ -31,7 +31,8 @@ class Layout:
         versions = {package.name: package.version for package in self.lock.packages}
         rules = () if self.spec.stack.as_found else self.spec.rules_for(self.lock.target)
         defaults = {k: v for rule in rules for k, v in rule.env_beside(versions).items()}
-        return image.model_copy(update={"env": defaults | image.env | added})
+        caches = {name: cache for name, cache in image.caches.items() if cache.is_used(self.lock)}
+        return image.model_copy(update={"env": defaults | image.env | added, "caches": caches})
 
     @property
     def bakes(self) -> bool:

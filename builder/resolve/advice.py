@@ -58,7 +58,8 @@ def unused_rules(spec: Spec, locks: Sequence[Lock]) -> list[str]:
     return [
         f"rule {rule.id} ({spec.where(rule)}) matches nothing; correct it, remove it, or mark it optional"
         for rule in spec.rules
-        if not spec.places["rules", rule.id].packaged  # gpubake's rules are for many stacks.
+        # gpubake's rules, and those of a package's own file, are for many stacks.
+        if not (place := spec.places["rules", rule.id]).packaged and "/packages/" not in place.file
         if (rule.id in in_scope and rule.id not in used and not rule.optional) or not _has_targets(spec, rule)
     ]
 

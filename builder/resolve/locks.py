@@ -148,19 +148,20 @@ def check_locks(project: Project, targets: Sequence[Target], options: LockOption
 def lock_paths(project: Project, target: Target, request: Request | None = None) -> list[Path]:
     """Returns the files that may hold a target's lock, in search order. A new lock goes in the first."""
     folders = dict.fromkeys([project.generated, project.constraints])
-    paths = [folder / "locks" / f"{target.name}.toml" for folder in folders]
+    name = project.spec.prefix + target.name
+    paths = [folder / "locks" / f"{name}.toml" for folder in folders]
     if request and (request.require or request.wheels or request.sources):
         # A tree's commits share one file, so that each keeps the versions of the one before.
         trees = [(each.origin, each.locked.editable) for each in request.sources]
         asked = (request.require, sorted(request.wheels.values()), *trees)
         added = hashlib.sha256(repr(asked).encode()).hexdigest()
-        paths.insert(0, project.build / "locks" / f"{target.name}+{added[:8]}.toml")
+        paths.insert(0, project.build / "locks" / f"{name}+{added[:8]}.toml")
     return paths
 
 
 def stored_lock(project: Project, target: Target, request: Request | None = None) -> StoredLock | None:
     """Returns the target's lock as it is on disk, or None if there is none."""
-    parents = [folder / "locks" / f"{target.name}.toml" for folder in project.spec.parents]
+    parents = _places(project.spec.parents, [target])
     for path in filter(Path.is_file, [*lock_paths(project, target, request), *parents]):
         lock = read_lock(path)
         inputs = inputs_checksum(project.spec, target, request or Request(), lock.files)
@@ -169,6 +170,12 @@ def stored_lock(project: Project, target: Target, request: Request | None = None
         if fresh or path not in parents:
             return StoredLock(lock, path, fresh, from_parent=path in parents, rebuilt=rebuilt)
     return None
+
+
+def _places(folders: Sequence[Path], targets: Sequence[Target]) -> list[Path]:
+    """Returns where these folders may have locks of the targets, as their default stack or as another."""
+    names = dict.fromkeys(name for each in targets for name in (each.name, f"{each.stack}-{each.name}"))
+    return [folder / "locks" / f"{name}.toml" for folder in folders for name in names]
 
 
 def _is_held(spec: Spec, target: Target, stored: StoredLock, options: LockOptions) -> bool:
@@ -207,7 +214,6 @@ def _check_upgrades(options: LockOptions, locks: list[Lock]) -> None:
 def _relatives(project: Project, target: Target) -> list[Lock]:
     """Returns the locks that a new one starts from: the plain ones and its family's, parents' first."""
     plain = target.model_copy(update={"variant": ()})
-    names = [each.model_copy(update={"arch": arch}).name for each in (plain, target) for arch in ARCHES]
-    folders = [*reversed(project.spec.parents), project.constraints]
-    paths = [folder / "locks" / f"{name}.toml" for folder in folders for name in dict.fromkeys(names)]
+    related = [each.model_copy(update={"arch": arch}) for each in (plain, target) for arch in ARCHES]
+    paths = _places([*reversed(project.spec.parents), project.constraints], related)
     return [lock for lock in map(read_lock, filter(Path.is_file, paths)) if lock.target.stack == target.stack]

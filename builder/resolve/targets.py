@@ -1,12 +1,14 @@
 """A project's targets: those that --all covers, and the state of each one's lock."""
 
 import logging
+import re
 from typing import Literal
 
 from builder.errors import BadInput
 from builder.resolve.locks import stored_lock
 from builder.spec.bases import declared_base
 from builder.spec.fields import ARCHES
+from builder.spec.folder import stacks_in
 from builder.spec.lock import read_lock
 from builder.spec.model import Spec
 from builder.spec.platform import Base
@@ -22,12 +24,15 @@ State = Literal["locked", "stale", "none"]
 def all_targets(project: Project) -> list[Target]:
     """Returns what --all covers: the matrix, then the target of every other lock in the project."""
     targets = {target.name: target for target in matrix(project.spec)}
+    prefix, stacks = project.spec.prefix, stacks_in(project.constraints)
     for path in sorted((project.generated / "locks").glob("[!.]*.toml")):
+        owner = next((f"{each}-" for each in stacks if re.match(rf"{re.escape(each)}-v\d", path.stem)), "")
+        name = path.stem.removeprefix(owner)
         # A name with a + is that of a lock made with --require or --wheel.
-        if path.stem in targets or "+" in path.stem:
+        if owner != prefix or name in targets or "+" in name:
             continue
         try:
-            targets[path.stem] = target_today(project.spec, read_lock(path).target, path.stem)
+            targets[name] = target_today(project.spec, read_lock(path).target, name)
         except NoTarget as reason:
             log.warning("%s is left out, and can be deleted: %s", path, reason)
     return list(targets.values())
@@ -63,7 +68,7 @@ def target_today(spec: Spec, locked: Target, name: str) -> Target:
     except BadInput as error:
         raise NoTarget(error.message) from None
     if target.name != name:
-        raise NoTarget(f"the lock of its target is named {target.name}.toml")
+        raise NoTarget(f"the lock of its target is named {spec.prefix}{target.name}.toml")
     return target
 
 

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -64,6 +64,8 @@ class DefaultPath(Table):
 
 
 class KernelDownload(Table):
+    merged_by: ClassVar = "package"
+
     package: Name
     """A package that fetches kernels at first use."""
     unless: Names

@@ -5,17 +5,18 @@ from typing import Any
 import tomlkit
 
 from builder.files import read_text
-from builder.spec.folder import toml_files
+from builder.spec.folder import stacks_in, toml_files
 from builder.spec.model import FORMAT, Spec
 
 
 def standalone_files(spec: Spec) -> dict[str, str]:
     """Returns each file's text by its path under constraints/. What is inherited is written out."""
-    if not spec.parents:
+    if not spec.parents and not stacks_in(spec.folder):
         paths = [*toml_files(spec.folder), *toml_files(spec.folder / "releases")]
         return {path.relative_to(spec.folder).as_posix(): read_text(path) for path in paths}
-    tables = spec.settings.data
-    del tables["extends"]
+    tables = {
+        key: each for key, each in spec.settings.data.items() if key not in ("extends", "default-stack")
+    }
     files = {f"releases/{version}.toml": release for version, release in tables.pop("releases").items()}
     files["constraints.toml"] = tables
     for each in files.values():

@@ -1,7 +1,11 @@
-"""Reading one constraints folder, and following `extends` to its parents."""
+"""Reading one constraints folder, and following `extends` to its parents.
+
+A folder that has stacks/ is the sum of cuda/, each file of packages/, one stack and its own files.
+"""
 
 import os
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -9,9 +13,9 @@ from packaging.version import InvalidVersion, Version
 from builder.errors import BadInput
 from builder.files import read_text
 from builder.spec.document import parse_toml, suggest, validate
-from builder.spec.model import FORMAT, Document
+from builder.spec.model import FORMAT, Document, WithReleases
 from builder.spec.positions import PACKAGED, Place
-from builder.spec.settings import Setting
+from builder.spec.settings import Setting, merge
 
 NAMED_TABLES = (
     "components",
@@ -26,7 +30,8 @@ NAMED_TABLES = (
 )
 """Tables whose entries may be spread over a folder's files. Any other table is in one file."""
 
-_PACKAGED_FOLDERS = {f"{PACKAGED}sglang": ".", f"{PACKAGED}cuda": "cuda"}
+NO_STACK = "cuda"
+"""In place of a stack's name: cuda/ and packages/ alone."""
 
 
 def packaged_constraints() -> Path:
@@ -40,6 +45,11 @@ def toml_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".toml")
 
 
+def stacks_in(folder: Path) -> list[str]:
+    """Returns the names of the stacks under a constraints folder's stacks/."""
+    return sorted(path.name for path in folder.glob("stacks/[!.]*") if toml_files(path))
+
+
 @dataclass(frozen=True)
 class ConstraintsFolder:
     path: Path
@@ -47,17 +57,59 @@ class ConstraintsFolder:
     """The folder that its relative paths start from."""
     label: str
     """What messages call it."""
+    chosen: str | None = None
+    """The stack that was asked for."""
+
+    @cached_property
+    def stack(self) -> str | None:
+        """The stack to read, or None if the folder has no stacks/."""
+        if not (known := stacks_in(self.path)):
+            return None
+        name = self.chosen or self._default_stack
+        if name not in (*known, NO_STACK):
+            problem = f"has no stack {name}" if name else "states no default-stack, so pass --stack"
+            raise BadInput(f"{self.label} {problem}; {suggest(name, known)}")
+        return name
+
+    @property
+    def prefix(self) -> str:
+        return "" if self.stack in (None, self._default_stack) else f"{self.stack}-"
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The folders that it stands for as a parent. Locks record how many there are."""
+        return (self.path / NO_STACK, self.path) if self.stack == NO_STACK else (self.path,)
+
+    @property
+    def _default_stack(self) -> str:
+        default = self._own.table.get("default-stack")
+        return str(default.value) if default else ""
+
+    @cached_property
+    def _own(self) -> Setting:
+        return self._read_part(self.path)
 
     def read(self) -> Setting:
         """Returns its files as one table, with the release files under `releases`. Nothing is validated."""
+        if self.stack is None:
+            return self._own
+        parts = [
+            self._read_part(self.path / NO_STACK),
+            *map(self._read_file, toml_files(self.path / "packages")),
+            self._read_part(self.path / "stacks" / self.stack),
+            self._own,
+        ]
+        return reduce(lambda below, above: merge(below, above, WithReleases), parts)
+
+    def _read_part(self, folder: Path) -> Setting:
         tables: dict[str, Setting] = {}
-        for path in toml_files(self.path):
+        for path in toml_files(folder):
             for key, setting in self._read_file(path).table.items():
                 if key == "releases":  # No file may have it, and this says so.
                     validate(Document, {key: None}, Setting({key: setting}, setting.place).locate)
                 tables[key] = _joined(key, tables[key], setting) if key in tables else setting
         releases: dict[str, Setting] = {}
-        for version, path in sorted((_release_of(path), path) for path in toml_files(self.path / "releases")):
+        for version, path in sorted((_release_of(path), path) for path in toml_files(folder / "releases")):
             _declare(releases, str(version), self._read_file(path), "releases.")
         root = Place(self.label, "", project=self.project)
         return Setting(tables | {"releases": Setting(releases, root)}, root)
@@ -76,26 +128,21 @@ class ConstraintsFolder:
     def parent(self, extends: Setting) -> "ConstraintsFolder":
         """Returns the folder that this one's `extends` names."""
         name = extends.value
+        shipped = [PACKAGED + each for each in (*stacks_in(packaged_constraints()), NO_STACK)]
         if not isinstance(name, str) or not name.strip() or "\0" in name:
-            raise BadInput(
-                f"{extends.place}: extends must be one text: {', '.join(_PACKAGED_FOLDERS)} or a folder"
-            )
-        if name in _PACKAGED_FOLDERS:
-            label = self.label if self.label.startswith(PACKAGED) else name
-            return ConstraintsFolder(
-                packaged_constraints() / _PACKAGED_FOLDERS[name], packaged_constraints().parent, label
-            )
+            raise BadInput(f"{extends.place}: extends must be one text: {', '.join(shipped)} or a folder")
+        if name in shipped:
+            packaged = packaged_constraints()
+            return ConstraintsFolder(packaged, packaged.parent, name, name.removeprefix(PACKAGED))
         if name.lower().startswith(PACKAGED):
-            raise BadInput(
-                f"{extends.place}: gpubake has no parent {name}; {suggest(name, _PACKAGED_FOLDERS)}"
-            )
+            raise BadInput(f"{extends.place}: gpubake has no parent {name}; {suggest(name, shipped)}")
         project = self.project / name
         path = project / "constraints" if (project / "constraints").is_dir() else project
         if not toml_files(path):
             problem = "holds no constraints" if path.is_dir() else "is not a folder"
             raise BadInput(
                 f"{extends.place}: cannot extend {name}: {path.resolve()} {problem}",
-                ways_out=[f"name a folder relative to {self.project.resolve()}", *_PACKAGED_FOLDERS],
+                ways_out=[f"name a folder relative to {self.project.resolve()}", *shipped],
             )
         if path.resolve().name == "constraints":
             project = path.resolve().parent
@@ -109,9 +156,9 @@ class ConstraintsFolder:
         return self.label if self.path == self.project else str(Path(self.label).parent)
 
 
-def read_with_parents(path: Path) -> list[tuple[ConstraintsFolder, Setting]]:
+def read_with_parents(path: Path, stack: str | None = None) -> list[tuple[ConstraintsFolder, Setting]]:
     """Returns a project's constraints folder and then each ancestor, with what each one's files say."""
-    folder = ConstraintsFolder(path, path.parent, "constraints")
+    folder = ConstraintsFolder(path, path.parent, "constraints", stack)
     chain = [(folder, folder.read())]
     while extends := chain[-1][1].table.get("extends"):
         folder = folder.parent(extends)

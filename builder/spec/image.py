@@ -2,7 +2,7 @@
 
 import hashlib
 from fnmatch import fnmatchcase
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -29,10 +29,15 @@ LinkTarget = Annotated[str, matching(r"^[^-]", "a path that does not start with 
 class RuntimeCache(Table):
     variables: dict[Variable, str]
     """Environment variables, each with its folder under the cache mount. "." is the mount itself."""
+    used_by: Annotated[tuple[NameGlob, ...], OneOrMore] = ("*",)
+    """Only an image that has one of these packages gets the variables."""
     keyed_by: Annotated[tuple[NameGlob, ...], OneOrMore] = ()
     """Packages whose files its kernels are compiled from. Each set of their wheels gets its own folder."""
     disposable: bool = True
     """Whether a UID that cannot write to it may get an empty one. Not so for downloaded models."""
+
+    def is_used(self, lock: Lock) -> bool:
+        return any(fnmatchcase(package.name, glob) for package in lock.packages for glob in self.used_by)
 
     def key(self, lock: Lock) -> str | None:
         """A checksum of the locked wheels that `keyed_by` names, or None if the lock has none of them."""
@@ -41,6 +46,8 @@ class RuntimeCache(Table):
 
 
 class Layer(Table):
+    merged_by: ClassVar = "name"
+
     name: Annotated[
         str, matching(r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$", "a name of lower-case words joined by '-'")
     ]
@@ -48,6 +55,8 @@ class Layer(Table):
     """Names or globs. The longest match wins. The one layer that lists none takes all the rest."""
     download_cache: bool = True
     """Whether to keep its wheels in the installer's cache too. Not worth the disk for a few huge ones."""
+    before: str | None = None
+    """An inherited layer that this one goes below. By default it goes on top."""
 
 
 class Additions(Table):

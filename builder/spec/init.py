@@ -18,7 +18,7 @@ HEADER = "#:schema ./schema.json\n"
 _SHORT = """\
 # This project is what differs from its parent: lists add to the inherited ones, and scalars replace them.
 format = 1
-extends = "gpubake:sglang"
+extends = "gpubake:{name}"
 
 [stack]
 release = "{release}"  # Stated here, so that a new gpubake does not change it.
@@ -28,21 +28,19 @@ release = "{release}"  # Stated here, so that a new gpubake does not change it.
 # packages = ["jq"]
 
 # [remove]
-# features = ["dynamo"]
+# features = ["nixl"]
 """
 
 
-def init_project(root: Path, *, full: bool = False) -> Path:
-    """Writes a project that extends gpubake:sglang, or is a full copy. Returns its constraints folder."""
+def init_project(root: Path, stack: str | None = None, *, full: bool = False) -> Path:
+    """Writes a project that extends a packaged stack, or is a full copy. Returns its constraints folder."""
     with new_constraints(root) as draft:
         if full:
             copy = shutil.copyfile  # An installed package's files may be read-only.
-            shutil.copytree(
-                packaged_constraints(), draft, copy_function=copy, ignore=shutil.ignore_patterns("cuda")
-            )
+            shutil.copytree(packaged_constraints(), draft, copy_function=copy)
         else:
-            release = load_spec(packaged_constraints()).stack.release
-            write_atomic(draft / OWN_FILE, HEADER + _SHORT.format(release=release))
+            parent = load_spec(packaged_constraints(), stack).stack
+            write_atomic(draft / OWN_FILE, HEADER + _SHORT.format(name=parent.name, release=parent.release))
     return root / "constraints"
 
 

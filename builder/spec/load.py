@@ -11,7 +11,7 @@ from builder.spec.consistency import check_consistency
 from builder.spec.document import validate
 from builder.spec.folder import NAMED_TABLES, read_with_parents
 from builder.spec.image import Image
-from builder.spec.model import Document, ReleaseDocument, Spec
+from builder.spec.model import Document, ReleaseDocument, Spec, WithReleases
 from builder.spec.positions import Place
 from builder.spec.publish import Publish
 from builder.spec.rules import Rule
@@ -22,12 +22,9 @@ from builder.spec.support import Support
 _OPTIONAL = {"image": Image, "checks": Checks, "smoke": Smoke, "publish": Publish, "support": Support}
 
 
-class _WithReleases(Document):
-    releases: dict[str, ReleaseDocument] = {}
-
-
-def load_spec(folder: Path) -> Spec:
-    chain = read_with_parents(folder)
+def load_spec(folder: Path, stack_name: str | None = None) -> Spec:
+    """Returns a folder's constraints. `stack_name` chooses among its stacks/, or must be its one stack."""
+    chain = read_with_parents(folder, stack_name)
     *children, (_, settings) = chain
     if unwanted := settings.table.get("remove"):
         raise BadInput(f"{unwanted.place}: [remove] takes away what is inherited, and no file has `extends`")
@@ -43,6 +40,12 @@ def load_spec(folder: Path) -> Spec:
     releases = {v: validate(ReleaseDocument, each.data, each.locate) for v, each in release_files.items()}
     if document.stack is None:
         raise BadInput(f"no file in {folder} has a [stack] table", ways_out=["start from `gpubake init`"])
+    if stack_name not in (None, chain[0][0].stack, document.stack.name):
+        raise BadInput(
+            f"{settings.locate('stack', 'name')}: this project's only stack is {document.stack.name}, "
+            f"and not {stack_name}",
+            ways_out=["leave out --stack", f"start another project with `gpubake init --stack {stack_name}`"],
+        )
 
     places: dict[tuple[str, ...], Place] = {(key,): each.place for key, each in settings.table.items()}
     for key in filter(settings.table.__contains__, (*NAMED_TABLES, "releases")):
@@ -57,7 +60,8 @@ def load_spec(folder: Path) -> Spec:
 
     spec = Spec(
         folder=folder,
-        parents=tuple(each.path for each, _ in chain[1:]),
+        parents=tuple(path for each, _ in chain[1:] for path in each.paths),
+        prefix=chain[0][0].prefix,
         stack=document.stack,
         **{name: getattr(document, name) for name in NAMED_TABLES},
         **{name: getattr(document, name) or model() for name, model in _OPTIONAL.items()},
@@ -85,7 +89,7 @@ def _extended(inherited: Setting, own: Setting) -> Setting:
             replaced |= set(_rule_ids(inherited)) - set(kept.table if kept else ())
         inherited = remove(inherited, Setting(rest, unwanted.place))
     additions = {key: each for key, each in own.table.items() if key != "remove"}
-    return merge(_without_rules(inherited, replaced), Setting(additions, own.place), _WithReleases)
+    return merge(_without_rules(inherited, replaced), Setting(additions, own.place), WithReleases)
 
 
 def _rule_ids(settings: Setting) -> list[str]:

@@ -24,11 +24,13 @@ FORMAT = 1
 
 
 class Document(Table):
-    """A file directly under constraints/. Any file may hold any of these tables."""
+    """A constraints file that is not a release's. Any file may hold any of these tables."""
 
     format: Literal[1] = 1
     extends: str | None = None
-    """The parent: gpubake:sglang, gpubake:cuda or a folder. Lists add to its lists, and scalars replace."""
+    """The parent: gpubake:STACK, gpubake:cuda or a folder. Lists add to its lists, and scalars replace."""
+    default_stack: Id | None = None
+    """In a folder that has stacks/, the stack of a command that names none."""
     remove: dict[str, Any] = {}
     """Inherited settings to take away, under their own keys: `true`, or the names of entries or items."""
     stack: Stack | None = None
@@ -52,10 +54,16 @@ class Document(Table):
 
 
 class ReleaseDocument(Release):
-    """constraints/releases/VERSION.toml. Its rules apply to that release alone."""
+    """releases/VERSION.toml. Its rules apply to that release alone."""
 
     format: Literal[1] = 1
     rules: tuple[Rule, ...] = ()
+
+
+class WithReleases(Document):
+    """All the files of a folder, as one table."""
+
+    releases: dict[str, ReleaseDocument] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +71,8 @@ class Spec:
     folder: Path
     parents: tuple[Path, ...]
     """The constraints folders that it extends, the nearest first."""
+    prefix: str
+    """How the names of its locks and Dockerfile folders start: "NAME-", except for the default stack."""
     stack: Stack
     components: Mapping[str, Component]
     variants: Mapping[str, tuple[str, ...]]

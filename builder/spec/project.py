@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from builder.errors import BadInput
-from builder.spec.folder import packaged_constraints, toml_files
+from builder.spec.folder import packaged_constraints, stacks_in, toml_files
 from builder.spec.load import load_spec
 from builder.spec.model import Spec
 
@@ -14,15 +14,17 @@ from builder.spec.model import Spec
 @dataclass(frozen=True)
 class Project:
     root: Path
+    stack: str | None = None
+    """The stack that --stack names."""
 
     def __post_init__(self) -> None:
         if not self.root.is_dir():
             raise BadInput(f"{self.root} is not a folder")
 
     @classmethod
-    def find(cls, start: Path) -> "Project":
+    def find(cls, start: Path, stack: str | None = None) -> "Project":
         """Returns the nearest project at or above `start`. If there is none, `start` is the project."""
-        here = cls(start)
+        here = cls(start, stack)
         if toml_files(start / "constraints"):
             return here
         root = next((each for each in start.resolve().parents if toml_files(each / "constraints")), None)
@@ -34,7 +36,7 @@ class Project:
                 f"the project in {root} belongs to another user",
                 ways_out=[f"pass -C {root} if you trust it", "start your own here with `gpubake init`"],
             )
-        return cls(root if start.is_absolute() else Path(os.path.relpath(root)))
+        return cls(root if start.is_absolute() else Path(os.path.relpath(root)), stack)
 
     @cached_property
     def packaged(self) -> bool:
@@ -61,4 +63,9 @@ class Project:
 
     @cached_property
     def spec(self) -> Spec:
-        return load_spec(self.constraints)
+        return load_spec(self.constraints, self.stack)
+
+    def each_stack(self) -> list["Project"]:
+        """Returns the project once for each stack that --all covers."""
+        names = [] if self.stack else stacks_in(self.constraints)
+        return [Project(self.root, name) for name in names] or [self]

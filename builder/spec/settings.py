@@ -76,8 +76,7 @@ def merge(inherited: Setting, own: Setting, kind: Any) -> Setting:
     """
     kind = _bare(kind)
     if get_origin(kind) is tuple:
-        present = [each.value for each in inherited.items if isinstance(each.value, str | int)]
-        return Setting([*inherited.items, *(e for e in own.items if e.value not in present)], own.place)
+        return Setting(_added(inherited.items, own.items, get_args(kind)[0]), own.place)
     is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
     both_tables = isinstance(inherited.value, dict) and isinstance(own.value, dict)
     if not (both_tables and (is_model or get_origin(kind) is dict)):
@@ -89,8 +88,39 @@ def merge(inherited: Setting, own: Setting, kind: Any) -> Setting:
     for written, each in own.table.items():
         key = aliases.get(written, written)
         inner = kinds.get(key) if is_model else get_args(kind)[1]
-        merged[key] = merge(merged[key], each, inner) if key in merged else each
+        if key in merged:
+            merged[key] = merge(merged[key], each, inner)
+        else:
+            entries = list(merged.items())
+            entries.insert(_position(list(merged), each, inner), (key, each))
+            merged = dict(entries)
     return Setting(merged, own.place)
+
+
+def _added(inherited: list[Setting], own: list[Setting], kind: Any) -> list[Setting]:
+    """Returns both lists as one. Tables of a model that has `merged_by` merge if they agree in that key."""
+    key = getattr(kind, "merged_by", None)
+    if key is None:
+        present = [each.value for each in inherited if isinstance(each.value, str | int)]
+        return [*inherited, *(each for each in own if each.value not in present)]
+    items = list(inherited)
+    for each in own:
+        names = [_value(item, key) for item in items]
+        if (name := _value(each, key)) in names and any(_value(item, key) == name for item in inherited):
+            items[names.index(name)] = merge(items[names.index(name)], each, kind)
+        else:
+            items.insert(_position(names, each, kind), each)
+    return items
+
+
+def _position(names: list[Any], entry: Setting, kind: Any) -> int:
+    """Returns where a new entry goes: in front of the one that its `before` names, or else last."""
+    before = _value(entry, "before") if "before" in getattr(kind, "model_fields", ()) else None
+    return names.index(before) if before and before in names else len(names)
+
+
+def _value(table: Setting, key: str) -> Any:
+    return table.table[key].value if key in table.table else None
 
 
 def _bare(kind: Any) -> Any:

@@ -77,6 +77,8 @@ class Component(Table):
     """Modules that must import when one of those packages is installed."""
     needs_cuda: bool = False
     """Whether a build with no CUDA in it is refused."""
+    before: Id | None = None
+    """An inherited component that this one goes in front of. By default it goes last."""
 
 
 class Feature(Additions):
@@ -96,6 +98,8 @@ class Index(Table):
     fallback: bool = False
     """Ask it after the main index has nothing that fits. Otherwise it is these packages' only index."""
     when: Scope = Scope()
+    before: Id | None = None
+    """An inherited index that this one goes in front of. By default it goes last."""
     _address: Address | None = PrivateAttr(None)
 
     @property

@@ -146,16 +146,16 @@ RUN --mount=source=${TARGETARCH}/lock.toml,target=lock.toml \
 
 # Caches that cannot tell when a source has changed get a folder for each set of wheels.
 FROM system AS cache-keys.amd64
-ENV FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-d00f02bcc004" \
-    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-67c61091c968" \
-    TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-f38fddfb83b6" \
-    TILELANG_CACHE_DIR="/root/.cache/tilelang-e8b8f3b8c52a"
+ENV TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-f38fddfb83b6" \
+    FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-d00f02bcc004" \
+    TILELANG_CACHE_DIR="/root/.cache/tilelang-e8b8f3b8c52a" \
+    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-67c61091c968"
 
 FROM system AS cache-keys.arm64
-ENV FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-8fdf78c78862" \
-    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-71b20542c620" \
-    TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-c9ef3648bc7a" \
-    TILELANG_CACHE_DIR="/root/.cache/tilelang-89328234bd81"
+ENV TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-c9ef3648bc7a" \
+    FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-8fdf78c78862" \
+    TILELANG_CACHE_DIR="/root/.cache/tilelang-89328234bd81" \
+    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-71b20542c620"
 
 FROM cache-keys.${TARGETARCH} AS cache-keys
 
@@ -188,19 +188,19 @@ ENV NVIDIA_VISIBLE_DEVICES="all" \
     CUDA_VERSION="13.0"
 
 # Mount a volume at /root/.cache to keep compiled kernels between containers.
-ENV DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
+ENV CUDA_CACHE_PATH="/root/.cache/nv" \
+    DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
     SGLANG_DG_CACHE_DIR="/root/.cache/deep_gemm" \
-    SGLANG_CACHE_DIR="/root/.cache/sglang" \
-    SGLANG_JIT_CACHE_DIR="/root/.cache/sglang/jit" \
-    SGLANG_CUTE_AOT_CACHE_DIR="/root/.cache/sglang/cute_aot" \
     HF_HOME="/root/.cache/huggingface" \
-    TRITON_CACHE_DIR="/root/.cache/triton" \
-    TORCHINDUCTOR_CACHE_DIR="/root/.cache/inductor" \
+    HUMMING_CACHE_DIR="/root/.cache/humming" \
     CUTE_DSL_CACHE_DIR="/root/.cache/cute_dsl" \
     FLASH_ATTENTION_CUTE_DSL_CACHE_DIR="/root/.cache/flash_attn" \
     QUACK_CACHE_DIR="/root/.cache/quack" \
-    HUMMING_CACHE_DIR="/root/.cache/humming" \
-    CUDA_CACHE_PATH="/root/.cache/nv"
+    TORCHINDUCTOR_CACHE_DIR="/root/.cache/inductor" \
+    TRITON_CACHE_DIR="/root/.cache/triton" \
+    SGLANG_CACHE_DIR="/root/.cache/sglang" \
+    SGLANG_JIT_CACHE_DIR="/root/.cache/sglang/jit" \
+    SGLANG_CUTE_AOT_CACHE_DIR="/root/.cache/sglang/cute_aot"
 
 # From [image.env].
 ENV HOME="/root" \

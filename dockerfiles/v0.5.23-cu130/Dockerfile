@@ -146,16 +146,16 @@ RUN --mount=source=${TARGETARCH}/lock.toml,target=lock.toml \
 
 # Caches that cannot tell when a source has changed get a folder for each set of wheels.
 FROM system AS cache-keys.amd64
-ENV FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-6d8cee76afab" \
-    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-bcf22aea243f" \
-    TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-58f64c449862" \
-    TILELANG_CACHE_DIR="/root/.cache/tilelang-e8b8f3b8c52a"
+ENV TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-58f64c449862" \
+    FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-6d8cee76afab" \
+    TILELANG_CACHE_DIR="/root/.cache/tilelang-e8b8f3b8c52a" \
+    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-bcf22aea243f"
 
 FROM system AS cache-keys.arm64
-ENV FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-cff4759735f9" \
-    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-8ad4c60c146f" \
-    TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-dda489f3c7c9" \
-    TILELANG_CACHE_DIR="/root/.cache/tilelang-89328234bd81"
+ENV TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-dda489f3c7c9" \
+    FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-cff4759735f9" \
+    TILELANG_CACHE_DIR="/root/.cache/tilelang-89328234bd81" \
+    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-8ad4c60c146f"
 
 FROM cache-keys.${TARGETARCH} AS cache-keys
 
@@ -188,19 +188,19 @@ ENV NVIDIA_VISIBLE_DEVICES="all" \
     CUDA_VERSION="13.0"
 
 # Mount a volume at /root/.cache to keep compiled kernels between containers.
-ENV DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
+ENV CUDA_CACHE_PATH="/root/.cache/nv" \
+    DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
     SGLANG_DG_CACHE_DIR="/root/.cache/deep_gemm" \
-    SGLANG_CACHE_DIR="/root/.cache/sglang" \
-    SGLANG_JIT_CACHE_DIR="/root/.cache/sglang/jit" \
-    SGLANG_CUTE_AOT_CACHE_DIR="/root/.cache/sglang/cute_aot" \
     HF_HOME="/root/.cache/huggingface" \
-    TRITON_CACHE_DIR="/root/.cache/triton" \
-    TORCHINDUCTOR_CACHE_DIR="/root/.cache/inductor" \
+    HUMMING_CACHE_DIR="/root/.cache/humming" \
     CUTE_DSL_CACHE_DIR="/root/.cache/cute_dsl" \
     FLASH_ATTENTION_CUTE_DSL_CACHE_DIR="/root/.cache/flash_attn" \
     QUACK_CACHE_DIR="/root/.cache/quack" \
-    HUMMING_CACHE_DIR="/root/.cache/humming" \
-    CUDA_CACHE_PATH="/root/.cache/nv"
+    TORCHINDUCTOR_CACHE_DIR="/root/.cache/inductor" \
+    TRITON_CACHE_DIR="/root/.cache/triton" \
+    SGLANG_CACHE_DIR="/root/.cache/sglang" \
+    SGLANG_JIT_CACHE_DIR="/root/.cache/sglang/jit" \
+    SGLANG_CUTE_AOT_CACHE_DIR="/root/.cache/sglang/cute_aot"
 
 # From [image.env].
 ENV HOME="/root" \

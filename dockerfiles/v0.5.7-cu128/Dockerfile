@@ -138,10 +138,10 @@ RUN --mount=source=${TARGETARCH}/lock.toml,target=lock.toml \
 
 # Caches that cannot tell when a source has changed get a folder for each set of wheels.
 FROM system AS cache-keys
-ENV FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-997373c6453a" \
-    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-69b619438ee7" \
-    TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-a3ea3bf89f86" \
-    TILELANG_CACHE_DIR="/root/.cache/tilelang-fb6e370aa818"
+ENV TVM_FFI_CACHE_DIR="/root/.cache/tvm-ffi-a3ea3bf89f86" \
+    FLASHINFER_WORKSPACE_BASE="/root/.cache/flashinfer-997373c6453a" \
+    TILELANG_CACHE_DIR="/root/.cache/tilelang-fb6e370aa818" \
+    TORCH_EXTENSIONS_DIR="/root/.cache/torch_extensions-69b619438ee7"
 
 # --link lets each layer outlive a change below it.
 FROM cache-keys AS image
@@ -171,19 +171,19 @@ ENV NVIDIA_VISIBLE_DEVICES="all" \
     CUDA_VERSION="12.8"
 
 # Mount a volume at /root/.cache to keep compiled kernels between containers.
-ENV DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
+ENV CUDA_CACHE_PATH="/root/.cache/nv" \
+    DG_JIT_CACHE_DIR="/root/.cache/deep_gemm" \
     SGLANG_DG_CACHE_DIR="/root/.cache/deep_gemm" \
-    SGLANG_CACHE_DIR="/root/.cache/sglang" \
-    SGLANG_JIT_CACHE_DIR="/root/.cache/sglang/jit" \
-    SGLANG_CUTE_AOT_CACHE_DIR="/root/.cache/sglang/cute_aot" \
     HF_HOME="/root/.cache/huggingface" \
-    TRITON_CACHE_DIR="/root/.cache/triton" \
-    TORCHINDUCTOR_CACHE_DIR="/root/.cache/inductor" \
+    HUMMING_CACHE_DIR="/root/.cache/humming" \
     CUTE_DSL_CACHE_DIR="/root/.cache/cute_dsl" \
     FLASH_ATTENTION_CUTE_DSL_CACHE_DIR="/root/.cache/flash_attn" \
     QUACK_CACHE_DIR="/root/.cache/quack" \
-    HUMMING_CACHE_DIR="/root/.cache/humming" \
-    CUDA_CACHE_PATH="/root/.cache/nv"
+    TORCHINDUCTOR_CACHE_DIR="/root/.cache/inductor" \
+    TRITON_CACHE_DIR="/root/.cache/triton" \
+    SGLANG_CACHE_DIR="/root/.cache/sglang" \
+    SGLANG_JIT_CACHE_DIR="/root/.cache/sglang/jit" \
+    SGLANG_CUTE_AOT_CACHE_DIR="/root/.cache/sglang/cute_aot"
 
 # From [image.env].
 ENV HOME="/root" \

@@ -6,6 +6,7 @@ Mooncake and with the GB200 pin. There is no compiler in it, and so no flashinfe
 
 import shutil
 import tempfile
+from functools import cache
 from importlib.metadata import version as installed_version
 from pathlib import Path
 
@@ -21,12 +22,14 @@ from builder.resolve.locks import ensure_lock
 from builder.resolve.options import LockOptions
 from builder.spec.fields import ARCHES, MACHINES
 from builder.spec.folder import packaged_constraints
+from builder.spec.load import load_spec
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
 from builder.spec.target import host_arch
 from tests.helpers.cli import gpubake
 from tests.helpers.programs import CACHE
 from tests.helpers.stack_elf import library
+from tests.helpers.subjects import write_folder
 from tests.helpers.wheels import make_wheel
 
 RELEASE = "0.5.22"
@@ -85,17 +88,25 @@ def uv_wheel():
     return next(folder.glob("*.whl"))
 
 
+@cache
+def flat_constraints():
+    """The default stack as a flat folder with one release and no indexes. Most files hold one table."""
+    tables = load_spec(packaged_constraints()).settings.data
+    files = {f"releases/{RELEASE}.toml": tables["releases"][RELEASE]}
+    files["stack.toml"] = {key: tables[key] for key in ("stack", "variants", "components", "features")}
+    files["platforms.toml"] = {key: tables[key] for key in ("gpus", "drivers", "cuda")}
+    for key in ("bases", "checks", "image", "publish", "rules", "smoke", "support", "symptoms"):
+        files[f"{key}.toml"] = {key: tables[key]}
+    return {name: tomlkit.dumps({"format": 1} | each) for name, each in files.items()}
+
+
 class SmallStack:
     """A project folder and the index that serves it. Its only base is `base`, and no build runs apt."""
 
     def __init__(self, folder, index, base=UNREACHABLE_BASE):
         self.folder, self.index, self.base = Path(folder), index, base
         self.constraints = self.folder / "constraints"
-        left_out = shutil.ignore_patterns("locks", "facts.jsonl", "bases.lock", "indexes.toml")
-        shutil.copytree(packaged_constraints(), self.constraints, ignore=left_out)
-        for path in (self.constraints / "releases").glob("*.toml"):
-            if path.stem != RELEASE:
-                path.unlink()
+        write_folder(self.constraints, flat_constraints())
         self.set("stack.toml", "stack", "release", RELEASE)
         self.set("stack.toml", "stack", "requires", ["sglang=={release}", "mooncake"])
         self.set("bases.toml", "bases", {"debian12": {"reference": base, "glibc": "2.36", "python": "3.11"}})

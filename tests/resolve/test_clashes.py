@@ -58,7 +58,7 @@ def test_each_clash_gets_a_proposal(project, index):
 
 @pytest.mark.parametrize(("cuda", "winners"), [("13.0", ["nvidia-cutlass-dsl-libs-cu13"]), ("12.8", [])])
 def test_the_shipped_rules_keep_the_cutlass_build_for_the_targets_cuda(project, index, cuda, winners):
-    shipped = tomllib.loads((packaged_constraints() / "rules.toml").read_text())["rules"]
+    shipped = tomllib.loads((packaged_constraints() / "stacks/sglang/rules.toml").read_text())["rules"]
     project.write(
         "rules.toml", tomlkit.dumps({"rules": [r for r in shipped if r["id"].startswith("cutlass-")]})
     )

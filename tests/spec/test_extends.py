@@ -13,6 +13,7 @@ from tests.helpers.project import PaperProject
 from tests.helpers.subjects import write_folder
 
 SGLANG = 'extends = "gpubake:sglang"\n'
+STACK = "gpubake:sglang/stacks/sglang"
 LOCK = "constraints/locks/v1-cu130-amd64.toml"
 
 
@@ -115,14 +116,9 @@ def test_gpubake_cuda_has_no_stack(tmp_path, shipped, caplog):
     spec = spec_of(
         tmp_path, 'extends = "gpubake:cuda"\nstack = { name = "a", release = "1", requires = "a" }'
     )
-    assert (spec.gpus, spec.cuda, spec.bases, spec.checks) == (
-        shipped.gpus,
-        shipped.cuda,
-        shipped.bases,
-        shipped.checks,
-    )
+    assert (spec.gpus, spec.cuda, spec.bases) == (shipped.gpus, shipped.cuda, shipped.bases)
     assert (spec.stack.requires, spec.releases, spec.smoke.serve, caplog.text) == (("a",), {}, None, "")
-    assert spec.where(spec.rule("one-cuda-major")).startswith("gpubake:cuda/rules.toml:")
+    assert spec.where(spec.rule("one-cuda-major")).startswith("gpubake:cuda/cuda/rules.toml:")
     assert [rule.id for rule in spec.rules if rule.when.release] == []
     installed = (spec.components, spec.features, spec.indexes, spec.image.venv, spec.smoke.kernels)
     assert "sglang" not in repr(installed).lower()
@@ -157,7 +153,9 @@ def test_init_is_short_and_its_first_lock_needs_no_index(tmp_path, index):
 @pytest.fixture
 def child(project, index, tmp_path, monkeypatch):
     """A locked project whose gpubake:sglang is `project`, so that editing that one is an upgrade."""
-    monkeypatch.setattr(folders, "packaged_constraints", lambda: project.root / "constraints")
+    (tmp_path / "packaged/stacks").mkdir(parents=True)
+    (tmp_path / "packaged/stacks/sglang").symlink_to(project.root / "constraints")
+    monkeypatch.setattr(folders, "packaged_constraints", lambda: tmp_path / "packaged")
     index.add("app", "1", requires=["lib"])
     for name, version in (("lib", "1"), ("lib", "2"), ("extra", "1"), ("uv", "1")):
         index.add(name, version)
@@ -178,8 +176,8 @@ def test_an_upgrade_moves_no_lock_until_lock_is_run(project, child):
     assert (rendered.exit_code, "stays as it is" in rendered.stderr) == (0, True)
     assert (child.root / LOCK).read_bytes() == before
     stale = child.refusal("--check")
-    assert "the inherited rule range (gpubake:sglang/range.toml:1) has changed" in stale
-    assert "the inherited rule later (gpubake:sglang/later.toml:1) is new" in stale
+    assert f"the inherited rule range ({STACK}/range.toml:1) has changed" in stale
+    assert f"the inherited rule later ({STACK}/later.toml:1) is new" in stale
     assert (child.versions()["lib"], child.run("lock", "--check").exit_code) == ("1", 0)
     project.write("later.toml", "")
     assert "the inherited rule later is gone" in child.refusal("--check")
@@ -216,9 +214,9 @@ def test_an_edit_to_a_folder_parent_is_named_and_followed(project, child):
 
 def test_why_names_the_file_of_a_setting(child):
     assert "the stack requires extra (constraints/own.toml:2)" in child.run("why", "extra").stdout
-    assert "the stack requires app (gpubake:sglang/stack.toml:6)" in child.run("why", "lib").stdout
+    assert f"the stack requires app ({STACK}/stack.toml:6)" in child.run("why", "lib").stdout
     assert json.loads(child.run("why", "stack.requires", "--json").stdout)["settings"] == [
-        {"key": "stack.requires", "value": "app", "where": "gpubake:sglang/stack.toml:6"},
+        {"key": "stack.requires", "value": "app", "where": f"{STACK}/stack.toml:6"},
         {"key": "stack.requires", "value": "extra", "where": "constraints/own.toml:2"},
     ]
     child.write("more.toml", 'image.packages = ["jq"]')

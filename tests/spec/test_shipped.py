@@ -28,10 +28,6 @@ def test_the_committed_locks_are_fresh_and_are_the_matrix():
     assert {Path(lock["path"]) for lock in answer["locks"]} == set(CONSTRAINTS.glob("locks/*"))
 
 
-def test_the_example_stack_is_locked():
-    assert gpubake("-C", ROOT / "examples/vllm", "lock", "--arch", "amd64", "--check").exit_code == 0
-
-
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -58,7 +54,9 @@ def test_a_lock_has_one_cuda_major_and_its_facts_ship(path, tmp_path, monkeypatc
     monkeypatch.setenv("GPUBAKE_INDEX_CACHE_DIR", str(tmp_path))
     lock, store = read_lock(path), FactStore([CONSTRAINTS])
     foreign = {p.name for p in lock.packages if p.cuda not in (None, lock.target.cuda_major)}
-    assert foreign == {runtime.package for runtime in lock.private_runtimes}
+    rules = Project(ROOT, lock.target.stack).spec.rules_for(lock.target)
+    renamed = {r.private_runtime.package for r in rules if r.private_runtime and not r.private_runtime.donor}
+    assert foreign - renamed == {runtime.package for runtime in lock.private_runtimes}
     assert [p.name for p in lock.packages if not store.get(p.sha256)] == []
 
 
@@ -66,16 +64,17 @@ def test_a_lock_has_one_cuda_major_and_its_facts_ship(path, tmp_path, monkeypatc
 def test_the_schemas_are_current_and_accept_the_shipped_files(name, text):
     assert (CONSTRAINTS / name).read_text() == text, "run `gpubake init --schema`"
     validator = jsonschema.Draft202012Validator(json.loads(text))
-    for path in (CONSTRAINTS / name).parent.glob("*.toml"):
-        validator.validate(tomllib.loads(path.read_text()))
+    for path in {*CONSTRAINTS.rglob("*.toml")} - {*CONSTRAINTS.glob("locks/*")}:
+        if (path.parent.name == "releases") == name.startswith("releases/"):
+            validator.validate(tomllib.loads(path.read_text()))
     assert not validator.is_valid({"rules": [{"id": "x", "reason": "y", "pinn": "z"}]})
 
 
 def test_every_shipped_program_is_python():
-    smoke = Project(ROOT).spec.smoke
-    for programs in (smoke.kernels, smoke.baked, smoke.launches):
-        for name, code in smoke.program_files(programs).items():
-            assert ast.parse(code, name).body
+    for smoke in (project.spec.smoke for project in Project(ROOT).each_stack()):
+        for programs in (smoke.kernels, smoke.baked, smoke.launches):
+            for name, code in smoke.program_files(programs).items():
+                assert ast.parse(code, name).body
 
 
 def test_with_no_constraints_the_packaged_locks_are_read_in_place(tmp_path):
