@@ -12,6 +12,8 @@ YAML = [
     "image:\t«app:1»\t# tabs\n",
     "resources:\n  image_id: docker:«r.example/team/app:1»\nrun: docker pull «b:1»\n",
     "resources:\n  any_of:\n  - image_id: {east: 'docker:«a:1»', west: ami-0}\n  - image_id: skypilot:gpu\n",
+    "open: '{{'\nimage: «app:1»\nclose: '}}'\n",
+    '{"title": "\\ud83d\\udc33", "image": "«app:1»"}',
     "title: naïve 🐳 模型\nimage: «docker://app:1»\n",
     "image: ${IMAGE:-«app:1»}\n",
     '{{- if .Values.on }}\n{{/* image: x:1\n*/}}\nname: {{ include "n" . }}-a\nlabels:\n'
@@ -116,7 +118,7 @@ DOCKERFILES = [
     "FROM --platform=$BUILDPLATFORM \\\n  # why\n\n  «app:1» \\  \n  AS app\nFROM app\n",
     'ARG A=1 BASE="«app:1»"\nARG NEXT=$BASE\nARG UNUSED=other:1\nFROM ${NEXT}\nFROM $BASE\nARG BASE=late:1\n',
     "ARG BASE\nFROM ${BASE:-«app:1»}\n",
-    "FROM «a:1»\nCOPY --link --from=«b:1» / /\nRUN --mount=type=bind,from=«c:1»,target=/c cp --from=d:1 x\n",
+    "FROM «a:1»\nCOPY --parents --from=«b:1» / /\nRUN --mount=type=bind,from=«c:1»,dst=/c cp --from=d:1 x\n",
     "FROM «a:1»\nRUN python <<'PY' && cat <<-END\nfrom os import path\nPY\nFROM x:1\n\tEND\nFROM «b:1»\n",
     'FROM «a:1»\nRUN echo "a <<b" $((1<<2)) \\\n  from x:1\nFROM «b:1»\n',
     "# escape=`\nFROM `\n  «a:1»\nWORKDIR C:\\\nFROM «b:1»\n",
@@ -139,6 +141,7 @@ SCRIPTS = [
     'ALL=(«a:1» «b:1»)\nfor each in "${ALL[@]}"; do docker pull "$each"; done\n',
     'fetch() { retry 3 docker pull "$1"; }\nfetch «a:1»\nfetch «b:1»\n',
     "cat > inner.sh <<EOF\ndocker run «a:1»\nEOF\nbash inner.sh\n",
+    'RUN="docker run --rm"\nRUN="$RUN -v /a:/b $MORE"\n$RUN «a:1»\n',
     "apptainer exec --nv docker://«a:1→a@DIGEST» true\n",
     'OPTIONS="--gpus all"\nsudo docker run $OPTIONS $MORE -p 80:80 -v /a:/b --rm \\\n'
     "  «a:1» serve b:2 >log\n",

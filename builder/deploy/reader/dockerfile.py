@@ -18,7 +18,7 @@ _HEREDOC = re.compile(
     r"""(?<!\S)\d*<<(?P<chomp>-?)[ \t]*(?P<quote>["']?)(?P<name>[^\s<>"'|&;()]+)(?P=quote)"""
     r"""|"(?:[^"\\]|\\.)*"|'[^']*'|\$\(\([^()]*\)\)"""
 )
-_PARTS = re.compile(r"(?i)\s*(ONBUILD\s+)?(\w+)\s+((?<!CMD )(?:--(?:link|[a-z-]+=)\S*\s+)*|)")
+_PARTS = re.compile(r"(?i)\s*(ONBUILD\s+)?(\w+)\s+((?:--[a-z]\S*\s+)*)")
 
 
 @dataclass

@@ -139,13 +139,15 @@ def note_assignment(reading: Reading, name: str, value: LocatedText, context: Co
         if context.pulls:
             reading.images.note_setting(name, value)
     elif "\0" in value.value:
-        note_images(reading, list(value.find(r"[^\0]+")), context)
+        note_images(reading, list(value.find(r"[^\0]+")), context, whole=False)
     elif ":" in value.value and (value.value.startswith("-") or STARTS_CONTAINER.search(value.value)):
-        note_images(reading, value.words(), context)
+        note_images(reading, value.words(), context, whole=False)
 
 
-def note_images(reading: Reading, words: Sequence[LocatedText], context: CommandContext) -> None:
-    """Notes the images among the words of any command."""
+def note_images(
+    reading: Reading, words: Sequence[LocatedText], context: CommandContext, *, whole: bool = True
+) -> None:
+    """Notes the images among the words of a command. One that is not `whole` may not have its image yet."""
     if not words or not context.pulls or _PRINTERS.fullmatch(words[0].value):
         return
     images, programs = reading.images, {posixpath.basename(word.value) for word in words}
@@ -164,14 +166,14 @@ def note_images(reading: Reading, words: Sequence[LocatedText], context: Command
             images.note_override(tag)
     for index, word in enumerate(words):
         if _ENGINE.fullmatch(reading.shown(word.value)):
-            _engine(reading, words[index + 1 :])
+            _engine(reading, words[index + 1 :], whole)
         elif consumer != "docker" and word.value.startswith("docker://"):
             images.add(word, consumer=consumer)
         elif ":" in word.value:
             images.note_argument(word, "", "it is given to a program that is not known to pull it")
 
 
-def _engine(reading: Reading, words: Sequence[LocatedText]) -> None:
+def _engine(reading: Reading, words: Sequence[LocatedText], whole: bool) -> None:
     """Reads the arguments of Docker, or of a program that takes the same."""
     images, words = reading.images, split_options(words, _DOCKER)[1]
     words = words[1:] if words and words[0].value in ("container", "image", "buildx", "builder") else words
@@ -184,7 +186,7 @@ def _engine(reading: Reading, words: Sequence[LocatedText]) -> None:
     elif verb in ("run", "create", "pull"):
         options, rest = split_launch(reading, arguments, _DOCKER)
         for image in rest[:1]:
-            images.add(image, platform=dict(options).get("--platform", LocatedText()).value)
+            images.add(image, certain=whole, platform=dict(options).get("--platform", LocatedText()).value)
     else:
         images.echoes += arguments
 

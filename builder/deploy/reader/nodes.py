@@ -18,7 +18,8 @@ KeyPath = tuple[str, ...]
 """The keys from a document's root. An item of a list has the empty key."""
 
 _ACTION = (
-    r"\{\{-? ?/\*(?:(?!\{\{-? ?/\*)[\s\S])*?\*/ ?-?\}\}|\$?\{\{(?:(?!\{\{)[\s\S]){0,999}?\}\}|\{%.{0,999}?%\}"
+    r"(?s)\{\{-? ?/\*(?:(?!\{\{-? ?/\*).)*?\*/ ?-?\}\}|\{%[^\n]{0,999}?%\}"
+    r"|\$?\{\{(?:(?!\{\{|\n *(?:- |[\w.-]+:\s)).){0,999}?\}\}"
 )
 """One action of a Helm or Jinja template, or a GitHub expression."""
 _SILENT = re.compile(r"\{%|\{\{-?\s*(/\*|(if|else|end|range|with|define|block|fail)\b|\$\w+\s*:?=)")
@@ -151,6 +152,7 @@ def _documents(text: LocatedText) -> Iterator[Node]:
     anchors: dict[str | None, Node] = {}
     stack: list[Node] = []
     spaced = re.sub(r"(?m)^\t+|(?<=[:-])\t|\ufeff", lambda match: " " * len(match[0]), text.value)
+    spaced = re.sub(r"\\u[dD][89a-fA-F]\w\w", r"\\ufffd", spaced)  # JSON has surrogates, and YAML has none.
     for event in yaml.parse(spaced, yaml.CSafeLoader):
         start, end = (mark.index if mark else 0 for mark in (event.start_mark, event.end_mark))
         if isinstance(event, yaml.CollectionStartEvent):
