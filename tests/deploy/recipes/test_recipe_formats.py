@@ -219,6 +219,38 @@ def test_a_space_may_come_before_the_name_of_a_heredoc(read):
     assert [(flag.name, flag.place.line) for flag in recipe.flags] == [("--a", 4), ("--b", 6)]
 
 
+ROLES = """\
+base:
+  model: {container: team/server:1}
+  dynamo: {source: {wheel: 1.2.3}}
+  engine: ENGINE
+  services: [{type: store, args: [--port, "1"]}]
+  frontend: {args: {policy: kv}}
+  roles:
+    prefill:
+      env: {SGLANG_A: "0"}
+      args: {a_b: 2, extra: {k: v}, gone: null}
+override_x:
+  roles: {decode: {args: [--c, "3"]}}
+"""
+
+
+@pytest.mark.parametrize("engine", ["sglang", "{type: sglang}"])
+def test_flags_under_roles(read, engine):
+    text = ROLES.replace("ENGINE", engine)
+    recipe = read(text, "r.yaml")
+    assert flags(recipe) == ["10 --a-b 2", "10 --extra {...}", "10 --gone", "12 --c 3"]
+    assert (recipe.versions["ai-dynamo"][0], recipe.servers[0].image) == ("1.2.3", "team/server:1")
+    [setting] = recipe.assignments
+    assert [text[slice(*each.span)] for each in (setting.name, setting.value)] == ["SGLANG_A", "0"]
+
+
+def test_the_roles_of_another_engine_are_not_the_servers(read):
+    text = ROLES.replace("ENGINE", "{type: other}")
+    assert read(text, "r.yaml").servers == []
+    assert flags(read(f"{text}  engine: sglang\n", "r.yaml")) == ["12 --c 3"]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
