@@ -21,7 +21,10 @@ from builder.findings import Finding, has_errors
 from builder.inventory.opening import open_subject
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.checks import CHECKS
+from builder.spec.embedded import LABEL_LOCK, LABEL_STACK
 from builder.spec.fields import ARCHES
+from builder.spec.folder import stacks_in
+from builder.spec.load import load_spec
 from builder.spec.model import Spec
 from builder.spec.select import named_gpu
 from builder.spec.target import parse_arch
@@ -49,6 +52,7 @@ def check(
     with open_subject(name, arch=arch, prefer=gpu.arch[0] if gpu else None, engine=engine) as subject:
         if subject.image and subject.image.arch not in (None, *ARCHES):
             raise BadInput(f"{name} is an image for {subject.image.arch}, not for amd64 or arm64")
+        spec = _spec_of(subject, spec, options)
         cache = ResultCache(spec, subject.digest, fresh=options.fresh)
         tags = (options.tag,) if options.tag else subject.tags
         key = ("static", choice, target, driver, tags, ids)
@@ -75,6 +79,16 @@ def check(
         left=live.deferred,
         cached=cached is not None and not live.ran and not options.recipes,
     )
+
+
+def _spec_of(subject: ImageOrFolder, spec: Spec, options: CheckOptions) -> Spec:
+    """Returns `spec` or, for an image that gpubake built of another stack of the project, that stack's."""
+    stack = subject.labels.get(LABEL_STACK) if LABEL_LOCK in subject.labels else None
+    if options.target or stack == spec.stack.name or stack not in stacks_in(spec.folder):
+        return spec
+    if options.recipes:  # They have been read already, for the other stack's commands.
+        raise BadInput(f"{subject.name} is an image of {stack}", ways_out=[f"pass --stack {stack}"])
+    return load_spec(spec.folder, stack)
 
 
 def _require_contents(subject: ImageOrFolder) -> None:

@@ -149,7 +149,7 @@ class Layout:
         target = self.lock.target
         steps = len(self.image.steps_for(target))
         return {
-            "org.opencontainers.image.title": target.stack,
+            embedded.LABEL_STACK: target.stack,
             "org.opencontainers.image.version": target.family,
             "org.opencontainers.image.description": f"{target.stack} {target.release} on CUDA {target.cuda}",
             embedded.LABEL_FAMILY: target.family,

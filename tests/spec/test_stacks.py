@@ -11,7 +11,7 @@ from builder.spec.flatten import standalone_files
 from builder.spec.folder import packaged_constraints
 from builder.spec.project import Project
 from tests.helpers.cli import gpubake
-from tests.helpers.subjects import write_folder
+from tests.helpers.subjects import image, report, write_folder
 
 THIRD = {
     "stacks/third/stack.toml": """
@@ -105,3 +105,13 @@ def test_make_passes_the_stack(goal, rest):
     root = packaged_constraints().parent
     printed = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout
     assert f"gpubake {goal} --stack 'vllm' {rest}" in printed
+
+
+def test_check_takes_the_stack_from_an_images_labels(tmp_path):
+    lock = min(packaged_constraints().glob("locks/vllm-*-amd64.toml")).read_text()
+    labels = {"gpubake.lock": "/etc/gpubake/lock.toml", "org.opencontainers.image.title": "vllm"}
+    subject = image(tmp_path, {"/etc/gpubake/lock.toml": lock}, labels=labels)
+    assert report(subject, "--only", "lock", project=tmp_path)["target"].startswith("vllm ")
+    (tmp_path / "serve.sh").write_text("vllm serve model")
+    refused = gpubake("-C", tmp_path, "check", subject, "--static", "--recipe", tmp_path / "serve.sh")
+    assert (refused.exit_code, "pass --stack vllm" in refused.stderr) == (2, True)

@@ -21,7 +21,8 @@ MAX_PASTE_BYTES = 8 * 2**20
 
 _PROMPT = re.compile(r"(?:\([\w./-]{1,80}\) ?)?(?:[\w.-]{1,60}@\S{1,200}?)?[$#%\u276f] |PS \S{1,200}> ")
 _COMMAND = re.compile(
-    r"(?:!|RUN )?(?:sudo |\S{0,99}python[\d.]* -m |uv )?(?:pip3?|conda|docker|sglang\.\w+)"
+    r"(?:!|RUN )?(?:sudo |\S{0,99}python[\d.]* -m |uv )?"
+    r"(?:pip3?|conda|docker|(?<=-m )\w+(?:\.\w+)+|\w+\.\w+_env)"
     r"(?: (?!v?\d)[a-z-]|$)",
     re.I,
 )
