@@ -2,20 +2,20 @@
 
 import json
 import logging
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from benchmarks import building
-from benchmarks.measure import Figure
+from benchmarks.measure import Figure, Results
 from benchmarks.scaling import scaling
 from benchmarks.solving import Solving
-from builder.errors import GpubakeError
 from builder.spec.project import Project
+from tests.helpers.registry import LocalRegistry
 
 _SOLVING = ("solve", "upgrade", "matrix")
 ROWS = (*_SOLVING, "scaling", *building.ROWS)
@@ -30,11 +30,16 @@ ROWS = (*_SOLVING, "scaling", *building.ROWS)
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="The project.",
 )
-@click.option("--base", metavar="REF", help="A local base. By default, one made from the Debian mirror.")
+@click.option("--base", metavar="REF", help="The base. By default, the one that `image` takes.")
 @click.option(
-    "--runs", default=3, type=click.IntRange(1), help="How often to repeat cold and the quick rows."
+    "--runs", default=3, type=click.IntRange(1), help="How often to repeat cold builds and quick rows."
 )
-@click.option("--keep-peer", is_flag=True, help=f"Leave the peer's image as {building.KEPT_PEER}.")
+@click.option(
+    "--peer",
+    "peer_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A file that keeps the Dockerfile's measurements. Those that it has are not taken again.",
+)
 @click.option(
     "--source",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -46,29 +51,32 @@ def main(
     directory: Path,
     base: str | None,
     runs: int,
-    keep_peer: bool,
+    peer_file: Path | None,
     source: Path | None,
     as_json: bool,
 ) -> None:
-    """Runs gpubake and its peers side by side, and exits 1 if a row misses its limit.
+    """Runs gpubake and its peers side by side, and exits 1 if a row misses its limit or fails.
 
     Disk and network are metered for the whole machine, so it should be doing nothing else. The build rows
-    need about 50 GB free.
+    need root, for engines of their own, and about 50 GB free beside the cache folder.
 
     \b
     solve    one target from empty caches, with and without wheel facts, against uv pip compile
     upgrade  lock --upgrade with a warm cache
     matrix   every committed target from empty caches
     scaling  ten times the packages, rules and files
-    cold     a cold build, against a hand-written Dockerfile
-    zstd     the same, with that Dockerfile exported as zstd too
+    cold     a cold build until the image can run, against a hand-written Dockerfile
+    gate     that build and all checks of `image`, against the same unchecked Dockerfile
+    push     a cold build into a registry with no engine, against that Dockerfile's build and push
     bump     a rebuild after one package changes: time and bytes to push
+    disk     the peak disk of a cold build, with an engine and without
+    memory   the peak memory of the writer
+    size     the compressed image, against that Dockerfile's
+    cores    the writer on one core, against two
     noop     `image` with nothing changed
-    cross    the other architecture, against this one
-    disk     the peak disk of a cold build
     static   the static checks, against sha256sum
-    gate     all checks of `image`, against a cold build
-    size     the default image, against that of gpubake 0.1.2
+    cross    the other architecture, against this one
+    zstd     a cold build, against that Dockerfile exported as zstd
     baked    the first start with baked kernels, against empty caches
     edit     a rebuild after an edit to a copied file, against a cold build
     source   a rebuild from a new commit, against two Dockerfiles that copy the tree
@@ -83,36 +91,30 @@ def main(
         logging.getLogger(name).setLevel(logging.INFO)
     if not as_json:
         click.echo("| Work | gpubake | Peer | Ratio | Limit | Met |\n|---|---|---|---|---|---|")
-    missed = False
-    try:
-        with tempfile.TemporaryDirectory(prefix="gpubake-bench-") as scratch:
-            for figure in _figures(
-                rows or ROWS, Project(directory), Path(scratch), base, runs, keep_peer, source
-            ):
-                missed |= figure.met is False
-                data = {**asdict(figure), "ratio": figure.ratio, "met": figure.met}
-                click.echo(json.dumps(data) if as_json else _line(figure))
-    except GpubakeError as error:
-        click.echo(f"error: {error}", err=True)
-        sys.exit(error.exit_code)
-    sys.exit(int(missed))
 
+    def show(figure: Figure) -> None:
+        data = {**asdict(figure), "ratio": figure.ratio, "met": figure.met}
+        click.echo(json.dumps(data) if as_json else _line(figure))
 
-def _figures(
-    rows: tuple[str, ...],
-    project: Project,
-    scratch: Path,
-    base: str | None,
-    runs: int,
-    keep_peer: bool,
-    source: Path | None,
-) -> Iterator[Figure]:
-    for row in (row for row in _SOLVING if row in rows):
-        yield from getattr(Solving(project, scratch, runs), row)()
-    if "scaling" in rows:
-        yield from scaling(scratch, runs)
-    if set(rows) & set(building.ROWS):
-        yield from building.Building(project, scratch, base, keep_peer).figures(rows, runs, source)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So the workspace is removed then too.
+    rows, project, results = rows or ROWS, Project(directory), Results(show)
+    with tempfile.TemporaryDirectory(prefix="gpubake-bench-") as folder:
+        scratch = Path(folder)
+        for row in (row for row in (*_SOLVING, "scaling") if row in rows):
+            with results.attempt(row):
+                solving = row in _SOLVING
+                figures = (
+                    getattr(Solving(project, scratch, runs), row)() if solving else scaling(scratch, runs)
+                )
+                for figure in figures:
+                    results.report(figure)
+        if set(rows) & set(building.ROWS):
+            with results.attempt("the build rows"), LocalRegistry(scratch / "systems") as registry:
+                builds = building.Building(project, base, registry.host, results)
+                builds.measure(rows, runs, scratch, source, peer_file)
+    for work in results.unmeasured:
+        click.echo(f"error: not measured: {work}", err=True)
+    sys.exit(int(results.missed or bool(results.unmeasured)))
 
 
 def _line(figure: Figure) -> str:

@@ -1,289 +1,230 @@
 """Builds, against a hand-written Dockerfile. One build serves every row that can share it."""
 
-import logging
+import os
 import shutil
-import uuid
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
-
-import tomlkit
+from unittest import mock
 
 from benchmarks import peer
 from benchmarks.baking import first_start
-from benchmarks.measure import GPUBAKE, Figure, Usage, measured, median, run
+from benchmarks.comparisons import Measurements, comparisons
+from benchmarks.measure import GPUBAKE, Results, measured, median, run
 from benchmarks.sources import SourceRebuilds
-from builder.build.bases import base_for
-from builder.build.options import BuildOptions, SystemImage
-from builder.build.pipeline import build_lock
-from builder.build.system import SystemImages
+from benchmarks.workspace import Workspace, workspace
+from builder.build.bases import system_for
+from builder.build.options import BuildOptions
 from builder.engine import containers
-from builder.engine.buildx import cache_records, drop_records
 from builder.errors import BadInput, CannotRun
+from builder.host import private
 from builder.host.bases_lock import BasesLock
-from builder.host.bootstrap import stand_in
-from builder.host.connect import connect
-from builder.images.blobs import open_content_store
+from builder.host.connect import Connection
+from builder.images import transfer
 from builder.images.layer_cache import LAYERS
 from builder.index.indexes import Indexes
+from builder.registry.reference import Reference
 from builder.resolve.locks import ensure_lock
 from builder.spec.fields import ARCHES, Arch
 from builder.spec.lock import Lock
 from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, select_target
+from builder.spec.target import host_arch
 
-log = logging.getLogger("builder.benchmarks")
-
-ROWS = ("cold", "zstd", "bump", "noop", "cross", "disk", "static", "gate", "size", "baked", "edit", "source")
-KEPT_PEER = "localhost/gpubake/peer"
-_RELEASED_BYTES = 4_289_423_606
-"""The layers of the default amd64 image as gpubake 0.1.2 built it, on the bootstrapped base."""
+ROWS = (
+    *("cold", "gate", "push", "bump", "disk", "memory", "size", "cores"),
+    *("noop", "edit", "static", "cross", "zstd", "baked", "source"),
+)
 _STEPS = """
 [[image.steps]]
 copy = { from = "motd", to = "/etc/motd" }
 [[image.steps]]
-run = "update-ca-certificates"
+run = "if command -v update-ca-certificates; then update-ca-certificates; fi"
 """
 _READ_ALL = ["sh", "-c", "find / -xdev -type f -print0 | xargs -0 sha256sum >/dev/null"]
 
 
-@contextmanager
-def _forgetting_layers() -> Iterator[None]:
-    """Removes what the block adds to the cache of scanned layers, so that the next row reads them too."""
-    folder = LAYERS.folder
-    before = set(folder.rglob("*"))
-    yield
-    for path in filter(Path.is_file, set(folder.rglob("*")) - before):
-        path.unlink()
-
-
 class Building:
-    def __init__(self, source: Project, scratch: Path, base: str | None, keep_peer: bool) -> None:
-        self.source, self.scratch, self.keep_peer = source, scratch, keep_peer
-        self.engine = connect()
-        if not self.engine.containerd_store:
-            raise CannotRun("the build rows need an engine with the containerd image store")
-        suite = source.spec.bases[source.spec.stack.base].bootstrap
-        if not (base or suite):
-            raise BadInput(
-                "the default base cannot be bootstrapped", ways_out=["pass a local one with --base"]
-            )
-        self.base = base or stand_in(self.engine, str(suite), self.engine.arch)[0]
-        self.disk = self.engine.info["DockerRootDir"] if self.engine.is_local else None
-        self.lock = self._lock(self.engine.arch)
-        self.seen: dict[str, Usage] = {}
-        self.pushed: dict[str, int] = {}
-        self.workload: list[Figure] = []
+    def __init__(self, source: Project, base: str | None, registry: str, results: Results) -> None:
+        """`registry` is an empty one, which hands the system images to the workspaces."""
+        if reason := private.why_unavailable():
+            raise CannotRun(f"the build rows start engines of their own, but {reason}")
+        self.source, self.results = source, results
+        self.base = base or source.spec.bases[source.spec.stack.base].reference
+        self.lock = self._lock(host_arch())
+        self._systems, self._environment = Reference.parse(f"{registry}/system"), dict(os.environ)
 
-    def figures(self, rows: Collection[str], runs: int, checkout: Path | None) -> Iterator[Figure]:
-        """One full image at a time: ours, the other architecture's, then the peer's."""
-        seen, bumps = self.seen, self._bumps() if "bump" in rows else {}
-        sources = SourceRebuilds(self, checkout) if "source" in rows else None
-        self._ours(rows, bumps, sources, runs)
-        cold = seen["cold"]
-        yield from self.workload
-        if "disk" in rows:
-            yield Figure("Peak disk for one cold build", cold.disk / 1e9, "GB", limit=30)
-        if "static" in rows:
-            yield Figure(
-                "Static checks of the image",
-                seen["static"].seconds,
-                "s",
-                seen["sha256sum"].seconds,
-                "sha256sum",
-                1,
-            )
-            yield Figure("  peak memory", seen["static"].memory / 1e9, "GB", limit=1)
-        if "noop" in rows:
-            yield Figure(
-                "image, with nothing changed", seen["noop"].seconds, "s", cold.seconds, "a cold build", 0.02
-            )
-        if "cross" in rows:
-            other = next(arch for arch in ARCHES if arch != self.engine.arch)
-            yield Figure(
-                f"Cold build for {other}",
-                self._cold(self._lock(other)).seconds,
-                "s",
-                cold.seconds,
-                f"the {self.engine.arch} build",
-                1.2,
-            )
-        if "zstd" in rows:
-            with self._cold_project() as (project, images):
-                usage = self._peer(project, images, self.lock, peer.ZSTD_EXPORT, cold=True)
-            yield Figure("Cold build", cold.seconds, "s", usage.seconds, f"{peer.NAME} with zstd")
-        if "cold" in rows or bumps:
-            yield from self._against_peer(bumps)
-        if "cold" in rows:
-            yield from self._cold_in_turns(runs)
-        if sources:
-            yield from sources.against_peers()
-
-    def _cold_in_turns(self, runs: int) -> Iterator[Figure]:
-        """One build can take a fifth longer than the next, so the medians decide."""
-        ours, theirs = [self.seen["cold"]], [self.seen["peer"]]
-        for number in range(runs):
-            if number:
-                ours.append(self._cold(self.lock))
-                with self._cold_project() as (project, images):
-                    theirs.append(self._peer(project, images, self.lock, peer.DEFAULT_EXPORT, cold=True))
-            yield Figure(
-                f"Cold build, run {number + 1}", ours[-1].seconds, "s", theirs[-1].seconds, peer.NAME
-            )
-        yield Figure("Cold build, median", median(ours).seconds, "s", median(theirs).seconds, peer.NAME, 0.75)
-        if self.disk:
-            mine, other = (max(usage.disk for usage in side) / 1e9 for side in (ours, theirs))
-            yield Figure("  highest peak disk", mine, "GB", other, peer.NAME)
-
-    def _ours(
-        self, rows: Collection[str], bumps: dict[str, Lock], sources: SourceRebuilds | None, runs: int
+    def measure(
+        self, rows: Collection[str], runs: int, scratch: Path, checkout: Path | None, peer_file: Path | None
     ) -> None:
-        self.system(self.lock)
-        with self._cold_project() as (project, images):
-            with measured(self.disk) as self.seen["cold"]:
-                images.append(self._build(project, self.lock, cold=True))
-            gpubake = [*GPUBAKE, "-C", project.root]
-            if "static" in rows:  # Before `image`, which would leave what it read in the cache.
-                with _forgetting_layers():
-                    self.seen["static"] = run(
-                        [*gpubake, "check", "--static", "--fresh", images[0]], fine=(0, 1)
-                    )
-                job = containers.ContainerConfig(
-                    image=images[0], arch=self.engine.arch, command=_READ_ALL, seconds=3600
-                )
-                with measured() as self.seen["sha256sum"]:
-                    if containers.run(self.engine, job).status != 0:
-                        raise CannotRun("sha256sum could not read the image")
-            tag = f"localhost/gpubake/{project.root.name}:{self.lock.target.name}"
-            again = [*gpubake, "image", "--base", self.base, "--gpu", NO_GPU, "--tag", tag]
-            if "noop" in rows or "gate" in rows:  # It finds the image built, and so only checks it.
-                gate, cold = run(again).seconds, self.seen["cold"].seconds
-                self.workload.append(Figure("The gate inside `image`", gate, "s", cold, "a cold build", 0.5))
-            if "size" in rows:
-                size, released = self._to_push(images[0], ()) / 1e6, _RELEASED_BYTES / 1e6
-                self.workload.append(
-                    Figure("Size of the default image", size, "MB", released, "0.1.2's", 1.03)
-                )
-            if "noop" in rows:
-                self.seen["noop"] = sorted((run(again) for _ in range(3)), key=lambda usage: usage.seconds)[1]
-            before = self._blobs(images[0]) if bumps else {}
-            for name, lock in bumps.items():
-                with measured() as self.seen[name]:
-                    images.append(self._build(project, lock, cold=False))
-                self.pushed[name] = self._to_push(images[-1], before)
-            if sources:
-                sources.time_ours(project, runs)
-            if "edit" in rows:
-                self.workload.append(self._edit(project, images))
-            if "baked" in rows:
-                lock = self._baking_lock(project)
-                images.append(self._build(project, lock, cold=False))
-                self.workload.append(first_start(self.engine, project.spec, lock, images[-1]))
+        """Runs the builds in turns. Each has its own workspace, so one full image is on disk at a time."""
+        attempt, self.bumps, self.sources = self.results.attempt, {}, None
+        if "bump" in rows:
+            with attempt("bump"):
+                self.bumps = self._bumps()
+        if "source" in rows:
+            with attempt("source"):
+                self.sources = SourceRebuilds(self.source, self.lock, scratch, checkout, runs)
+        asked = comparisons(rows, self.bumps, self.source.spec.stack.name)
+        self.seen = seen = Measurements(asked, runs, self.results.report, peer_file)
+        for number in range(runs):
+            once = () if number else rows
+            if seen.lacks("cold", "cold disk", "size") or {"bump", "static", "baked", "source"} & {*once}:
+                with attempt("the cold build"), self._workspace(self.lock) as space:
+                    self._with_engine(space, once)
+            if seen.lacks("writer", "writer memory", "push disk"):
+                with attempt("the build with no engine"), self._workspace(self.lock, engine=False) as space:
+                    self._without_engine(space)
+            if seen.lacks("peer", "peer push", "peer size", "peer bump", "peer bump size"):
+                with attempt("the peer"), self._workspace(self.lock) as space:
+                    self._peer(space)
+        self._further_builds()
+        seen.finish()
+        self.results.unmeasured += [each.work for each in seen.pending]
 
-    def _edit(self, project: Project, images: list[str]) -> Figure:
+    def _with_engine(self, space: Workspace, rows: Collection[str]) -> None:
+        attempt, seen = self.results.attempt, self.seen
+        with measured(space.folder) as usage:
+            run(space.unchecked("engine"), shown=True)
+        seen.add("cold", usage.seconds)
+        seen.add("cold disk", usage.disk / 1e9)
+        if not (built := space.build(self.lock)).reused:
+            raise CannotRun("the timed build made another image than the one that the other rows use")
+        if seen.lacks("gate", "noop"):
+            with attempt("gate"):  # `image` finds the image built, and so only checks it.
+                seen.add("gate", run(space.image(), shown=True).seconds)
+                if "noop" in rows:
+                    seen.add("noop", median([run(space.image()) for _ in range(3)]).seconds)
+        if "size" in rows:
+            with attempt("size"):
+                seen.add("size", _megabytes(space.blobs(built.digest)))
+        for name, lock in self.bumps.items() if "bump" in rows else ():
+            with attempt(f"the bump of {name}"):
+                with measured() as usage:
+                    bumped = space.build(lock).digest
+                seen.add(f"bump {name}", usage.seconds)
+                seen.add(f"bump {name} size", _megabytes(space.blobs(bumped), space.blobs(built.digest)))
+        if "edit" in rows:
+            with attempt("edit"):
+                self._edit(space)
+        if self.sources and "source" in rows:
+            with attempt("source"):
+                seen.add("source", self.sources.ours(space))
+        if "baked" in rows:
+            with attempt("baked"):
+                lock = self._baking_lock(space.project)
+                image = space.build(lock, self._system(lock)).digest
+                self.results.report(first_start(space.engine, space.project.spec, lock, image))
+        if "static" in rows:
+            with attempt("static"):
+                self._static(space, built.digest)
+
+    def _without_engine(self, space: Workspace) -> None:
+        """Times the writer, and then `image --push`, which finds the image built, checks it and pushes it."""
+        seen = self.seen
+        with space.repository() as (repository, storage), measured(space.folder, storage) as whole:
+            writer = run(space.unchecked("cache"), space.without_engine, shown=True)
+            seen.add("writer", writer.seconds)
+            seen.add("writer processor", writer.cpu)
+            seen.add("writer memory", writer.memory / 1e9)
+            if len(os.sched_getaffinity(0)) == 2:
+                seen.add("two cores", writer.seconds)
+            if not seen.lacks("push", "push disk"):
+                return
+            seen.add("push", run(space.image("--push", repository), space.without_engine, shown=True).seconds)
+        seen.add("push disk", whole.disk / 1e9)
+
+    def _peer(self, space: Workspace) -> None:
+        seen, engine = self.seen, space.engine
+        with measured(space.folder) as usage:
+            image = peer.build_peer(space, self.lock)
+        seen.add("peer", usage.seconds)
+        seen.add("peer disk", usage.disk / 1e9)
+        seen.add("peer size", _megabytes(before := space.blobs(image)))
+        if seen.lacks("peer push"):
+            with self.results.attempt("the peer's push"), space.repository() as (repository, _):
+                engine.tag(image, name := f"{repository}:peer")
+                with measured() as usage:
+                    engine.docker("push", "--quiet", name, doing=f"push the {peer.NAME}'s image")
+                seen.add("peer push", usage.seconds)
+        if seen.lacks("peer bump", "peer bump size"):
+            # Whatever is bumped, the peer rebuilds its one layer, so once is enough.
+            engine.client.api.remove_image(image, force=True)
+            space.drop_installs()
+            with measured() as usage:
+                image = peer.build_peer(space, next(iter(self.bumps.values())))
+            seen.add("peer bump", usage.seconds)
+            seen.add("peer bump size", _megabytes(space.blobs(image), before))
+
+    def _further_builds(self) -> None:
+        """Runs the builds that serve one row each."""
+        attempt, seen, cores = self.results.attempt, self.seen, sorted(os.sched_getaffinity(0))
+        for name, count in (("one core", 1), ("two cores", 2)):
+            if seen.lacks(name) and count <= len(cores):
+                with attempt(name), self._workspace(self.lock, engine=False) as space:
+                    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores[:count]))]
+                    seen.add(name, run([*pinned, *space.unchecked("cache")], space.without_engine).seconds)
+        if seen.lacks("cross"):
+            other = next(arch for arch in ARCHES if arch != self.lock.target.arch)
+            with attempt("cross"), self._workspace(self._lock(other)) as space:
+                seen.add("cross", run(space.unchecked("engine"), shown=True).seconds)
+        if seen.lacks("peer zstd"):
+            with attempt("zstd"), self._workspace(self.lock) as space:
+                with measured() as usage:
+                    peer.build_peer(space, self.lock, peer.ZSTD_EXPORT)
+                seen.add("peer zstd", usage.seconds)
+        if self.sources and self.sources.trees and seen.lacks("peer source", "peer careful source"):
+            with attempt("the peers of source"), self._workspace(self.lock) as space:
+                for name, seconds in self.sources.peers(space):
+                    seen.add(name, seconds)
+
+    def _static(self, space: Workspace, image: str) -> None:
+        """Both sides read every file, so the facts that the writer gathered are removed first."""
+        shutil.rmtree(LAYERS.folder)
+        usage = run([*GPUBAKE, "-C", space.project.root, "check", "--static", "--fresh", image], fine=(0, 1))
+        self.seen.add("static", usage.seconds)
+        self.seen.add("static memory", usage.memory / 1e9)
+        job = containers.ContainerConfig(image=image, arch=space.arch, command=_READ_ALL, seconds=3600)
+        with measured() as usage:
+            if containers.run(space.engine, job).status != 0:
+                raise CannotRun("sha256sum could not read the image")
+        self.seen.add("sha256sum", usage.seconds)
+
+    def _edit(self, space: Workspace) -> None:
         """Copies a file and runs a script after it. The second build, with the file edited, is timed."""
+        project = space.project
         path = project.root / project.spec.places["image",].file
         plain = path.read_text()
         path.write_text(plain + _STEPS)
-        for text in ("first", "second"):
-            (project.root / "motd").write_text(text)
-            with measured() as usage:
-                images.append(self._build(Project(project.root), self.lock, cold=False))
-        path.write_text(plain)
-        cold = self.seen["cold"].seconds
-        return Figure(
-            "Rebuild after an edit to a copied file", usage.seconds, "s", cold, "a cold build", 0.05
-        )
-
-    def _baking_lock(self, project: Project) -> Lock:
-        spec, arch = project.spec, self.engine.arch
-        gpu = next(name for name, gpu in spec.gpus.items() if gpu.fits(arch, spec.stack.cuda))
-        features = tuple(name for name, feature in spec.features.items() if feature.bakes)
-        return ensure_lock(project, select_target(spec, Choice(arch=arch, gpu=gpu, features=features))).lock
-
-    def _cold(self, lock: Lock) -> Usage:
-        self.system(lock)
-        with self._cold_project() as (project, images), measured(self.disk) as usage:
-            images.append(self._build(project, lock, cold=True))
-        return usage
-
-    def _build(self, project: Project, lock: Lock, *, cold: bool) -> str:
-        return build_lock(project, lock, self.engine, BuildOptions(base=self.base, no_cache=cold)).digest
-
-    def _against_peer(self, bumps: dict[str, Lock]) -> Iterator[Figure]:
-        with self._cold_project() as (project, images):
-            self.seen["peer"] = self._peer(project, images, self.lock, peer.DEFAULT_EXPORT, cold=True)
-            if bumps:
-                # Whatever is bumped, the peer rebuilds its one layer, so once is enough. Its old image and
-                # layer are no use to it, and go first to make room; uv's cache stays.
-                before = self._blobs(images[0])
-                self.engine.remove_image(images.pop())
-                records = cache_records(self.engine).items()
-                venv = project.spec.image.venv
-                drop_records(
-                    self.engine,
-                    [name for name, text in records if venv in text and "cached mount" not in text],
-                )
-                usage = self._peer(
-                    project, images, next(iter(bumps.values())), peer.DEFAULT_EXPORT, cold=False
-                )
-                pushed = self._to_push(images[-1], before)
-                for name in bumps:
-                    yield Figure(
-                        f"Rebuild after a bump of {name}",
-                        self.seen[name].seconds,
-                        "s",
-                        usage.seconds,
-                        peer.NAME,
-                        0.2,
-                    )
-                    yield Figure(
-                        "  bytes to push", self.pushed[name] / 1e6, "MB", pushed / 1e6, peer.NAME, 0.05
-                    )
-            if self.keep_peer:
-                self.engine.client.api.tag(images.pop(), KEPT_PEER, "latest")
-                log.info("Kept the peer's image as %s", KEPT_PEER)
-
-    def _peer(
-        self, project: Project, images: list[str], lock: Lock, export: dict[str, str], *, cold: bool
-    ) -> Usage:
-        system = self.system(lock)
-        log.info("Building the %s", peer.NAME)
-        with measured(self.disk) as usage:
-            images.append(peer.build_peer(project, lock, self.engine, system, export, cold=cold))
-        return usage
-
-    @contextmanager
-    def _cold_project(self) -> Iterator[tuple[Project, list[str]]]:
-        """The project with a venv path never used before, so that no layer of it is in the engine.
-
-        The images that are added to the list go afterwards, with the build cache that came with them.
-        """
-        name = f"bench-{uuid.uuid4().hex[:8]}"
-        folder = self.scratch / name
-        shutil.copytree(self.source.constraints, folder / "constraints")
-        path = folder / self.source.spec.places["image",].file
-        document = tomlkit.parse(path.read_text()).unwrap()
-        document["image"]["venv"] = f"/opt/{name}"
-        path.write_text(tomlkit.dumps(document))
-        images: list[str] = []
-        before = cache_records(self.engine)
         try:
-            yield Project(folder), images
+            for text in ("first", "second"):
+                (project.root / "motd").write_text(text)
+                with measured() as usage:
+                    space.build(self.lock)
         finally:
-            for image in images:
-                self.engine.remove_image(image)
-            drop_records(self.engine, cache_records(self.engine).keys() - before.keys())
+            path.write_text(plain)
+        self.seen.add("edit", usage.seconds)
+
+    def _workspace(self, lock: Lock, *, engine: bool = True) -> AbstractContextManager[Workspace]:
+        return workspace(self.source, lock.target.arch, self.base, self._system(lock), engine=engine)
+
+    def _system(self, lock: Lock) -> str:
+        """Returns a reference to the system image. It is built as by `image`, in the user's own cache."""
+        project, options = self.source, BuildOptions(base=self.base, bootstrap=True)
+        with mock.patch.dict(os.environ, self._environment, clear=True):
+            bases, logs = BasesLock.of(project), project.build / "logs"
+            system = system_for(Connection(), project.spec, lock.target, options, bases, logs)
+            transfer.push(system.manifest, self._systems)
+        return str(self._systems.at(system.digest))
 
     def _lock(self, arch: Arch) -> Lock:
         return ensure_lock(self.source, select_target(self.source.spec, Choice(arch=arch, gpu=NO_GPU))).lock
 
-    def system(self, lock: Lock) -> SystemImage:
-        """Outside every clock: both sides start from it."""
-        spec, bases = self.source.spec, BasesLock.of(self.source)
-        base = base_for(self.engine, spec, bases, lock.target, self.base)
-        systems = SystemImages(self.engine, lock.target.arch, BuildOptions())
-        return systems.ensure(spec.image, base, bases, self.source.build / "logs")
+    def _baking_lock(self, project: Project) -> Lock:
+        spec, arch = project.spec, self.lock.target.arch
+        gpu = next(name for name, gpu in spec.gpus.items() if gpu.fits(arch, spec.stack.cuda))
+        features = tuple(name for name, feature in spec.features.items() if feature.bakes)
+        return ensure_lock(project, select_target(spec, Choice(arch=arch, gpu=gpu, features=features))).lock
 
     def _bumps(self) -> dict[str, Lock]:
         """The lock with one package alone at another version: the stack's own, and then Mooncake."""
@@ -310,14 +251,6 @@ class Building:
                 bumps[spec.component_of(package.name) or package.name] = Lock(**fields)
         return bumps
 
-    def _to_push(self, image: str, present: Collection[str]) -> int:
-        return sum(size for blob, size in self._blobs(image).items() if blob not in present)
 
-    def _blobs(self, image: str) -> dict[str, int]:
-        """What a registry would store."""
-        with open_content_store(self.engine, image, self.engine.arch) as blobs:
-            if blobs is None:
-                raise CannotRun("the engine does not show the image's blobs")
-            manifest = blobs.manifest
-        parts = filter(None, (manifest.descriptor, manifest.content.config, *manifest.layers))
-        return {each.digest: each.size for each in parts}
+def _megabytes(blobs: dict[str, int], present: Collection[str] = ()) -> float:
+    return sum(size for blob, size in blobs.items() if blob not in present) / 1e6

@@ -4,14 +4,12 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from builder.build.options import SystemImage
+from benchmarks.workspace import SYSTEM_NAME, Workspace
 from builder.build.secrets import index_secrets
 from builder.dockerfile.context import requirements
 from builder.engine.buildx import BuildRequest, run_build
-from builder.engine.engine import Engine
 from builder.index.indexes import Indexes
 from builder.spec.lock import Lock
-from builder.spec.project import Project
 
 NAME = "hand-written Dockerfile"
 DEFAULT_EXPORT = {"type": "image"}
@@ -26,7 +24,7 @@ RUN --mount=source=uv.txt,target=uv.txt --mount=type=secret,id=mirrors --mount=t
 FROM system
 RUN --mount=from=uv,source=/opt/uv/bin/uv,target=/usr/local/bin/uv \\
     --mount=source=requirements.txt,target=requirements.txt \\
-    --mount=type=cache,id={cache},target=/root/.cache/uv \\
+    --mount=type=cache,target=/root/.cache/uv \\
     --mount=type=secret,id=mirrors --mount=type=secret,id=certificate \\
     . /run/secrets/mirrors && uv venv --no-managed-python {venv} && \\
     uv pip install --python {venv} --compile-bytecode --link-mode=copy --no-deps -r requirements.txt
@@ -34,33 +32,15 @@ ENV PATH={venv}/bin:$PATH
 """
 
 
-def build_peer(
-    project: Project,
-    lock: Lock,
-    engine: Engine,
-    system: SystemImage,
-    export: Mapping[str, str],
-    *,
-    cold: bool,
-) -> str:
-    """Returns once the image is unpacked and can run."""
-    venv = project.spec.image.venv
-    dockerfile = _DOCKERFILE.format(venv=venv, cache=Path(venv).name)
+def build_peer(space: Workspace, lock: Lock, export: Mapping[str, str] = DEFAULT_EXPORT) -> str:
+    """Returns the image's ID once it is unpacked and can run."""
     with tempfile.TemporaryDirectory() as folder:
-        return build(project, lock, engine, system, dockerfile, Path(folder), export, cold=cold)
+        return build(
+            space, lock, _DOCKERFILE.format(venv=space.project.spec.image.venv), Path(folder), export
+        )
 
 
-def build(
-    project: Project,
-    lock: Lock,
-    engine: Engine,
-    system: SystemImage,
-    dockerfile: str,
-    context: Path,
-    export: Mapping[str, str] = DEFAULT_EXPORT,
-    *,
-    cold: bool = False,
-) -> str:
+def build(space: Workspace, lock: Lock, dockerfile: str, context: Path, export: Mapping[str, str]) -> str:
     """Builds any peer, with uv.txt and the lock's wheels as requirements.txt added to `context`."""
     files = {
         "Dockerfile": dockerfile,
@@ -73,9 +53,8 @@ def build(
         context=context,
         platform=lock.target.platform,
         output=export,
-        stages={"system": system.context},
-        secrets=index_secrets(Indexes(project.spec, lock.target), lock),
+        stages={"system": f"docker-image://{SYSTEM_NAME}"},
+        secrets=index_secrets(Indexes(space.project.spec, lock.target), lock),
         network="host",
-        no_cache=cold,
     )
-    return run_build(engine, request, doing=f"build the {NAME}")
+    return run_build(space.engine, request, doing=f"build the {NAME}")

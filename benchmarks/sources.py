@@ -3,21 +3,17 @@
 import json
 import logging
 import shlex
-import shutil
 import tarfile
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from benchmarks import peer
-from benchmarks.measure import Figure, Usage, measured, median, run
-from builder.build.options import BuildOptions
-from builder.build.pipeline import build_lock
+from benchmarks.measure import Usage, measured, median, run
+from benchmarks.workspace import Workspace
 from builder.build.sources import with_sources
 from builder.dockerfile.folder import render_locks
-from builder.engine.buildx import cache_records, drop_records
 from builder.errors import BadInput
 from builder.index.indexes import Indexes
 from builder.resolve.locks import ensure_lock
@@ -26,12 +22,7 @@ from builder.spec.lock import Lock, LockedPackage
 from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, select_target
 
-if TYPE_CHECKING:
-    from benchmarks.building import Building
-
 log = logging.getLogger("builder.benchmarks")
-
-_WORK = "Rebuild from a new commit"
 
 # The peers build the wheel as gpubake does, with the same requirements and variables.
 _START = """\
@@ -45,7 +36,7 @@ ENV PATH={venv}/bin:$PATH
 """
 _RUN = """\
 RUN --mount=from=uv,source=/opt/uv,target=/opt/uv --mount=source=requirements.txt,target=requirements.txt \\
-    --mount=type=cache,id={cache},target=/root/.cache/uv \\
+    --mount=type=cache,target=/root/.cache/uv \\
     --mount=type=secret,id=mirrors --mount=type=secret,id=certificate \\
     . /run/secrets/mirrors && export PATH=$PATH:/opt/uv/bin && """
 _INSTALL = "uv pip install --python {venv} --compile-bytecode --link-mode=copy --no-deps "
@@ -59,56 +50,47 @@ _DEPENDENCIES_FIRST = f"{_START}{_RUN}{_DEPENDENCIES}\nCOPY tree /src\n{_RUN}{_P
 
 
 class SourceRebuilds:
-    def __init__(self, building: "Building", checkout: Path | None) -> None:
+    def __init__(self, source: Project, lock: Lock, scratch: Path, checkout: Path | None, runs: int) -> None:
         """`checkout` is a git repository of the stack's package. It is cloned, and left as it is."""
-        self.building, self.engine, scratch = building, building.engine, building.scratch
-        self.tree = scratch / "checkout"
+        self.scratch, self.runs, self.tree = scratch, runs, scratch / "checkout"
+        self.trees: list[tuple[Lock, Path]] = []
+        """The lock and the peers' context of the first commit and of the second, once `ours` has run."""
         if checkout:
             run(["git", "clone", "--quiet", "--recurse-submodules", checkout.resolve(), self.tree])
         else:
-            self._tree_from_wheel()
-        self.images: list[str] = []
+            self._tree_from_wheel(source, lock)
 
-    def time_ours(self, project: Project, runs: int) -> None:
-        """`project` has its image built, so the first build from source, which is not timed, is short."""
-        self.project = project
-        try:
-            self.first = self._ours()
-            self.rebuilds = [self._ours_after_commit(self.first) for _ in range(runs)]
-        finally:
-            self._remove_images()
+    def ours(self, space: Workspace) -> float:
+        """`space` has its image built, so the first build from source, which is not timed, is short."""
+        first = self._ours(space)
+        rebuilds = [self._ours_after_commit(space, first) for _ in range(self.runs)]
+        for name, lock in (("first", first), ("changed", rebuilds[0][1])):
+            with tarfile.open(Indexes(space.project.spec, lock.target).fetch(_from_tree(lock))) as archive:
+                archive.extractall(self.scratch / name / "tree", filter="tar")
+            self.trees.append((lock, self.scratch / name))
+        return median([usage for usage, _ in rebuilds]).seconds
 
-    def against_peers(self) -> Iterator[Figure]:
-        ours, changed = median([usage for usage, _ in self.rebuilds]).seconds, self.rebuilds[0][1]
-        cache, before = f"bench-{uuid.uuid4().hex[:8]}", cache_records(self.engine)
-        try:
-            self._peer(_DEPENDENCIES_FIRST, self.first, cache, peer.ZSTD_EXPORT)  # Not timed.
-            careful = self._peer(_DEPENDENCIES_FIRST, changed, cache).seconds
-            # The other peer reuses nothing of an earlier build but uv's cache, which is filled by now.
-            self._remove_images()
-            records = cache_records(self.engine)
-            unused = [name for name in records.keys() - before.keys() if cache in records[name]]
-            drop_records(self.engine, [name for name in unused if "cached mount" not in records[name]])
-            plain = self._peer(_COPY_FIRST, changed, cache).seconds
-        finally:
-            self._remove_images()
-            records = cache_records(self.engine)
-            drop_records(self.engine, [name for name, record in records.items() if cache in record])
-        yield Figure(_WORK, ours, "s", plain, peer.NAME, 0.1)
-        yield Figure(_WORK, ours, "s", careful, "one that installs dependencies first")
+    def peers(self, space: Workspace) -> Iterator[tuple[str, float]]:
+        first, changed = self.trees
+        before, _ = _peer(space, _DEPENDENCIES_FIRST, *first, peer.ZSTD_EXPORT)
+        after, seconds = _peer(space, _DEPENDENCIES_FIRST, *changed)
+        yield "peer careful source", seconds
+        # The other peer reuses nothing of an earlier build but uv's cache, which is filled by now.
+        for image in (before, after):
+            space.engine.remove_image(image)
+        space.drop_installs()
+        yield "peer source", _peer(space, _COPY_FIRST, *changed)[1]
 
-    def _ours(self) -> Lock:
-        """All that `image --source` does, but for the checks."""
-        project, choice = self.project, Choice(arch=self.engine.arch, gpu=NO_GPU)
+    def _ours(self, space: Workspace) -> Lock:
+        """Does all that `image --source` does, but for the checks."""
+        project, choice = space.project, Choice(arch=space.arch, gpu=NO_GPU)
         choice, options = with_sources(project, choice, LockOptions(), [str(self.tree)])
         lock = ensure_lock(project, select_target(project.spec, choice), options).lock
         render_locks(project, [lock], one_off=True)
-        self.images.append(
-            build_lock(project, lock, self.engine, BuildOptions(base=self.building.base)).digest
-        )
+        space.build(lock)
         return lock
 
-    def _ours_after_commit(self, first: Lock) -> tuple[Usage, Lock]:
+    def _ours_after_commit(self, space: Workspace, first: Lock) -> tuple[Usage, Lock]:
         package = _from_tree(first)
         assert package.tree
         module = package.name.replace("-", "_")
@@ -118,38 +100,9 @@ class SourceRebuilds:
         path.write_text(f"{path.read_text()}\n_changed = {uuid.uuid4().hex!r}\n")
         self._commit()
         with measured() as usage:
-            lock = self._ours()
+            lock = self._ours(space)
         log.info("Rebuilt from a new commit in %.1f s", usage.seconds)
         return usage, lock
-
-    def _peer(
-        self, template: str, lock: Lock, cache: str, export: Mapping[str, str] = peer.DEFAULT_EXPORT
-    ) -> Usage:
-        package, context = _from_tree(lock), self.building.scratch / "peer"
-        assert package.tree
-        assert package.source
-        shutil.rmtree(context, ignore_errors=True)
-        with tarfile.open(Indexes(self.project.spec, lock.target).fetch(package)) as archive:
-            archive.extractall(context / "tree", filter="tar")
-        dockerfile = template.format(
-            venv=f"/opt/{cache}",
-            cache=cache,
-            build_requires=shlex.join(package.source.build_requires),
-            env=" ".join(f"{name}={shlex.quote(value)}" for name, value in package.source.env.items()),
-            folder=shlex.quote(f"/src/{package.tree.subdirectory}"),
-        )
-        system = self.building.system(lock)
-        log.info("Building a %s", peer.NAME)
-        with measured() as usage:
-            self.images.append(
-                peer.build(self.project, lock, self.engine, system, dockerfile, context, export)
-            )
-        log.info("That took %.1f s", usage.seconds)
-        return usage
-
-    def _remove_images(self) -> None:
-        while self.images:
-            self.engine.remove_image(self.images.pop())
 
     def _commit(self) -> None:
         git: list[str | Path] = [
@@ -164,9 +117,9 @@ class SourceRebuilds:
         run([*git, "add", "--all"])
         run([*git, "commit", "--quiet", "--no-gpg-sign", "--no-verify", "--message=Change a line"])
 
-    def _tree_from_wheel(self) -> None:
+    def _tree_from_wheel(self, source: Project, lock: Lock) -> None:
         """Makes a repository of the locked wheel's files, less its compiled ones."""
-        spec, lock = self.building.source.spec, self.building.lock
+        spec = source.spec
         package, indexes = lock.package(spec.stack.name), Indexes(spec, lock.target)
         if package is None:
             raise BadInput(f"the lock has no {spec.stack.name}", ways_out=["pass --source"])
@@ -184,6 +137,28 @@ class SourceRebuilds:
         )
         run(["git", "init", "--quiet", self.tree])
         self._commit()
+
+
+def _peer(
+    space: Workspace,
+    template: str,
+    lock: Lock,
+    context: Path,
+    export: Mapping[str, str] = peer.DEFAULT_EXPORT,
+) -> tuple[str, float]:
+    """Returns the image's ID, and the seconds that its build took."""
+    package = _from_tree(lock)
+    assert package.tree
+    assert package.source
+    dockerfile = template.format(
+        venv=space.project.spec.image.venv,
+        build_requires=shlex.join(package.source.build_requires),
+        env=" ".join(f"{name}={shlex.quote(value)}" for name, value in package.source.env.items()),
+        folder=shlex.quote(f"/src/{package.tree.subdirectory}"),
+    )
+    with measured() as usage:
+        image = peer.build(space, lock, dockerfile, context, export)
+    return image, usage.seconds
 
 
 def _from_tree(lock: Lock) -> LockedPackage:
