@@ -27,7 +27,7 @@ from builder.tickets.bisect.result import Answer, Bisection
 from builder.tickets.bisect.rule import rule_for
 from builder.tickets.bisect.runner import Aborted, Runner
 from builder.tickets.bisect.search import Applied, Smallest, Verdict, search
-from builder.tickets.bisect.steps import step_images
+from builder.tickets.bisect.steps import StepImages
 from builder.tickets.environment import STANDARD_INPUT, open_environment
 from builder.tickets.paste.read import MAX_PASTE_BYTES
 from builder.tickets.reproduce.reproduce import ReproduceOptions
@@ -61,7 +61,7 @@ def bisect(
         runner = Runner(engine, command, Journal(key, restart=options.restart))
         pair = ImagePair(old.subject, new.subject, spec)
         try:
-            answer = _Bisect(spec, old, new, pair, runner, logs, options.split).answer()
+            answer = _Bisect(spec, old, new, pair, runner, options.split).answer()
             runner.journal.clear()
         except Aborted:
             answer = _aborted(runner.steps[-1].run)
@@ -105,7 +105,6 @@ class _Bisect:
     bad: End
     pair: ImagePair
     runner: Runner
-    logs: Path
     split: bool
 
     def answer(self) -> Answer:
@@ -133,7 +132,7 @@ class _Bisect:
     def _search(self, groups: list[Group], failing: Run) -> Answer:
         log.info("Changed packages: %d. Groups that can move apart: %d", len(self.pair.changes), len(groups))
         runs: dict[Applied, Run] = {}
-        with step_images(self.runner.engine, self.good, self.bad, groups, self.logs) as images:
+        with StepImages(self.runner.engine, self.good, self.bad, groups) as images:
 
             def test(applied: Applied) -> Verdict:
                 names = [change.name for number in applied for change in _changes(groups[number])]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from builder.build.image import build_image
 from builder.build.options import BuildOptions
@@ -35,10 +36,9 @@ class End:
     arch: Arch
     user: str
     workdir: str
-    layers: int
+    config: dict[str, Any]
+    """Its OCI configuration, as far as the engine tells it."""
     subject: ImageOrFolder
-    fetched: bool = False
-    """Whether the image was pulled or loaded for this run alone."""
     stated: Inventory | None = None
     """What a paste or a folder said, which the image may hold only a part of."""
     caveats: tuple[str, ...] = ()
@@ -62,8 +62,7 @@ class EndImages:
         subject, paste = environment.subject, environment.paste
         with ExitStack() as opened:
             if subject and subject.image and subject.digest:
-                image, fetched = self._runnable(subject.image, opened)
-                yield replace(self._end(name, image, opened), fetched=fetched)
+                yield self._end(name, self._runnable(subject.image, opened), opened)
             elif paste and paste.inventory.kind == "lock" and paste.inventory.lock:
                 image = self._build(self.spec, paste.inventory.lock, self.options.choice.base)
                 yield self._end(name, image, opened)
@@ -76,15 +75,15 @@ class EndImages:
                 end = self._end(name, image, opened)
                 yield replace(end, stated=environment.inventory, caveats=tuple(caveats))
 
-    def _runnable(self, reader: ImageReader, opened: ExitStack) -> tuple[str, bool]:
-        """Returns the image's ID, and whether the engine lacked it until now."""
+    def _runnable(self, reader: ImageReader, opened: ExitStack) -> str:
+        """Returns the image's ID in the engine."""
         with self.engine.errors("list the images"):
             present = {each["Id"] for each in self.engine.client.api.images()}
         reference = opened.enter_context(reader.runnable(self.engine))
         image = str((self.engine.image(reference) or {}).get("Id", reference))
         if image not in present:
             self.engine.remember(image)
-        return image, image not in present
+        return image
 
     def _build(self, spec: Spec, lock: Lock, base: str | None) -> str:
         # A build records the digest of a base that it meets for the first time, so it gets copies.
@@ -106,12 +105,13 @@ class EndImages:
         emulation.require(self.engine, arch)
         subject = opened.enter_context(open_subject(image, binaries=False, engine=self.engine))
         subject.name = name
+        rootfs = {"type": "layers", "diff_ids": details["RootFS"].get("Layers") or []}
         return End(
             name=name,
             image=details["Id"],
             arch=arch,
             user=config.get("User") or "",
             workdir=config.get("WorkingDir") or "/",
-            layers=len(details["RootFS"].get("Layers") or ()),
+            config={"architecture": arch, "os": "linux", "config": config, "rootfs": rootfs},
             subject=subject,
         )

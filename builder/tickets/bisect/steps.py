@@ -4,126 +4,81 @@ No index is asked and nothing is installed, so private wheels, source builds and
 """
 
 import json
-import logging
 import math
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import groupby
 
-from builder.cache import scratch
-from builder.engine import ledger
-from builder.engine.buildx import BuildRequest, run_build, store_exporter
+from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
-from builder.errors import BadInput
-from builder.files import write_atomic
-from builder.tickets.bisect import move_tool
+from builder.engine.layouts import load_archive
+from builder.images import transfer
+from builder.images.packing import LAYER
+from builder.images.stored import StoredImage
+from builder.images.stream import CHUNK, ForwardStream, reading
+from builder.registry.manifest import Descriptor
 from builder.tickets.bisect.ends import End
 from builder.tickets.bisect.groups import Group
+from builder.tickets.bisect.layers import LayerWriter
 from builder.tickets.bisect.search import Applied
-
-log = logging.getLogger(__name__)
-
-REPOSITORY = "localhost/gpubake/bisect"
-KEPT_REPOSITORY = "localhost/bisected"
-"""For a user's image that has no name. It would go with its only tag, and `clean` removes our own."""
 
 _OVERLAY_LAYERS = 120
 _MAX_NEW_LAYERS = 24
-# A moved file is held by the build cache, by its layer, and unpacked.
-_DISK_PER_BYTE = 3
-_WORK = "/run/gpubake"
+_DISK_PER_BYTE = 2
 
 
-class StepImages:
-    """Each run of neighbouring groups is one layer, so steps that begin with the same groups share layers."""
+class StepImages(ExitStack):
+    """Each run of neighbouring groups is one layer. Leaving the `with` block removes the steps' images."""
 
-    def __init__(self, engine: Engine, good: End, bad: End, groups: Sequence[Group], logs: Path) -> None:
-        self._engine, self._good, self._bad, self._groups, self._logs = engine, good, bad, groups, logs
-        self._built: list[str] = []
-        self._tags: dict[str, End] = {}
+    def __init__(self, engine: Engine, good: End, bad: End, groups: Sequence[Group]) -> None:
+        super().__init__()
+        engine.require_disk(_DISK_PER_BYTE * sum(c.size for each in groups for c in each.changes))
+        self._engine, self._ends, self._groups = engine, (good, bad), groups
+        # GOOD's layers are only named: to containerd by their blobs, and to the classic store by any name.
+        assert good.subject.image
+        stored = good.subject.image.layers or [(each, 0) for each in good.config["rootfs"]["diff_ids"]]
+        blobs = tuple(Descriptor(media_type=LAYER, digest=digest, size=size) for digest, size in stored)
+        self._good = StoredImage(json.dumps(good.config).encode(), blobs)
+        self._unpacked = {blobs[:end] for end in range(len(blobs) + 1)}
+        self._containers: dict[str, str] = {}
+        self._writer = LayerWriter(
+            good.subject, bad.subject, partial(self._tar, good), partial(self._tar, bad)
+        )
 
     def build(self, applied: Applied) -> str:
         """Returns the ID of the image with these groups applied."""
-        engine = self._engine
-        if not self._built:
-            engine.require_disk(_DISK_PER_BYTE * sum(c.size for each in self._groups for c in each.changes))
-        output = store_exporter(engine, "zstd", engine.context)
-        output.pop("force-compression", None)  # GOOD's own layers stay as they are stored.
-        with scratch() as folder:
-            self._write_context(applied, folder)
-            request = BuildRequest(
-                context=folder,
-                platform=f"linux/{self._good.arch}",
-                output=output,
-                stages={"good": self._address(self._good), "bad": self._address(self._bad)},
-                builder=engine.context,  # No other builder sees the engine's images.
-                network=engine.build_network,
-            )
-            log_file = self._logs / "step.log"
-            image = run_build(engine, request, doing="build a step", log_file=log_file, quiet=True)
-        self._built.append(image)
-        return image
+        engine, image = self._engine, self._good
+        room = max(1, min(_MAX_NEW_LAYERS, _OVERLAY_LAYERS - len(image.blobs)))
+        per_layer = math.ceil(len(self._groups) / room)
+        with engine.errors("build a step"), ExitStack() as opened:
+            for end in self._ends:  # This also has the engine unpack GOOD.
+                self._containers[end.image] = opened.enter_context(unstarted(engine, end.image, end.arch))
+            runs = (run for _, run in groupby(sorted(applied), lambda number: number // per_layer))
+            changes = ([each for number in run for each in self._groups[number].changes] for run in runs)
+            for layer in self._writer.layers(
+                {k: v for c in each for k, v in c.files.items()} for each in changes
+            ):
+                image = image.with_layer(layer, "gpubake bisect")
+        chains = {image.blobs[: end + 1] for end in range(len(image.blobs))}
+        present = {chain[-1].digest for chain in chains & self._unpacked}
+        engine.remember(image_id := transfer.id_in(engine, image))
+        self.callback(engine.remove_image, image_id)
+        load_archive(engine, transfer.archive(image, without=present), "a step")
+        transfer.unpack(engine, image_id, image.arch)
+        self._unpacked |= chains
+        return image_id
 
-    def remove(self) -> None:
-        """Removes the steps' images, and the tags that were put on the ends."""
-        for image in self._built:
-            self._engine.remove_image(image)
-        for tag, end in self._tags.items():
-            if end.fetched or len(self._names(end)) > 1:
-                self._engine.remove_image(tag)
-
-    def _write_context(self, applied: Applied, folder: Path) -> None:
-        room = _OVERLAY_LAYERS - self._good.layers
-        per_layer = math.ceil(len(self._groups) / max(1, min(_MAX_NEW_LAYERS, room)))
-        layers: dict[str, dict[str, str | None]] = {}
-        for number in sorted(applied):
-            for change in self._groups[number].changes:
-                layers.setdefault(f"{number // per_layer}.json", {}).update(change.files)
-        lines = ["FROM good AS step", "USER 0:0"]
-        for name, files in layers.items():
-            write_atomic(folder / name, json.dumps(files))
-            mounts = [f"source={each},target={_WORK}/{each}" for each in ("move_tool.py", name)]
-            flags = " ".join(f"--mount={each}" for each in (*mounts, f"from=bad,target={_WORK}/bad"))
-            paths = [f"{_WORK}/{each}" for each in ("move_tool.py", name, "bad")]
-            lines.append(f"RUN --network=none {flags} {json.dumps([self._python(), '-IBS', *paths])}")
-        shutil.copyfile(move_tool.__file__, folder / "move_tool.py")
-        write_atomic(folder / "Dockerfile", "\n".join(lines) + "\n")
-
-    def _python(self) -> str:
-        subject = self._good.subject
-        own = f"{subject.environment.prefix}/bin/python{subject.environment.python or 3}"
-        found = own if subject.tree.exists(own) else subject.which("python3") or subject.which("python")
-        if found is None:
-            raise BadInput(f"{self._good.name} has Python packages, but no Python to move them with")
-        return found
-
-    def _address(self, end: End) -> str:
-        """Returns where BuildKit finds the image. It needs a tag, and one that spells the ID cannot move."""
-        digits, names = end.image.removeprefix("sha256:"), self._names(end)
-        if (kept := f"{KEPT_REPOSITORY}:{digits}") in names:
-            return f"docker-image://{kept}"
-        is_ours = ledger.own_names(self._engine.info["ID"], end.image, names) is not None
-        repository = REPOSITORY if names or is_ours else KEPT_REPOSITORY
-        with self._engine.errors(f"tag {end.name}"):
-            self._engine.client.api.tag(end.image, repository, digits)
-        if repository == REPOSITORY:
-            self._tags[f"{repository}:{digits}"] = end
-        else:
-            log.info("%s had no name, and is now %s", end.name, kept)
-        return f"docker-image://{repository}:{digits}"
-
-    def _names(self, end: End) -> list[str]:
-        return list((self._engine.image(end.image) or {}).get("RepoTags") or ())
-
-
-@contextmanager
-def step_images(
-    engine: Engine, good: End, bad: End, groups: Sequence[Group], logs: Path
-) -> Iterator[StepImages]:
-    """Yields the builder of steps. Their layers stay in the build cache after the block, and nothing else."""
-    images = StepImages(engine, good, bad, groups, logs)
-    try:
-        yield images
-    finally:
-        images.remove()
+    @contextmanager
+    def _tar(self, end: End, path: str) -> Iterator[ForwardStream]:
+        """The SDK's `get_archive` cannot hang up early, and of GOOD only a first header is wanted."""
+        api = self._engine.client.api
+        url = f"{api.base_url}/containers/{self._containers[end.image]}/archive"
+        with (
+            api.get(
+                url, params={"path": path}, headers={"Accept-Encoding": "identity"}, stream=True
+            ) as response,
+            reading(end.name),
+        ):
+            response.raise_for_status()
+            yield ForwardStream(response.iter_content(CHUNK), end.name)

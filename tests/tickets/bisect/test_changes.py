@@ -1,15 +1,21 @@
 """What changed, what moves together, and moving it, on root file systems in folders."""
 
+import io
 import json
-import subprocess
-import sys
+import os
+import shutil
+import tarfile
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
+from builder.images import blob_cache
+from builder.images.stream import ForwardStream, members, unpacked
 from builder.inventory.subject import ImageOrFolder
-from builder.tickets.bisect import move_tool
 from builder.tickets.bisect.changes import ImagePair
 from builder.tickets.bisect.groups import group_changes
+from builder.tickets.bisect.layers import LayerWriter
 from tests.helpers.subjects import SITE, Link, package, write_folder
 
 SYSTEM = {"/etc/os-release": "ID=debian\n", "/usr/lib/marker": "", "/bin/sh": ""}
@@ -53,12 +59,34 @@ def files_in(folder):
     return {str(path.relative_to(folder)): content for path, content in found.items()}
 
 
+@contextmanager
+def tar_of(root, asked, path):
+    asked.append(path)
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+        archive.add(f"{root}{path}", path.rpartition("/")[2])
+    yield ForwardStream([data.getvalue()], path)
+
+
 def move(ends, tmp_path):
-    """Applies every change to GOOD's folder, by the script that a build runs."""
-    files = {f"{tmp_path}/good{path}": s for each in ends.changes.values() for path, s in each.files.items()}
-    (tmp_path / "listing.json").write_text(json.dumps(files))
-    arguments = [move_tool.__file__, tmp_path / "listing.json", tmp_path / "bad"]
-    subprocess.run([sys.executable, "-IBS", *arguments], check=True)
+    """Applies a layer for each change to GOOD's folder, and returns the paths that were read from BAD."""
+    asked = []
+    readers = partial(tar_of, tmp_path / "good", []), partial(tar_of, tmp_path / "bad", asked)
+    writer = LayerWriter(ends.good, ends.bad, *readers)
+    for layer in list(writer.layers(each.files for each in ends.changes.values())):
+        stream = unpacked(ForwardStream([blob_cache.path_of(layer.blob).read_bytes()], "a layer"))
+        for name, member in members(stream):
+            path = tmp_path / f"good{name.replace('/.wh.', '/')}"
+            if path.is_symlink() or not path.is_dir():
+                path.unlink(missing_ok="/.wh." not in name)
+            elif not member.isdir():
+                shutil.rmtree(path)
+            if member.isdir():
+                path.mkdir(exist_ok=True)
+            elif member.issym():
+                path.symlink_to(member.linkname)
+            elif "/.wh." not in name:
+                path.write_bytes(stream.read(member.size))
+    return asked
 
 
 def editable(name, source):
@@ -94,6 +122,25 @@ def test_every_kind_of_change_is_seen_and_moving_them_all_turns_good_into_bad(pa
     assert files_in(tmp_path / "good") == files_in(tmp_path / "bad")
 
 
+def test_a_folder_goes_with_its_last_package_and_may_become_a_file(pair, tmp_path):
+    good = [package(name, "1", {f"space/{name}.py": ""}) for name in "ab"]
+    ends = pair([*good, package("c", "1", {"c/data/old": ""})], [package("c", "2", {"c/data": "new"})])
+    move(ends, tmp_path)
+    assert files_in(tmp_path / "good") == files_in(tmp_path / "bad")
+
+
+def test_hard_links_and_long_names_move_and_a_large_neighbour_is_not_read(pair, tmp_path):
+    def side(version):
+        files = dict.fromkeys(["lib/a", "lib/b", "lib/" + "long" * 40], version)
+        return [package("lib", version, files), package("large", "1", {"large.bin": bytes(2**25)})]
+
+    ends = pair(side("1"), side("2"))
+    (tmp_path / f"bad{SITE}/lib/b").unlink()
+    os.link(tmp_path / f"bad{SITE}/lib/a", tmp_path / f"bad{SITE}/lib/b")
+    assert sorted(move(ends, tmp_path)) == [f"{SITE}/{name}" for name in ("lib", "lib-2.dist-info", "lib/b")]
+    assert files_in(tmp_path / "good") == files_in(tmp_path / "bad")
+
+
 def test_what_an_installer_adds_is_no_change(pair):
     def installed(by):
         added = {"lib-1.dist-info/INSTALLER": by, "lib/__pycache__/a.cpython-311.pyc": by}
@@ -108,11 +155,12 @@ def test_a_package_moves_between_environments_in_different_places(pair, tmp_path
     other = "/usr/local/lib/python3.11/dist-packages"
     new = package("lib", "2", site=other) | {"/usr/local/bin/lib": "#!/usr/bin/python3 -E\nmain()\n"}
     new[f"{other}/lib-2.dist-info/RECORD"] += b"../../../bin/lib,,\n"
-    ends = pair([package("lib", "1"), package("same", "1")], [new, package("same", "1", site=other)])
+    python = {"/opt/venv/bin/python3.11": ""}
+    ends = pair([package("lib", "1"), package("same", "1"), python], [new, package("same", "1", site=other)])
     assert kinds(ends) == {"lib": "upgraded"}
     move(ends, tmp_path)
     assert (tmp_path / f"good{SITE}/lib/__init__.py").read_text() == "__version__ = '2'\n"
-    assert (tmp_path / "good/opt/venv/bin/lib").read_text() == f"#!{sys.executable} -E\nmain()\n"
+    assert (tmp_path / "good/opt/venv/bin/lib").read_text() == "#!/opt/venv/bin/python3.11 -E\nmain()\n"
 
 
 def test_files_of_no_package_and_debian_packages_lie_outside(pair):

@@ -5,13 +5,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from builder.engine import containers, ledger
 from builder.host.base import pull
-from builder.tickets.bisect.steps import KEPT_REPOSITORY, StepImages
+from builder.host.connect import connect
+from builder.tickets.bisect import steps
+from builder.tickets.bisect.steps import StepImages
 from tests.helpers.cli import gpubake
+from tests.helpers.daemons import Daemon, link_programs
 from tests.helpers.runs import wait_until
 from tests.helpers.stack import derive
 from tests.helpers.wheels import make_wheel
@@ -140,6 +145,46 @@ def test_other_peoples_images_share_layers_between_steps_and_nothing_is_left(eng
     assert four[: len(own)] == own and six[:-2] == four
 
 
+@pytest.fixture
+def classic_engine():
+    with tempfile.TemporaryDirectory(prefix="classic-") as folder:  # Short, for its sockets.
+        daemon = Daemon(Path(folder, "engine"), link_programs(Path(folder, "bin")), classic=True)
+        try:
+            yield daemon.start()
+        finally:
+            daemon.stop()
+
+
+@on_engine
+@pytest.mark.parametrize("classic", [False, True])
+def test_steps_send_only_their_own_layers_and_keep_the_owners_of_folders(
+    engine, image, monkeypatch, request, classic
+):
+    sent, load = [], steps.load_archive
+
+    def counting(engine, archive, name):
+        sent.append(data := b"".join(archive))
+        return load(engine, iter([data]), name)
+
+    monkeypatch.setattr(steps, "load_archive", counting)
+    owned = "RUN chown -R 1234 /venv && chmod 700 /venv"
+    site = "/venv/lib/python3.11/site-packages"
+    intact = f'test "$(stat -c %a /venv)" = 700 && touch /venv/new {site}/lib0/new'
+    single = f'test "$(ls -d {site}/lib0-* | wc -l)" = 1'
+    command = f"{intact} && {single} || exit 200; " + fails_if("lib1 == 2")
+    names = image("1", owned), image("2", owned)
+    if classic:
+        monkeypatch.setenv("DOCKER_HOST", request.getfixturevalue("classic_engine").host)
+        monkeypatch.setenv("GPUBAKE_ENGINE", "system")
+        other = connect()
+        assert not other.containerd_store
+        for name in names:
+            other.client.images.load(engine.client.api.get_image(name))
+    answer = bisect("bisect", *names, "--run", command)
+    assert culprits(answer) == [("lib1", "1", "2")]
+    assert sent and max(map(len, sent)) < 100_000
+
+
 @on_engine
 def test_a_nameless_image_in_another_place_is_bisected_and_not_lost(engine, ends, image):
     named = image("2", venv="/other")
@@ -148,7 +193,7 @@ def test_a_nameless_image_in_another_place_is_bisected_and_not_lost(engine, ends
     try:
         answer = bisect(*ends[:2], nameless, "--run", "lib2 || exit 200; " + fails_if("lib2 == 2"))
         assert culprits(answer) == [("lib2", "1", "2")]
-        assert engine.image(nameless)["RepoTags"] == [f"{KEPT_REPOSITORY}:{nameless.removeprefix('sha256:')}"]
+        assert engine.image(nameless)["RepoTags"] == []
     finally:
         engine.remove_image(nameless)
 
