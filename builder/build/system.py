@@ -162,6 +162,7 @@ class SystemImages:
             if kept and not self.options.fresh_system and is_whole(kept.top):
                 return kept
             engine = self.connection.needed_for(f"the {self.arch} system image", "name one with --system")
+            require_usable(engine, self.options)
             log.info("Building the %s system image on %s; this is done once", self.arch, pinned.name)
             built = self._install(engine, str(system_dockerfile(image, base)), pinned)
             _SYSTEMS.put(
@@ -172,7 +173,6 @@ class SystemImages:
     def _install(self, engine: Engine, dockerfile: str, base: PinnedBase) -> StoredImage:
         """Runs apt."""
         builder = self.options.builder
-        require_usable(engine, self.options)
         engine.require_disk(_DISK_NEEDED)
         emulation.require_for_build(engine, builder, self.arch)
         handed = self._unseen(engine, base)

@@ -29,6 +29,7 @@ _TEXT_FILES = globs(
         "*/torch/version.py",
         "/etc/gpubake/*",
         "/etc/ld.so.*",
+        "/usr/lib/os-release",
         "/var/lib/dpkg/status",
         "/var/lib/dpkg/info/*.list",
     ]

@@ -31,7 +31,7 @@ from builder.images.stream import (
     reading,
     unpacked,
 )
-from builder.registry.manifest import Descriptor, Manifest, digest_of
+from builder.registry.manifest import OCI_MANIFEST, Descriptor, Manifest, digest_of
 
 if TYPE_CHECKING:
     from builder.engine.engine import Engine
@@ -86,10 +86,17 @@ class LayoutImage(ImageReader):
 
     @contextlib.contextmanager
     def runnable(self, engine: "Engine") -> Iterator[str]:
-        from builder.engine.layouts import loaded_for_now  # Slow to import, and reading does not need it.
+        # These are slow to import, and reading needs none of them.
+        from builder.engine.layouts import loaded_for_now
+        from builder.images import stored, transfer
 
         if known := next((name for name in (str(self.digest), self._id) if engine.image(name)), None):
             yield known
+            return
+        top = Descriptor(media_type=OCI_MANIFEST, digest=str(self.digest), size=0)
+        if self.digest != self._id and stored.is_whole(top):  # Then only the missing layers are sent.
+            with transfer.loaded(engine, stored.StoredImage.of(stored.cached_manifest(top))) as image_id:
+                yield image_id
             return
         if isinstance(self._store, StreamedLayout):
             raise EngineError("a compressed archive is not loaded", ways_out=["decompress it first"])

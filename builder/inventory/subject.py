@@ -60,7 +60,9 @@ class ImageOrFolder:
     def tree(self) -> Tree:
         if isinstance(self._source, Path):
             return read_folder(self._source, whole_system=self.whole_system, binaries=self._binaries)
-        log.info("Reading the files of %s", self.name)
+        log.info(
+            "Reading the files of %s", self.name if self._source.tags else self._source.digest or self.name
+        )
         return merge_layers(self._source.read_layers(binaries=self._binaries))
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from builder import __version__
@@ -19,7 +18,6 @@ from builder.checks.report import Report
 from builder.engine.engine import Engine
 from builder.errors import BadInput
 from builder.files import write_atomic
-from builder.host import emulation
 from builder.host.bases_lock import BasesLock
 from builder.images import transfer
 from builder.images.stored import StoredImage, as_layout
@@ -148,9 +146,7 @@ def check_part(
     image = StoredImage.of(transfer.from_registry(reference))
     name = str(reference.tagged(tag)) if tag else None
     options = CheckOptions(target=part.target, tag=name, depth="full" if engine else "static")
-    if engine:
-        emulation.require(engine, part.target.arch)
-    with as_layout(image) as layout, transfer.loaded(engine, image) if engine else nullcontext():
+    with as_layout(image) as layout:
         report = check(spec, str(layout), options, engine=engine)
     # No entry of [[checks.skips]] excuses a check that was never tried.
     findings = report.findings if engine else tuple(replace(f, expected=False) for f in report.findings)

@@ -59,6 +59,7 @@ def test_one_index_serves_both_architectures_and_no_tag_is_set(stack, release, r
         (a, "wheels", "") for a in ARCHES
     ]
     assert all(part.checks["linkage"] == "passed" and len(part.unchecked) == len(LIVE) for part in made)
+    assert {(part.system.distribution, part.system.version) for part in made} == {("debian", "12")}
     joining = ("--join", stack.folder / "build/release", "--gpu", "none")
     assert "lacks checks that cannot run here" in release(*joining, status=1).stderr
     assert "labels name no base" in release(*joining, "--mirror-base", status=2).stderr
