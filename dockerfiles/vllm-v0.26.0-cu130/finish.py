@@ -23,6 +23,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+LIBCUDA = "libcuda.so.1"
+_CUDA_ERROR_STUB_LIBRARY = 34
+_NVML_ERROR_DRIVER_NOT_LOADED = 9
 _AVERAGE_BATCH = 128
 _COMPILER_SETTINGS = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "LC_ALL": "C"}
 # Bytecode is checked by hash: time stamps are all zero, and a user's edit must still take effect.
@@ -61,7 +64,7 @@ class Files(Protocol):
         """Returns a file's sha256 and size."""
 
     def write(self, path: str, data: bytes, *, executable: bool = False) -> None:
-        """A file that is executable already stays so."""
+        """Writes a file. An executable file keeps its mode."""
 
     def link(self, path: str, to: str) -> None: ...
 
@@ -211,8 +214,8 @@ def add_links(files: Files, site: Site) -> None:
             if not files.exists(for_linker := f"{folder}/{name.rpartition('.so')[0]}.so"):
                 files.link(for_linker, name)
         header, stub = f"{site.toolkit}/include/cuda.h", f"{site.toolkit}/lib/stubs/libcuda.so"
-        if files.exists(header) and not files.exists(stub):
-            files.write(stub, driver_stub(files.read(header).decode("latin-1"), site.machine))
+        if files.exists(header) and not files.exists(stub):  # The wheels have nothing for -lcuda to find.
+            files.write(stub, driver_stub(site.machine, driver_functions(files.read(header)), loadable=False))
     # The loader searches /usr/lib last, and needs neither LD_LIBRARY_PATH nor a run of ldconfig to do so.
     for folder in site.library_folders:
         for path in _libraries(files, folder):
@@ -224,34 +227,72 @@ def _libraries(files: Files, folder: str) -> list[str]:
     return sorted(filter(re.compile(re.escape(folder) + r"/lib[^/]+\.so(\.\d+)*").fullmatch, files.paths()))
 
 
-def driver_stub(header: str, machine: str) -> bytes:
-    """Returns the library that -lcuda links against where no driver is mounted. The wheels lack one.
+def driver_functions(header: bytes) -> list[str]:
+    """Returns the name of every function in cuda.h, with its forms for a default stream per thread."""
+    declared = set(re.findall(r"\bcu[A-Z]\w+", header.decode("latin-1")))
+    return [name + stream for name in declared for stream in ("", "_ptds", "_ptsz")]
 
-    It has the driver's soname and every function in cuda.h, and no code, so it can never be loaded.
+
+def driver_stub(machine: str, functions: Iterable[str], *, loadable: bool, soname: str = LIBCUDA) -> bytes:
+    """Returns a stand-in for one of the driver's libraries, in which every function reports no driver.
+
+    A stub that is not `loadable` has no segments: the linker accepts it, and the loader refuses it.
     """
-    declared = set(re.findall(r"\bcu[A-Z]\w+", header))
-    names = sorted(name + stream for name in declared for stream in ("", "_ptds", "_ptsz"))
-    titles = b"\0.dynstr\0.dynsym\0.dynamic\0.text\0"
-    strings, symbols = bytearray(titles + b"libcuda.so.1\0"), bytearray(24)
+    status = _CUDA_ERROR_STUB_LIBRARY if soname == LIBCUDA else _NVML_ERROR_DRIVER_NOT_LOADED
+    cpu, code = {  # Each returns `status`.
+        "x86_64": (62, struct.pack("<BIBxx", 0xB8, status, 0xC3)),
+        "aarch64": (183, struct.pack("<II", 0x52800000 | status << 5, 0xD65F03C0)),
+    }[machine]
+    text_at = 64 + 3 * 56  # After the file's header and three segment headers.
+    titles = b"\0.text\0.dynamic\0.dynsym\0.hash\0.dynstr\0"
+    strings, symbols = bytearray(titles + soname.encode() + b"\0"), bytearray(24)
+    names = sorted({name.encode() for name in functions})
     for name in names:
-        symbols += struct.pack("<IBBHQQ", len(strings), 0x12, 0, 4, 0, 0)  # A global function in .text.
-        strings += name.encode() + b"\0"
+        symbols += struct.pack("<IBBHQQ", len(strings), 0x12, 0, 1, text_at, 8)  # A global function in .text.
+        strings += name + b"\0"
+    hashes = _hash_table(names)
+    symbols_at = text_at + len(code) + 7 * 16
+    hashes_at = symbols_at + len(symbols)
+    strings_at = hashes_at + len(hashes)
+    # DT_SONAME, DT_SYMTAB, DT_SYMENT, DT_HASH, DT_STRTAB, DT_STRSZ and DT_NULL.
+    tags = {14: len(titles), 6: symbols_at, 11: 24, 4: hashes_at, 5: strings_at, 10: len(strings)}
+    dynamic = b"".join(struct.pack("<QQ", *tag) for tag in [*tags.items(), (0, 0)])
     sections = (  # Name, type, flags, linked section, first global symbol, entry size, content.
-        (b".dynstr", 3, 2, 0, 0, 0, bytes(strings)),
-        (b".dynsym", 11, 2, 1, 1, 24, bytes(symbols)),
-        (b".dynamic", 6, 3, 1, 0, 16, struct.pack("<4Q", 14, len(titles), 0, 0)),  # DT_SONAME
-        (b".text", 1, 6, 0, 0, 0, bytes(8)),
+        (b".text", 1, 6, 0, 0, 0, code),
+        (b".dynamic", 6, 3, 5, 0, 16, dynamic),
+        (b".dynsym", 11, 2, 5, 1, 24, bytes(symbols)),
+        (b".hash", 5, 2, 3, 0, 4, hashes),
+        (b".dynstr", 3, 2, 0, 0, 0, bytes(strings) + bytes(-len(strings) % 8)),
     )
-    body, table = bytearray(64), bytearray(64)
+    body, table = bytearray(text_at), bytearray(64)
     for title, kind, flags, link, info, size, content in sections:
-        place = (0, len(body), len(content))
-        table += struct.pack("<II4QII2Q", titles.index(title), kind, flags, *place, link, info, 8, size)
-        body += content + bytes(-len(content) % 8)
-    cpu = {"x86_64": 62, "aarch64": 183}[machine]
-    body[:64] = struct.pack(
-        "<16sHHI3QI6H", b"\x7fELF\2\1\1", 3, cpu, 1, 0, 0, len(body), 0, 64, 0, 0, 64, 5, 1
+        place = (len(body), len(body), len(content))
+        table += struct.pack("<II4QII2Q", titles.index(title), kind, flags, *place, link, info, 1, size)
+        body += content
+    segments = (  # Type, flags, start, size, alignment.
+        (1, 7, 0, len(body), 0x10000),  # PT_LOAD. Older loaders relocate the dynamic section in place.
+        (2, 6, text_at + len(code), len(dynamic), 8),  # PT_DYNAMIC
+        (0x6474E551, 6, 0, 0, 16),  # PT_GNU_STACK
     )
+    header = (3, cpu, 1, 0, 64 * loadable, len(body), 0, 64, 56, 3 * loadable, 64, 6, 5)
+    struct.pack_into("<16sHHI3QI6H", body, 0, b"\x7fELF\2\1\1", *header)
+    for number, (kind, flags, start, size, alignment) in enumerate(segments if loadable else ()):
+        struct.pack_into("<II6Q", body, 64 + 56 * number, kind, flags, *[start] * 3, size, size, alignment)
     return bytes(body + table)
+
+
+def _hash_table(names: list[bytes]) -> bytes:
+    """Returns the System V symbol hash table."""
+    buckets, chains = [0] * (len(names) + 1), [0]
+    for number, name in enumerate(names, 1):
+        value = 0
+        for byte in name:
+            value = (value << 4) + byte
+            value = (value ^ (value & 0xF0000000) >> 24) & 0x0FFFFFFF
+        chains.append(buckets[value % len(buckets)])
+        buckets[value % len(buckets)] = number
+    words = [len(buckets), len(chains), *buckets, *chains]
+    return struct.pack(f"<{len(words)}I", *words)
 
 
 def source_batches(files: Files, site: Site) -> list[list[str]]:
