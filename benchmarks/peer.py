@@ -18,7 +18,8 @@ ZSTD_EXPORT = {"type": "image", "compression": "zstd"}
 # The secrets only stand in for the network settings that such a Dockerfile would have written out.
 _DOCKERFILE = """\
 FROM system AS uv
-RUN --mount=source=uv.txt,target=uv.txt --mount=type=secret,id=mirrors --mount=type=secret,id=certificate \\
+COPY uv.txt .
+RUN --mount=type=secret,id=mirrors --mount=type=secret,id=certificate \\
     . /run/secrets/mirrors && python3 -m venv /opt/uv && /opt/uv/bin/pip install -r uv.txt
 
 FROM system

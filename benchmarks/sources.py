@@ -27,7 +27,8 @@ log = logging.getLogger("builder.benchmarks")
 # The peers build the wheel as gpubake does, with the same requirements and variables.
 _START = """\
 FROM system AS uv
-RUN --mount=source=uv.txt,target=uv.txt --mount=type=secret,id=mirrors --mount=type=secret,id=certificate \\
+COPY uv.txt .
+RUN --mount=type=secret,id=mirrors --mount=type=secret,id=certificate \\
     . /run/secrets/mirrors && python3 -m venv /opt/uv && /opt/uv/bin/pip install -r uv.txt && \\
     /opt/uv/bin/uv pip install --python /opt/uv --upgrade {build_requires}
 
