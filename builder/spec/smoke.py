@@ -92,6 +92,13 @@ class ServerOptions(Table):
     env: dict[Variable, str] = {}
 
 
+class CpuOptions(ServerOptions):
+    launcher: str | None = None
+    """Python that starts the server in place of the command, whose words are its arguments."""
+    leaves_out: str | None = None
+    """What the launcher replaces, and so did not run. It is reported as skipped."""
+
+
 class KnownFailure(Table):
     """A known reason why a healthy image cannot serve on the CPU."""
 
@@ -107,7 +114,7 @@ class Serve(Table):
     command: tuple[str, ...] = Field(min_length=1)
     """{python}, {model} and {port} are filled in."""
     env: dict[Variable, str] = {}
-    cpu: ServerOptions = ServerOptions()
+    cpu: CpuOptions = CpuOptions()
     """Added unless --gpus is given."""
     gpu: ServerOptions = ServerOptions()
     """Added if --gpus is given. The finding names these arguments."""
@@ -123,9 +130,9 @@ class Serve(Table):
     """The request's JSON, for a real model."""
     dummy_request: dict[str, JsonValue]
     tokens: str
-    """The key of the answer that lists the new tokens."""
+    """Where the answer lists the new tokens: a key, or keys and indexes with dots between them."""
     text: str | None = None
-    """The key of the answer that has them as text."""
+    """Where the answer has the new tokens as text."""
     obstacles: tuple[KnownFailure, ...] = ()
 
 
@@ -144,6 +151,8 @@ class Smoke(Table):
     """For a package, slow modules that its top-level import leaves out."""
     simulated_gpu: str = ""
     """Python that makes the stack see the GPU in $GPUBAKE_GPU and $GPUBAKE_SM, as `import simulated_gpu`."""
+    simulated_gpu_extras: dict[Id, str] = {}
+    """More Python for the end of that module, for libraries that do not ask torch for the GPU."""
     gpu_imports: dict[Name, tuple[Modules, ...]] = {}
     """For a package, modules to import on the simulated GPU. `image` leaves out those that end in .*"""
     caches: dict[str, ModuleQuery] = {}
@@ -162,7 +171,8 @@ class Smoke(Table):
     def program_files(self, programs: Mapping[str, Program]) -> dict[str, str]:
         """The code of these programs and of the module that they may import, by file name."""
         files = {program_file(name): program.code for name, program in programs.items()}
-        return files | ({"simulated_gpu.py": self.simulated_gpu} if self.simulated_gpu else {})
+        simulation = "\n".join([self.simulated_gpu, *self.simulated_gpu_extras.values()])
+        return files | ({"simulated_gpu.py": simulation} if self.simulated_gpu else {})
 
 
 def program_file(name: str) -> str:

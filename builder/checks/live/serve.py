@@ -20,6 +20,7 @@ from builder.spec.smoke import Serve
 log = logging.getLogger(__name__)
 
 _MODEL = f"{HOME}/model"
+_LAUNCHER = "launch_on_cpu.py"
 _CONFINED = (  # Only an image of gpubake's promises to serve like this.
     "it ran with a home of its own, on a read-only root with no volume, and with LD_LIBRARY_PATH replaced; "
 )
@@ -29,8 +30,8 @@ _SLOWER = 4  # Real weights are read from disk, and a GPU's kernels are compiled
 @contextlib.contextmanager
 def started(
     session: ProbeSession, model: Mapping[str, Path] | None, gpus: str | None
-) -> Iterator[Callable[[], Finding]]:
-    """Serves `model`, or else the dummy, during the block. It gets a function that waits for the finding.
+) -> Iterator[Callable[[], list[Finding]]]:
+    """Serves `model`, or else the dummy, during the block. Yields a function that waits for the findings.
 
     The server runs on the GPUs if any are given, and otherwise on the CPU.
     """
@@ -38,7 +39,7 @@ def started(
     if serve is None or serve.package not in session.inventory.packages:
         reason = f"{serve.package} is not installed" if serve else "constraints/ has no [smoke.serve]"
         message = f"no server was started: {reason}"
-        yield lambda: Finding(check="serve", severity="skipped", message=message, expected=True)
+        yield lambda: [Finding(check="serve", severity="skipped", message=message, expected=True)]
         return
 
     def finding() -> Finding:
@@ -53,9 +54,13 @@ def started(
         message = f"{usual.message}; but only as the image's own user: {found.message}"
         return replace(found, severity="warning", message=message)
 
+    left_out = []
+    if serve.cpu.leaves_out and not gpus:
+        message, fix = f"not run on the CPU: {serve.cpu.leaves_out}", "check it with --gpus on a GPU host"
+        left_out = [Finding(check="serve", severity="skipped", message=message, fix=fix, expected=True)]
     bound = model if model and containers.can_bind(session.engine, model.values()) else {}
     with _attempt(session, serve, model, gpus, _reader_of(bound)) as as_other_uid:
-        yield finding
+        yield lambda: [finding(), *left_out]
 
 
 @contextlib.contextmanager
@@ -65,8 +70,13 @@ def _attempt(
     launches = [serve.gpu if gpus else serve.cpu, *([] if model else [serve.dummy])]
     steps = _SLOWER if model or gpus else 1
     limit = session.seconds * steps
+    command = [*serve.command, *(word for each in launches for word in each.arguments)]
+    files = {} if model else {f"model/{name}": json.dumps(data) for name, data in serve.dummy_files.items()}
+    if serve.cpu.launcher and not gpus:
+        files[_LAUNCHER] = serve.cpu.launcher
+        command = ["{python}", f"{HOME}/{_LAUNCHER}", *command]
     arguments = {
-        "command": [*serve.command, *(word for each in launches for word in each.arguments)],
+        "command": command,
         "env": serve.env | {name: value for each in launches for name, value in each.env.items()},
         "model": _MODEL,
         "health": serve.health,
@@ -74,7 +84,6 @@ def _attempt(
         "request": serve.request if model else serve.dummy_request,
         "seconds": limit,
     }
-    dummy = {f"model/{name}": json.dumps(content) for name, content in serve.dummy_files.items()}
     where = f"{'the model' if model else 'a dummy model'} on the {'GPU' if gpus else 'CPU'}"
     where += f" with {' '.join(serve.gpu.arguments)}" if gpus and serve.gpu.arguments else ""
     log.info("Serving %s; it has %d s", where, limit)
@@ -87,7 +96,7 @@ def _attempt(
             gpus=gpus,
             home=user.OWN_HOME if session.venv else None,
             env={"LD_LIBRARY_PATH": ":".join(session.spec.checks.driver_mounts)} if session.venv else {},
-            files={} if model else dummy,
+            files=files,
             binds={f"{_MODEL}/{name}": path for name, path in (model or {}).items()},
         ) as results,
     ):
@@ -108,9 +117,9 @@ def _judge(
         return Finding(check="serve", severity=severity, message=message, packages=packages, why=why, fix=fix)
 
     answer, said = result.seen.get("answer"), result.seen.get("log", {"errors": [], "tail": result.output})
-    body = _parsed(answer["body"]) if answer and answer["status"] == 200 else {}
-    if isinstance(tokens := body.get(serve.tokens), list) and tokens:
-        text = f": {body[serve.text]!r}" if serve.text and body.get(serve.text) else ""
+    body = answer["body"] if answer and answer["status"] == 200 else ""
+    if isinstance(tokens := _value_at(body, serve.tokens), list) and tokens:
+        text = f": {words!r}" if serve.text and (words := _value_at(body, serve.text)) else ""
         log.info("The server was healthy after %.0f s", result.seen["healthy"])
         return finding("note", f"served {where}: {serve.path} gave {len(tokens)} tokens{text}")
     for obstacle in serve.obstacles if on_cpu else ():
@@ -140,9 +149,12 @@ def _judge(
     )
 
 
-def _parsed(body: str) -> dict[str, Any]:
+def _value_at(body: str, path: str) -> Any:
+    """Returns the value at a path such as `results.0.ids` in a JSON text, or None if there is none."""
     try:
-        found = json.loads(body)
-    except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
+        value = json.loads(body)
+        for key in path.split("."):
+            value = value[int(key) if isinstance(value, list) else key]
+    except (ValueError, LookupError, TypeError):
+        return None
+    return value

@@ -50,7 +50,7 @@ def run_live(
         with serve.started(session, model, gpus) if "serve" in asked else nullcontext() as served:
             if others := [name for name in asked if name != "serve"]:
                 found += _check(session, others, no_toolkit=no_toolkit)
-            return found + ([served()] if served else [])
+            return found + (served() if served else [])
     except ProbeUnavailable as problem:
         # For `imports` that is the very fault; the others have simply not run.
         return [

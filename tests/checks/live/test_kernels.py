@@ -72,6 +72,13 @@ def test_programs_are_chosen_by_version_sm_and_depth(sample):
     assert only(sample.check("jit", smoke=slow)).message.startswith("long cannot compile")
 
 
+def test_a_library_that_finds_gpus_in_its_own_way_adds_to_the_simulation(sample):
+    image = sample.changed(files={"sglang/layers.py": "import torch; assert torch.platform == 'cuda'"})
+    smoke = {"simulated_gpu": GPU, "gpu_imports": {"sglang": ("sglang.layers",)}}
+    extras = {"own": "torch.platform = 'cuda' if torch.cuda.is_available() else 'cpu'"}
+    assert image.check("imports", smoke=smoke | {"simulated_gpu_extras": extras}) == []
+
+
 def test_an_import_that_fails_only_on_the_targets_gpu(sample):
     branch = "import torch\nif torch.cuda.is_available() and torch.sm == '100': import blackwell_only"
     image = sample.changed(files={"sglang/layers.py": branch})

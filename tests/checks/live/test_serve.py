@@ -7,7 +7,7 @@ import pytest
 
 from builder.checks.model_folder import model_files
 from builder.engine import containers
-from builder.spec.smoke import KnownFailure
+from builder.spec.smoke import CpuOptions, KnownFailure
 from tests.helpers.live import only
 from tests.helpers.stack import SERVER
 
@@ -90,10 +90,46 @@ def test_a_release_that_is_not_known_to_serve_on_a_cpu_is_not_refused(sample):
 
 def test_a_known_obstacle_is_skipped_and_any_other_failure_is_not(sample):
     obstacle = KnownFailure(arch=sample.arch, error="no CPU operator", reason="its wheel has none")
-    smoke = {"serve": sample.stack.project.spec.smoke.serve.model_copy(update={"obstacles": (obstacle,)})}
+    smoke = with_serve(sample, obstacles=(obstacle,))
     (finding,) = serving(sample, "raise AttributeError('no CPU operator')").check("serve", smoke=smoke)
     assert (finding.severity, finding.message.endswith("CPU: its wheel has none")) == ("skipped", True)
     assert only(serving(sample, "raise AttributeError('other')").check("serve", smoke=smoke))
+
+
+def with_serve(sample, **changes):
+    return {"serve": sample.stack.project.spec.smoke.serve.model_copy(update=changes)}
+
+
+def test_tokens_are_found_wherever_the_stack_says_that_its_answer_has_them(sample):
+    nested = serving(sample, "answer = lambda asked: {'choices': [{'ids': [4, 5], 'text': 'Paris'}]}")
+    smoke = with_serve(sample, tokens="choices.0.ids", text="choices.0.text")
+    assert only(nested.check("serve", smoke=smoke), "note").message.endswith("gave 2 tokens: 'Paris'")
+    assert (
+        "no tokens" in only(nested.check("serve", smoke=with_serve(sample, tokens="choices.1.ids"))).message
+    )
+
+
+def test_a_launcher_starts_the_server_on_the_cpu_alone_and_what_it_leaves_out_is_skipped(sample, monkeypatch):
+    launcher = "import os, sys; os.execve(sys.argv[1], sys.argv[1:], {**os.environ, 'LAUNCHED': 'yes'})"
+    smoke = with_serve(sample, cpu=CpuOptions(launcher=launcher, leaves_out="the GPU worker"))
+    telling = serving(sample, "import os; config['says'] = os.environ.get('LAUNCHED', 'no')")
+    served, left_out = telling.check("serve", smoke=smoke)
+    assert served.message.endswith("8 tokens: 'yes'")
+    assert (left_out.severity, left_out.expected) == ("skipped", True)
+    assert left_out.message == "not run on the CPU: the GPU worker"
+
+    monkeypatch.setattr(containers, "gpu_requests", lambda gpus: None)
+    (on_gpu,) = [each for each in telling.check("serve", smoke=smoke, gpus="all") if each.check == "serve"]
+    assert on_gpu.message.endswith("8 tokens: 'no'")
+
+
+def test_an_exception_is_found_behind_a_loggers_prefix(sample):
+    lines = [
+        "(Core pid=7) ERROR [core.py:9]     raise OSError(why)",
+        "(Core pid=7) ERROR [core.py:9] OSError: full",
+    ]
+    finding = only(serving(sample, f"print(*{lines}, sep=chr(10)); raise SystemExit(1)").check("serve"))
+    assert finding.message.endswith("ended with status 1: OSError: full")
 
 
 def test_a_stack_with_no_server_is_skipped(sample):

@@ -17,7 +17,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import Observations
 
-_EXCEPTION = re.compile(r"^(?:[\w.]+(?:Error|Exception)\b|\S+: error:|Fatal Python error:).*", re.M)
+# A logger may put a prefix such as "(worker pid=7) ERROR [core.py:12] " before each line of a traceback.
+_EXCEPTION = re.compile(
+    r"(?:^|(?<=[])] )(?=\S+:))(?:[\w.]+(?:Error|Exception)\b|\S+: error:|Fatal Python error:).*", re.M
+)
 
 
 def serve(
