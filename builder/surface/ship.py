@@ -3,11 +3,12 @@
 import hashlib
 import json
 import lzma
+from itertools import product
 from typing import Any
 
 from builder.files import write_atomic
 from builder.index.indexes import Indexes
-from builder.spec.folder import packaged_constraints
+from builder.spec.folder import packaged_constraints, stacks_in
 from builder.spec.load import load_spec
 from builder.spec.lock import read_lock
 from builder.spec.support import RecipeSources
@@ -29,9 +30,9 @@ def entries(wheel: Source, sources: RecipeSources) -> dict[str, Any]:
 
 def main() -> None:
     folder = packaged_constraints()
-    spec = load_spec(folder)
+    specs = [load_spec(folder, stack) for stack in stacks_in(folder)]
     found: dict[str, Any] = {}
-    for lock in map(read_lock, sorted(folder.glob("locks/*.toml"))):
+    for spec, lock in product(specs, map(read_lock, sorted(folder.glob("locks/*.toml")))):
         locked, sources = lock.package(spec.stack.name), spec.support.recipe
         if locked and flags_key(locked.sha256, sources) not in found:
             found |= entries(from_wheel(locked.name, Indexes(spec, lock.target).fetch(locked)), sources)

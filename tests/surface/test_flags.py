@@ -9,7 +9,7 @@ import pytest
 
 from builder.deploy.recipes.flags import judge_flags
 from builder.deploy.recipes.recipe import Flag
-from builder.spec.folder import packaged_constraints
+from builder.spec.folder import packaged_constraints, stacks_in
 from builder.spec.load import load_spec
 from builder.spec.lock import read_lock
 from builder.spec.support import RecipeSources
@@ -184,8 +184,9 @@ def test_a_source_is_read_once_for_its_hash(read, tmp_path):
     assert server_parser(unreadable, SOURCES).options == first.options
 
 
-def test_the_flags_of_every_committed_lock_are_shipped():
-    spec = load_spec(packaged_constraints())
+@pytest.mark.parametrize("stack", stacks_in(packaged_constraints()))
+def test_the_flags_of_every_committed_lock_are_shipped(stack):
+    spec = load_spec(packaged_constraints(), stack)
     locks = map(read_lock, packaged_constraints().glob("locks/*.toml"))
     hashes = {locked.sha256 for lock in locks if (locked := lock.package(spec.stack.name))}
     parsers = [server_parser(Source("", each, list, None), spec.support.recipe) for each in hashes]
