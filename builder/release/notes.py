@@ -72,7 +72,7 @@ def _debian(old: Mapping[str, str] | None, new: Mapping[str, str]) -> list[str]:
 
 
 def _images(parts: Sequence[ReleasePart]) -> list[str]:
-    facts = {
+    facts: dict[str, list[str]] = {
         "Digest": [part.digest for part in parts],
         "Base": [part.base for part in parts],
         "System image": [part.system.digest for part in parts],
