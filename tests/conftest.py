@@ -1,22 +1,30 @@
+import importlib
+import pkgutil
 import signal
 
 import pytest
 from hypothesis import settings
-from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS
 
+import builder
 from builder import http
 from tests.helpers.index import LocalIndex
 from tests.helpers.project import PaperProject
-from tests.helpers.seeded import SeededProvider
 
 pytest_plugins = ["tests.helpers.engine", "tests.helpers.host", "tests.helpers.stack"]
 
 # A background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-AVAILABLE_PROVIDERS["seeded"] = SeededProvider
-settings.register_profile("seeded", backend="seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish(session):
+    """Hypothesis draws constants from imported modules, so a property test must always find the same ones."""
+    if any(item.get_closest_marker("hypothesis") for item in session.items):
+        for module in pkgutil.walk_packages(builder.__path__, "builder."):
+            if module.name != "builder.__main__":
+                importlib.import_module(module.name)
 
 
 @pytest.fixture(autouse=True)

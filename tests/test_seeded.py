@@ -1,29 +1,17 @@
-"""Property tests try the same examples, whatever else the run has imported."""
+"""Property tests try the same examples, whichever other tests were selected."""
 
-import importlib
+import sys
+from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-
-def examples():
-    seen = []
-
-    @settings(max_examples=100)
-    @given(st.text(), st.integers(), st.binary(), st.floats(allow_nan=False), st.lists(st.booleans()))
-    def record(text, number, data, real, flags):
-        seen.append((text, number, data, real, flags))
-
-    record()
-    return seen
+PACKAGE = Path(__file__).parents[1] / "builder"
 
 
-def test_importing_a_module_changes_no_example(tmp_path_factory, monkeypatch):
-    before = examples()
-    folder = tmp_path_factory.mktemp("imported")
-    constants = [*(f"word{n}" for n in range(300)), *range(1000, 1300)]
-    (folder / "many_constants.py").write_text(f"VALUES = {constants}")
-    monkeypatch.syspath_prepend(folder)
-    importlib.import_module("many_constants")
-    assert examples() == before
-    assert len(set(map(repr, before))) > 90
+@settings(max_examples=1)
+@given(st.none())
+def test_no_later_import_can_change_the_constants_that_hypothesis_draws(_):
+    imported = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
+    assert settings().derandomize
+    assert {path.name for path in PACKAGE.rglob("*.py") if str(path) not in imported} == {"__main__.py"}

@@ -6,7 +6,6 @@ import importlib
 import logging
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import click
 
 from builder import __version__, progress
 from builder.errors import CannotRun, GpubakeError, redact
-from builder.index.prefetch import once_a_second
 
 COMMANDS = {
     "image": "Lock if needed, render, build and check one image.",
@@ -117,7 +115,5 @@ def main() -> None:
     # Most of what a command allocates lives until it ends, and frequent collections would only walk it again.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # Nor is it worth freeing piece by piece at the end.
-    # A solve opens all its connections at once. Name servers drop part of such a burst, at 5 s for each loss.
-    socket.getaddrinfo = once_a_second(socket.getaddrinfo)
     logging.getLogger().addHandler(logging.NullHandler())
     cli(prog_name="gpubake")

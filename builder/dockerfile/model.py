@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from string import ascii_letters
 from typing import Literal
 
 from builder.dockerfile.shell import (
@@ -120,7 +121,9 @@ class Run:
             return wrap(opening) + (" \\\n    " if flags else " ") + commands
         assert commands or self.stdin is None
         body = script(self.statements) if self.stdin is None else self.stdin.rstrip("\n") + "\n"
-        end = "EOF"
+        # dash drops a byte from a line that begins like the delimiter and goes on outside ASCII.
+        risky = {line[0] for line in body.split("\n") if not line.isascii()}
+        end = next((f"{first}OF" for first in f"E{ascii_letters}" if first not in risky), "EOF")
         while end in body:
             end += "_"
         reader = "" if self.stdin is None else f"{commands} "

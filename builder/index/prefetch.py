@@ -3,25 +3,11 @@
 import contextlib
 import queue
 import threading
-import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Generic, TypeVar
 
-from builder.cache import OncePerKey
-
 T = TypeVar("T")
-
-
-def once_a_second(look_up: Callable[..., T]) -> Callable[..., T]:
-    """Returns `look_up`, with one answer shared by all equal calls that start in the same second."""
-    once = OncePerKey()
-
-    def shared(*arguments: Hashable, **options: Hashable) -> T:
-        key = (int(time.monotonic()), arguments, *options.items())
-        return once.get(key, lambda: look_up(*arguments, **options))
-
-    return shared
 
 
 class SharedIterator(Generic[T]):

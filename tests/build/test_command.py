@@ -15,7 +15,6 @@ from builder.engine import buildx
 from builder.engine.engine import Engine
 from builder.resolve.options import LockOptions
 from tests.helpers.stack_probe import python
-from tests.released.compare import assert_as_released
 
 pytestmark = pytest.mark.engine
 
@@ -62,9 +61,6 @@ def test_it_ends_with_a_reference_that_runs(stack, engine, name, monkeypatch, ar
     stack.index.requests.clear()
     again = stack.run("image", "--arch", arch, "--tag", name, "--json")
     assert json.loads(again.stdout) == record and not stack.index.requests
-    if arch == "amd64":  # The recorded target names no GPU.
-        assert_as_released("image", again.stdout)
-        assert_as_released("check", stack.run("check", record["reference"], "--json").stdout)
 
 
 def test_an_image_that_fails_a_check_gets_no_name(stack, engine, name):

@@ -1,14 +1,13 @@
 """An sdist and a git commit, each built in its own stage against the locked torch."""
 
 import shutil
-import socket
 import subprocess
-import time
 
 import pytest
 
 from builder.build import image as build
 from tests.helpers.registry import closed_port
+from tests.helpers.runs import wait_for_server
 from tests.helpers.stack_probe import python
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -56,11 +55,7 @@ def repository(tmp_path):
     serve = [daemon, "--export-all", "--listen=127.0.0.1", f"--port={port}", f"--base-path={folder.parent}"]
     with subprocess.Popen(serve, stderr=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.02)
+            wait_for_server(server, port)
             yield f"git://127.0.0.1:{port}/fromgit", commit
         finally:
             server.kill()

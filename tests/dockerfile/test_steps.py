@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from builder.build.image import context_checksum
@@ -144,6 +144,8 @@ PIECES = [
 
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=10).map("".join))
+@example("Eé")
+@example("EOFé")
 def test_a_script_reaches_its_reader_unchanged(text):
     step = str(Run((Command("cat"),), stdin=text))
     end = step.partition("\n")[0].rpartition("<<")[2].strip("'")

@@ -51,3 +51,11 @@ def test_collect_output():
     inventory = read_paste((FIRST / "collect.json").read_text(), "collect", Project(FIRST).spec).inventory
     app = inventory.packages["app"]
     assert (inventory.arch, inventory.complete, app.version, app.cuda) == ("amd64", True, "1.0", 13)
+
+
+def test_a_lock_of_a_source_tree_loses_nothing_and_keeps_its_checksum():
+    path = FIRST.with_name("2") / "lock.toml"
+    lock = read_lock(path)
+    assert (lock.format, lock.text) == (2, path.read_text())
+    assert lock.checksum == "sha256:2a413a3f3f969140e175138ec4917548d2c7bbbb68993e89b1426c7acd502886"
+    assert lock.package("app").tree.editable

@@ -3,10 +3,10 @@
 import json
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 from tests.helpers.programs import registry_program
+from tests.helpers.runs import wait_for_server
 
 USER, PASSWORD = "tester", "open-sesame-7Qx"
 HTPASSWD = "tester:$2b$04$WYV1R9V6/vfl095K6OGwYeXx1NjvARswqj8HTNniPxELx27dft.i."
@@ -45,14 +45,12 @@ class LocalRegistry:
         with self.log.open("ab") as log:
             command = [registry_program(), "serve", self.folder / "config.yml"]
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
-        for _ in range(1500):
-            assert self._process.poll() is None, self.log.read_text()
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return self
-            time.sleep(0.02)
-        self.stop()
-        raise AssertionError(f"the registry did not start:\n{self.log.read_text()}")
+        try:
+            wait_for_server(self._process, self.port)
+        except AssertionError:
+            self.stop()
+            raise AssertionError(f"the registry did not start:\n{self.log.read_text()}") from None
+        return self
 
     def stop(self):
         """Without warning, as a crash would."""

@@ -1,5 +1,6 @@
 """gpubake in a process of its own, for tests that signal it or run two at once."""
 
+import socket
 import subprocess
 import sys
 import time
@@ -26,3 +27,12 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "it never came to pass"
         time.sleep(0.02)
     return value
+
+
+def wait_for_server(process, port):
+    def listens():
+        assert process.poll() is None, "the server ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_until(listens)

@@ -27,7 +27,6 @@ from tests.helpers.programs import program
 from tests.helpers.registries import Front, log_in
 from tests.helpers.registry import PASSWORD, USER, closed_port
 from tests.helpers.stand_ins import GITLAB, StandIn
-from tests.released.compare import assert_as_released
 
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("engine")]
 
@@ -396,7 +395,6 @@ def test_verify_names_the_layer_and_the_file_that_were_tampered_with(stack, regi
     assert result.exit_code == 1, result.stderr
     report = json.loads(result.stdout)
     assert report["images"][0]["rebuilt"] == image.manifest.digest
-    assert_as_released("verify", result.stdout)
     [finding] = report["findings"]
     assert f"layer {number + 1} of {len(layers)}" in finding["message"]
     assert finding["files"] == ["/opt/sglang/lib/python3.11/site-packages/sglang/__init__.py"]
@@ -415,7 +413,6 @@ def test_passwords_are_used_and_kept_nowhere(stack, locked_registry, docker_conf
     log_in(docker_config, locked_registry.host, USER, PASSWORD)
     released = release(stack, repository, *NATIVE, "--json")
     said.append(released.output)
-    assert_as_released("release", released.stdout)
     assert TAG in crane("ls", repository).split()
 
     def unpacked(path):

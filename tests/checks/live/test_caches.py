@@ -95,6 +95,8 @@ def test_a_compiler_that_fails_is_reported_under_jit(sample):
 def test_the_checks_own_kernel_is_not_blamed_on_the_stack(sample):
     at_home = COMPILER.replace('os.environ["TRITON_CACHE_DIR"]', "'/root/.tiny'")
     assert at_home != COMPILER
-    slow = sample.changed(files={"mooncake/engine.py": "import time; time.sleep(2)"})
+    # The import is still under way when the kernel is written. A container without the kernel goes on.
+    waits = "import os, time\nfor _ in range(200):\n    os.path.exists('/root/.tiny') or time.sleep(0.01)"
+    slow = sample.changed(files={"mooncake/engine.py": waits})
     finding = only(slow.check("caches", smoke={"kernels": {"tiny": {"package": "tinydep", "code": at_home}}}))
     assert finding.message.endswith("it lies outside the mount")

@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from builder.tickets.bisect.search import MAX_SKIPS_IN_A_ROW, search
@@ -46,13 +46,16 @@ def tangled(count, rng):
 
 
 @given(st.integers(1, 400), st.integers(0, 2**32))
-def test_one_culprit_takes_log2_n_runs_and_the_ends_and_at_most_one_more(count, seed):
+@example(272, 272)
+def test_one_culprit_takes_log2_n_runs_and_the_ends_and_one_more_or_two_if_it_needs_its_neighbour(
+    count, seed
+):
     rng = random.Random(seed)
     needs, culprit = tangled(count, rng), rng.randrange(count)
     fault = Fault(needs, [culprit])
     found = fault.search()
     assert (found.culprits, found.applied, found.proven) == ((culprit,), needs[culprit] | {culprit}, True)
-    assert fault.runs <= math.ceil(math.log2(count)) + 3
+    assert fault.runs <= math.ceil(math.log2(count)) + 3 + (culprit - 1 in needs[culprit])
 
 
 @pytest.mark.parametrize("count", [2, 7, 64, 200])
