@@ -23,13 +23,16 @@ Layer = list[tuple[str, FileNode | str]]
 _TEXT_FILES = globs(
     [
         *(f"*.dist-info/{n}" for n in ("METADATA", "RECORD", "WHEEL", "INSTALLER", "direct_url.json")),
+        *(f"*.dist-info/{n}" for n in ("licenses/*", "LICEN[CS]E*", "COPYING*")),
         "*.egg-info",
         "*.egg-info/PKG-INFO",
         "*/pyvenv.cfg",
         "*/torch/version.py",
         "/etc/gpubake/*",
         "/etc/ld.so.*",
+        "/etc/os-release",
         "/usr/lib/os-release",
+        "/usr/share/doc/*/copyright",
         "/var/lib/dpkg/status",
         "/var/lib/dpkg/info/*.list",
     ]
