@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from benchmarks import building
+from benchmarks.installing import installing
 from benchmarks.measure import Figure, Results
 from benchmarks.scaling import scaling
 from benchmarks.solving import Solving
@@ -18,7 +19,7 @@ from builder.spec.project import Project
 from tests.helpers.registry import LocalRegistry
 
 _SOLVING = ("solve", "upgrade", "matrix")
-ROWS = (*_SOLVING, "scaling", *building.ROWS)
+ROWS = (*_SOLVING, "scaling", "install", *building.ROWS)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -65,6 +66,7 @@ def main(
     upgrade  lock --upgrade with a warm cache
     matrix   every committed target from empty caches
     scaling  ten times the packages, rules and files
+    install  a venv from warm caches, and its update, against uv pip sync
     cold     a cold build until the image can run, against a hand-written Dockerfile
     gate     that build and all checks of `image`, against the same unchecked Dockerfile
     push     a cold build into a registry with no engine, against that Dockerfile's build and push
@@ -107,6 +109,10 @@ def main(
                     getattr(Solving(project, scratch, runs), row)() if solving else scaling(scratch, runs)
                 )
                 for figure in figures:
+                    results.report(figure)
+        if "install" in rows:
+            with results.attempt("install"):
+                for figure in installing(project, runs):
                     results.report(figure)
         if set(rows) & set(building.ROWS):
             with results.attempt("the build rows"), LocalRegistry(scratch / "systems") as registry:

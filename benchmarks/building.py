@@ -27,6 +27,7 @@ from builder.registry.reference import Reference
 from builder.resolve.locks import ensure_lock
 from builder.spec.fields import ARCHES, Arch
 from builder.spec.lock import Lock
+from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, select_target
 from builder.spec.target import host_arch
@@ -61,7 +62,7 @@ class Building:
         attempt, self.bumps, self.sources = self.results.attempt, {}, None
         if "bump" in rows:
             with attempt("bump"):
-                self.bumps = self._bumps()
+                self.bumps = bumped_locks(self.source.spec, self.lock)
         if "source" in rows:
             with attempt("source"):
                 self.sources = SourceRebuilds(self.source, self.lock, scratch, checkout, runs)
@@ -226,30 +227,28 @@ class Building:
         features = tuple(name for name, feature in spec.features.items() if feature.bakes)
         return ensure_lock(project, select_target(spec, Choice(arch=arch, gpu=gpu, features=features))).lock
 
-    def _bumps(self) -> dict[str, Lock]:
-        """The lock with one package alone at another version: the stack's own, and then Mooncake."""
-        spec, lock = self.source.spec, self.lock
-        indexes, bumps = Indexes(spec, lock.target), {}
-        for package in lock.packages:
-            if package.name == spec.stack.name or spec.component_of(package.name) == "mooncake":
-                others = [
-                    file for file in indexes.files(package.name) if str(file.version) != package.version
-                ]
-                if not others:
-                    raise BadInput(f"the index has no other version of {package.name} to bump to")
-                sha256, size = indexes.client.identify(others[0])
-                changed = {
-                    "version": str(others[0].version),
-                    "filename": others[0].filename,
-                    "sha256": sha256,
-                    "size": size,
-                }
-                packages = tuple(
-                    each.model_copy(update=changed) if each is package else each for each in lock.packages
-                )
-                fields = {name: getattr(lock, name) for name in Lock.model_fields} | {"packages": packages}
-                bumps[spec.component_of(package.name) or package.name] = Lock(**fields)
-        return bumps
+
+def bumped_locks(spec: Spec, lock: Lock) -> dict[str, Lock]:
+    """The lock with one package alone at another version: the stack's own, and then Mooncake."""
+    indexes, bumps = Indexes(spec, lock.target), {}
+    for package in lock.packages:
+        if package.name == spec.stack.name or spec.component_of(package.name) == "mooncake":
+            others = [file for file in indexes.files(package.name) if str(file.version) != package.version]
+            if not others:
+                raise BadInput(f"the index has no other version of {package.name} to bump to")
+            sha256, size = indexes.client.identify(others[0])
+            changed = {
+                "version": str(others[0].version),
+                "filename": others[0].filename,
+                "sha256": sha256,
+                "size": size,
+            }
+            packages = tuple(
+                each.model_copy(update=changed) if each is package else each for each in lock.packages
+            )
+            fields = {name: getattr(lock, name) for name in Lock.model_fields} | {"packages": packages}
+            bumps[spec.component_of(package.name) or package.name] = Lock(**fields)
+    return bumps
 
 
 def _megabytes(blobs: dict[str, int], present: Collection[str] = ()) -> float:

@@ -98,12 +98,6 @@ class Solving:
 
     def _peer(self, folder: Path, targets: Sequence[Target]) -> Usage:
         total = Usage()
-        index = settings.main_index()
-        env = {
-            "UV_DEFAULT_INDEX": index if isinstance(index, str) else index.reveal(),
-            "UV_CACHE_DIR": str(folder / "uv"),
-        }
-        env |= {"SSL_CERT_FILE": str(bundle)} if (bundle := settings.certificate()) else {}
         for target in targets:
             roots, overrides = _uv_inputs(self.project.spec, self._lock(target))
             (folder / "in.txt").write_text("\n".join(roots))
@@ -112,11 +106,18 @@ class Solving:
             command = [uv.find_uv_bin(), "pip", "compile", folder / "in.txt", "--no-config", "--upgrade"]
             command += ["--overrides", folder / "overrides.txt", "--generate-hashes", "--no-build"]
             command += ["--python-version", target.python, "--python-platform", platform]
-            usage = run([*command, "--prerelease=allow"], env)
+            usage = run([*command, "--prerelease=allow"], uv_settings(folder))
             total.seconds += usage.seconds
             total.cpu += usage.cpu
             total.received += usage.received
         return total
+
+
+def uv_settings(folder: Path) -> dict[str, str]:
+    """Returns the variables that give uv gpubake's index, and a cache in `folder`."""
+    index, bundle = settings.main_index(), settings.certificate()
+    env = {"UV_DEFAULT_INDEX": index if isinstance(index, str) else index.reveal()}
+    return env | {"UV_CACHE_DIR": str(folder / "uv")} | ({"SSL_CERT_FILE": str(bundle)} if bundle else {})
 
 
 def _cold_figures(work: str, ours: Usage, peer: Usage) -> Iterator[Figure]:

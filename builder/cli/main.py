@@ -16,6 +16,7 @@ from builder.errors import CannotRun, GpubakeError, redact
 
 COMMANDS = {
     "image": "Lock if needed, render, build and check one image.",
+    "install": "Make or update a venv from the lock.",
     "lock": "Resolve a target to a hashed lock.",
     "render": "Write the Dockerfile for a target.",
     "why": "Show the requirements and rules behind a package's version.",

@@ -30,7 +30,7 @@ from builder.dockerfile.system import TOOLS
 from builder.errors import BadInput
 from builder.index.settings import index_variable
 from builder.layers.finish import Site
-from builder.layers.recipe import LostPaths, Recipe
+from builder.layers.recipe import Recipe
 from builder.spec import embedded
 from builder.spec.lock import Lock, LockedFile, LockedPackage
 from builder.spec.stack import MAIN_INDEX
@@ -159,16 +159,8 @@ class Stages:
                 )
             self._give_up(step, package)
             self._privatize(step, package)
-        names = [package.name for package in layer.packages]
-        recipe = self._recipe(
-            f"layer-{layer.name}",
-            wheels=layer.packages,
-            keep_wheels=layer.download_cache,
-            lost=tuple(
-                LostPaths(n, c.paths, not c.rule) for n in names for c in self.lock.clashes if n in c.losers
-            ),
-            runtimes=tuple(each for each in self.lock.private_runtimes if each.package in names),
-        )
+        recipe = self._recipe(f"layer-{layer.name}", keep_wheels=layer.download_cache)
+        self.context.recipes[recipe.name] = recipe.of_packages(self.lock, layer.packages)
         return Stage(recipe.name, INSTALLER, step.done(SEAL), note="\n".join(step.notes))
 
     def patches(self, layer: PlannedLayer) -> bool:

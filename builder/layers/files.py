@@ -3,7 +3,8 @@
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -15,8 +16,9 @@ from builder.images.layer_cache import keep_layer
 from builder.images.packing import Packer, StoredLayer, packing
 from builder.images.stream import ForwardStream
 from builder.images.tree import FileNode
-from builder.layers.finish import CannotFinish
-from builder.layers.wheel import File, Member
+from builder.layers import finish
+from builder.layers.recipe import Recipe
+from builder.layers.wheel import File, Member, install, read_member
 
 Entry = File | str | int
 """A file, a link's target or a folder's mode."""
@@ -31,7 +33,27 @@ class LayerFiles:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.hashes: dict[str, str] = {}
-        """The sha256 of each file that has been written to the tar."""
+        """The sha256 of each file that has been written."""
+
+    def follow(
+        self, recipe: Recipe, wheels: Mapping[str, zipfile.ZipFile], patchelf: Sequence[str]
+    ) -> list[dict[str, str]]:
+        """Adds the recipe's files, given its downloads by hash. Returns what `finish.privatize` patched."""
+        site, patched = recipe.site, []
+        self.entries |= recipe.folders
+        self.entries |= recipe.links
+        self.entries |= {path: File(text.encode()) for path, text in recipe.texts.items()}
+        for wheel in recipe.wheels:
+            installed = install(wheels[wheel.sha256], site)
+            self.entries |= installed.files
+            finish.Record(self, installed.record, installed.rows).save()
+        for lost in recipe.lost:
+            finish.give_up(self, site, lost.package, lost.paths, keep_record=lost.keep_record)
+        for runtime in recipe.runtimes:
+            donor = read_member(wheels[runtime.donor.sha256], runtime.member)
+            patched += finish.privatize(self, site, runtime.package, runtime.library, donor, patchelf)
+        finish.add_links(self, site)
+        return patched
 
     def paths(self) -> list[str]:
         return [path for path, entry in self.entries.items() if not isinstance(entry, int)]
@@ -78,7 +100,7 @@ class Tar:
         entry = self._files.entries[path] if entry is None else entry
         if (parent := posixpath.dirname(path)) not in self._folders:
             if not isinstance(mode := self._files.entries.get(parent, 0o755), int):
-                raise CannotFinish(f"{parent} would be both a file and a folder")
+                raise finish.CannotFinish(f"{parent} would be both a file and a folder")
             self.add(parent, mode)
         member = tarfile.TarInfo(path[1:])
         if isinstance(entry, int):

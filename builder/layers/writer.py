@@ -1,6 +1,5 @@
 """Writes layers side by side, straight from their wheels, and keeps each by a checksum of its inputs."""
 
-import dataclasses
 import hashlib
 import logging
 import marshal
@@ -28,7 +27,7 @@ from builder.layers import finish
 from builder.layers.files import LayerFiles, writing_tar
 from builder.layers.recipe import PATCHER, Recipe
 from builder.layers.tools import Tools
-from builder.layers.wheel import File, install, open_wheel, read_member
+from builder.layers.wheel import File, open_wheel
 from builder.spec.fields import Table
 from builder.spec.lock import LockedFile
 
@@ -55,7 +54,7 @@ class _BytecodeCache(Cache[dict[str, bytes]]):
 
 
 _WRITTEN = Cache("written-layers", WrittenLayer)
-_BYTECODE = _BytecodeCache("bytecode", dict[str, bytes])
+BYTECODE = _BytecodeCache("bytecode", dict[str, bytes])
 
 
 class Writer:
@@ -93,10 +92,7 @@ class Writer:
         return self._started[key]
 
     def _key(self, recipe: Recipe) -> str:
-        wheels = [(each.name, each.sha256) for each in recipe.wheels]
-        runtimes = [(each.package, each.library, each.member, each.donor.sha256) for each in recipe.runtimes]
-        rest = dataclasses.replace(recipe, name="", wheels=(), runtimes=(), keep_wheels=True)
-        return key_of(self._version, self._compression, wheels, runtimes, dataclasses.asdict(rest))
+        return key_of(self._version, self._compression, recipe.checksum)
 
     def _cached(self, key: str) -> WrittenLayer | None:
         kept = None if self._fresh else _WRITTEN.get(key)
@@ -119,7 +115,7 @@ class Writer:
 
     def _wheels(self, recipe: Recipe, scratch: Path, opened: ExitStack) -> dict[str, zipfile.ZipFile]:
         """Returns the layer's wheels and its donors, by hash."""
-        files = {each.sha256: each for each in (*recipe.wheels, *(r.donor for r in recipe.runtimes))}
+        files = recipe.downloads
         delivery = Delivery(None if recipe.keep_wheels else scratch, self._go_on)
         paths: dict[str, Future[Path]] = {sha256: Future() for sha256 in files}
 
@@ -140,22 +136,10 @@ class Writer:
         return {sha256: opened.enter_context(open_wheel(path.result())) for sha256, path in paths.items()}
 
     def _write(self, recipe: Recipe, wheels: dict[str, zipfile.ZipFile]) -> WrittenLayer:
-        files, site = self._skeleton(recipe), recipe.site
-        for wheel in recipe.wheels:
-            installed = install(wheels[wheel.sha256], site)
-            files.entries |= installed.files
-            finish.Record(files, installed.record, installed.rows).save()
-        for lost in recipe.lost:
-            finish.give_up(files, site, lost.package, lost.paths, keep_record=lost.keep_record)
-        patched = []
-        for runtime in recipe.runtimes:
-            donor, patchelf = (
-                read_member(wheels[runtime.donor.sha256], runtime.member),
-                self._tools.command(PATCHER),
-            )
-            patched += finish.privatize(files, site, runtime.package, runtime.library, donor, patchelf)
-        finish.add_links(files, site)
-
+        files, site = LayerFiles(), recipe.site
+        for path, content in self._tools.venv(site) if recipe.venv else ():
+            files.entries[path] = File(content) if isinstance(content, bytes) else content or 0o755
+        patched = files.follow(recipe, wheels, self._tools.command(PATCHER) if recipe.runtimes else ())
         batches = finish.source_batches(files, site)
         bytecode = self._compilers.map(lambda batch: self._compile(files, batch), batches)
         records = set(finish.record_paths(files, site))
@@ -165,28 +149,19 @@ class Writer:
                 self._go_on()
                 bar.advance(tar.add(path))
             for compiled in bytecode:
-                for path, content in compiled.items():
-                    tar.add(path, File(content))
+                for path, code in compiled.items():
+                    tar.add(path, File(code))
             finish.update_records(files, site)
             for path in sorted(records):
                 tar.add(path)
         return WrittenLayer(layer=tar.layer, patched=tuple(patched))
 
-    def _skeleton(self, recipe: Recipe) -> LayerFiles:
-        files = LayerFiles()
-        for path, content in self._tools.venv(recipe.site) if recipe.venv else ():
-            files.entries[path] = File(content) if isinstance(content, bytes) else content or 0o755
-        files.entries |= recipe.folders
-        files.entries |= recipe.links
-        files.entries |= {path: File(text.encode()) for path, text in recipe.texts.items()}
-        return files
-
     def _compile(self, files: LayerFiles, batch: list[str]) -> dict[str, bytes]:
         sources = [(path, files.read(path)) for path in batch]
         key = key_of(self._version, [(path, hashlib.sha256(source).hexdigest()) for path, source in sources])
-        if (compiled := None if self._fresh else _BYTECODE.get(key)) is None:
+        if (compiled := None if self._fresh else BYTECODE.get(key)) is None:
             compiled = finish.compile_batch(self._tools.command("python3"), sources)
-            _BYTECODE.put(key, compiled)
+            BYTECODE.put(key, compiled)
         return compiled
 
     def _go_on(self) -> None:
