@@ -113,12 +113,12 @@ class Address:
 
     @property
     def login(self) -> tuple[bytes, bytes] | None:
-        """The user and password, decoded. Never print or store them."""
+        """The decoded user and password. Never print or store them."""
         return self._login
 
     @property
     def query(self) -> str:
-        """Percent-encoded, without the ?. Never print or store it."""
+        """The percent-encoded query, without the ?. Never print or store it."""
         query = quote(self._query, safe="%&=+/:;,@!*~", errors="surrogateescape")
         if query:
             conceal(f"?{query}", "?***")
@@ -214,7 +214,7 @@ def url_or_folder(text: str, where: str) -> Address | str:
 def public_url(text: str) -> str:
     """Returns a URL that someone else wrote, fit to show: with its @REF and fragment, and no credentials.
 
-    It may be a list of URLs, or end a line of other text. Of one that cannot be parsed, the scheme is left.
+    The text may be a list of URLs, or a line that ends in a URL. An unparsable URL keeps only its scheme.
     """
     pieces = re.split(r"([\s,;]+)(?=[a-z+]{2,12}://)", text) if len(text) <= _MAX_LENGTH else [text]
     return "".join(map(_public_piece, pieces))
@@ -247,7 +247,7 @@ def whole_url(shown: str) -> str:
 
 
 def quotable(text: str) -> str:
-    """Returns text that could not be read, fit for an error message: it ends where credentials may begin."""
+    """Returns unparsable text for an error message, cut off where credentials may begin."""
     start, scheme, rest = text.partition("://")
     if not scheme:
         start, colon, rest = text.partition(":")
@@ -260,7 +260,7 @@ def quotable(text: str) -> str:
 
 
 def quotable_folder(folder: Path) -> str:
-    """Returns a missing folder's path up to anything like a host, as it may be a URL without its scheme."""
+    """Returns a missing folder's path, cut off after any host name: the path may be a mistyped URL."""
     missing = [each for each in reversed(folder.parents) if not each.exists()]
     host = next((each for each in missing if re.search(r"\.[a-z]{2,}$|:\d+$", each.name)), None)
     return f"{host}/..." if host else str(folder)

@@ -132,5 +132,5 @@ def _choice(target: _Target) -> Choice:
 
 
 def _many(values: _Path | Iterable[_Path]) -> tuple[str, ...]:
-    """One string is one value, and not its letters."""
+    """Accepts a single string or path, or a list of them."""
     return (os.fspath(values),) if isinstance(values, str | os.PathLike) else tuple(map(str, values))

@@ -1,4 +1,4 @@
-"""Reading users' files, writing ours, and locking them against other runs."""
+"""Reading users' files, writing files atomically, and locking against other runs."""
 
 import hashlib
 import logging
@@ -132,7 +132,7 @@ def write_atomic(path: Path, content: str | bytes) -> bool:
 
 @contextmanager
 def draft_of(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder that becomes `folder` if the block succeeds. The caller holds a lock on it."""
+    """Yields an empty folder that becomes `folder` if the block succeeds. The caller must hold a lock."""
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -146,7 +146,7 @@ def draft_of(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def try_lock(path: Path, timeout: float = 0) -> Iterator[bool]:
-    """Yields whether the lock was taken within `timeout` seconds. A negative one waits for ever.
+    """Yields whether the lock was taken within `timeout` seconds. A negative timeout waits for ever.
 
     The kernel releases the lock if its holder is killed.
     """

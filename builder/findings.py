@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""A finding: one fault, note or skip that a check reports."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass

@@ -71,7 +71,7 @@ RETRY = _Retry(
 
 @contextmanager
 def limit_attempts(attempts: int) -> Iterator[None]:
-    """Gives up sooner within the block. For a caller that has another way to go on."""
+    """Lowers the number of attempts within the block, for a caller that has a fallback."""
     token = _attempts.set(attempts)
     try:
         yield
@@ -80,7 +80,7 @@ def limit_attempts(attempts: int) -> Iterator[None]:
 
 
 def retrying(transfer: Callable[[], T], errors: tuple[type[Exception], ...] = ERRORS) -> T:
-    """Returns what `transfer` returns, running it again after any of `errors`. The last one is raised."""
+    """Runs `transfer`, and repeats it after any of `errors`. The last attempt's error is raised."""
     retry = RETRY
     while True:
         try:
@@ -94,13 +94,13 @@ def retrying(transfer: Callable[[], T], errors: tuple[type[Exception], ...] = ER
 
 
 def causes(error: BaseException) -> list[BaseException]:
-    """Returns the error and those that led to it, outermost first."""
+    """Returns the error and its chain of causes, outermost first."""
     inner = error.__cause__ or error.__context__
     return [error, *(causes(inner) if inner else [])]
 
 
 def root_cause(error: BaseException) -> str:
-    """Returns the innermost message. The outer ones quote the URL, whose query may be a credential."""
+    """Returns the innermost message. Outer errors quote the URL, whose query may be a credential."""
     innermost = causes(error)[-1]
     innermost = next((each for each in innermost.args if isinstance(each, OSError)), innermost)
     return getattr(innermost, "strerror", None) or str(innermost)

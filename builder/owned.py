@@ -34,7 +34,7 @@ def claim(folder: Path) -> Path:
 
 
 def remove(folder: Path) -> bool:
-    """Removes `folder` if it is gpubake's own, and returns whether it was.
+    """Removes `folder` if gpubake owns it. Returns False for any other folder.
 
     The marker goes last, so an interrupted removal can be finished. A link or a mount point stays, emptied.
     """

@@ -35,7 +35,7 @@ def is_exempt(url: str) -> bool:
 
 
 def proxy_for(url: str) -> Address | None:
-    """Returns the environment's proxy for a URL. One on another machine is not asked for our loopback."""
+    """Returns the environment's proxy for a URL. A remote proxy is never used for a loopback address."""
     if not any(map(_variable, SCHEMES)):
         return None
     parts = urlsplit(url)

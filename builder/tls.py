@@ -18,7 +18,7 @@ from builder.errors import BadInput
 
 @dataclass(frozen=True)
 class Tls:
-    """Whom to trust. A request takes it as `verify`."""
+    """The authorities and the client certificate of a request, passed as its `verify`."""
 
     only: Path | None = None
     """A file or folder of authorities that replaces the system's and certifi's."""

@@ -35,7 +35,7 @@ class CompatNote:
 
 
 def read_compat_note(section: bytes) -> CompatNote | None:
-    """Returns what the note says, or None if it is not in a form that is known."""
+    """Parses the note. Returns None for an unknown format."""
     try:
         name_size, size = struct.unpack_from("<II", section)
         start = 12 + name_size + -name_size % 4

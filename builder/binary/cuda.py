@@ -40,7 +40,7 @@ def is_renamed(library: str) -> bool:
 
 
 def runtime_major(package: str, version: str) -> int | None:
-    """The major of the libcudart that a package is, or stands for. None for any other package."""
+    """Returns the CUDA major of a runtime or toolkit package, and None for any other package."""
     if match := re.fullmatch(r"nvidia-cuda-runtime-cu(\d\d)", package):
         return int(match[1])
     match = re.match(r"\d\d\b", version)

@@ -39,7 +39,7 @@ _SYMBOL = struct.Struct("<IBxH16x")  # name, info, section
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Elf:
     machine: str
-    """amd64, arm64, or another CPU's name. Of another CPU's file, nothing else is read."""
+    """amd64, arm64, or another CPU's name. For another CPU, no other field is filled in."""
     interpreter: str | None = None
     soname: str | None = None
     needed: tuple[str, ...] = ()
@@ -180,7 +180,7 @@ def _read(reader: ByteReader, machine: str) -> Elf:
 
 
 class _Strings:
-    """A string table. Names may overlap, so what they add up to is capped."""
+    """A string table. Names may overlap, so their total length is capped."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -215,7 +215,7 @@ def _string_table(reader: ByteReader, segments: list[_Segment], dynamic: dict[in
 
 
 def _chain(data: bytes, position: int, layout: str) -> Iterator[tuple[int, ...]]:
-    """Each record of a list in which the last field is the distance to the next, after its own position."""
+    """Yields the position and the fields of each record in a linked list. The last field is the link."""
     while data:
         *fields, distance = struct.unpack_from(layout, data, position)
         yield position, *fields

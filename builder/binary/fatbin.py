@@ -45,7 +45,7 @@ def _after_padding(reader: ByteReader, position: int, end: int) -> int:
 
 
 def runs_on(codes: Iterable[str], sm: int) -> bool:
-    """Whether a GPU of compute capability `sm` can run any of these."""
+    """Whether a GPU of compute capability `sm` can run any of `codes`."""
     for match in filter(None, map(_CODE.fullmatch, codes)):
         kind, built, suffix = match[1], int(match[2]), match[3]
         if suffix == "a":

@@ -19,18 +19,18 @@ class LoadedFile:
     origin: str
     """The folder that it was opened in, links unresolved."""
     inherited: tuple[str, ...] = ()
-    """The RPATH folders of the files that led to it."""
+    """The RPATH folders of the files whose loading led to this file."""
 
 
 @dataclass
 class Process:
     loaded: dict[str, LoadedFile] = field(default_factory=dict)
     names: dict[str, LoadedFile] = field(default_factory=dict)
-    """What each soname has come to mean."""
+    """The file that each soname resolved to."""
     added: list[LoadedFile] = field(default_factory=list)
-    """What the last load brought in."""
+    """The files that the last load added."""
     missing: list[tuple[LoadedFile, str]] = field(default_factory=list)
-    """What it could not find, and for whom."""
+    """Each library that the last load could not find, after the file that needs it."""
     rpath: tuple[str, ...] = ()
     """The program's RPATH, which also serves whatever it opens later."""
 
@@ -51,7 +51,7 @@ class Loader:
         after: Process | None = None,
         preloaded: Callable[[LoadedFile, str], str | None] | None = None,
     ) -> Process:
-        """Starts a program or, `after` one was started, opens a library in it.
+        """Starts the program at `path` or, with `after`, opens the library at `path` in that process.
 
         `preloaded` may name a file for a library that the search does not find.
         """

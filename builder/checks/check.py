@@ -8,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from builder.checks.model_folder import model_files
-from builder.checks.options import CheckOptions
+from builder.cache import Cache, key_of
+from builder.checks.options import CheckOptions, model_files
 from builder.checks.report import Report, worst_first
-from builder.checks.results import Result, ResultCache
 from builder.checks.static.scan import Scan
 from builder.checks.static.suite import merge, run_static
-from builder.checks.target import infer_target, parse_driver
+from builder.checks.target import CheckedTarget, infer_target, parse_driver
 from builder.checks.waivers import expect, waive
 from builder.errors import BadInput, CannotRun
+from builder.files import code_checksum
 from builder.findings import Finding, has_errors
 from builder.inventory.opening import open_subject
 from builder.inventory.subject import ImageOrFolder
@@ -36,12 +36,43 @@ if TYPE_CHECKING:
 _NEED_A_CONTAINER = ("imports", "jit", "caches", "user", "serve")
 
 
+@dataclass(frozen=True)
+class Result:
+    checked: CheckedTarget
+    findings: tuple[Finding, ...]
+
+
+RESULTS = Cache("checks", Result)
+
+
+class ResultCache:
+    """Findings by image digest, gpubake's own code, the constraints and the options.
+
+    A folder has no digest and can change at any time, so nothing is cached for a folder.
+    """
+
+    def __init__(self, spec: Spec, digest: str | None, *, fresh: bool) -> None:
+        self._fresh, self._prefix = fresh, None
+        if digest:
+            code = code_checksum(
+                "binary/*", "checks/**/*", "images/*", "inventory/*", "layers/finish.py", "spec/*"
+            )
+            self._prefix = key_of(digest, code, repr(spec))
+
+    def get(self, *inputs: object) -> Result | None:
+        return RESULTS.get(f"{self._prefix}{inputs!r}") if self._prefix and not self._fresh else None
+
+    def put(self, result: Result, *inputs: object) -> None:
+        if self._prefix:
+            RESULTS.put(f"{self._prefix}{inputs!r}", result)
+
+
 def check(
     spec: Spec, name: str, options: CheckOptions | None = None, *, engine: "Engine | None" = None
 ) -> Report:
     """Returns the report on the image, archive or folder of that name.
 
-    With an `engine`, an image that cannot be run raises CannotRun. Without one, its live checks are skipped.
+    If the image cannot be run, a given `engine` raises CannotRun. Otherwise the live checks are skipped.
     """
     options = options or CheckOptions()
     choice, target, ids = options.choice, options.target, options.check_ids()
@@ -82,7 +113,7 @@ def check(
 
 
 def _spec_of(subject: ImageOrFolder, spec: Spec, options: CheckOptions) -> Spec:
-    """Returns `spec` or, for an image that gpubake built of another stack of the project, that stack's."""
+    """Returns the constraints of the stack that the image's labels name, or else `spec`."""
     stack = subject.labels.get(LABEL_STACK) if LABEL_LOCK in subject.labels else None
     if options.target or stack == spec.stack.name or stack not in stacks_in(spec.folder):
         return spec
@@ -105,12 +136,12 @@ class _LiveResult:
     deferred: tuple[str, ...] = ()
     """The checks that are left for a full run."""
     ran: bool = False
-    """Whether containers were started for it."""
+    """Whether containers were started."""
 
 
 @dataclass(frozen=True)
 class _LiveRun:
-    """The part of a check that needs containers. Their modules are slow to import, so that is done late."""
+    """The part of a check that needs containers. Its slow imports wait until they are needed."""
 
     spec: Spec
     subject: ImageOrFolder

@@ -28,7 +28,7 @@ class CheckedTarget:
     target: Target
     """The parts that are not known have the stack's defaults."""
     description: str
-    """For the report. It names only the parts that are known."""
+    """The known parts of the target, for the report."""
     inferred: bool
 
 

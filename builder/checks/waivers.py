@@ -23,7 +23,7 @@ def waive(finding: Finding, waivers: Iterable[Waiver], target: Target, today: da
 
 
 def expect(finding: Finding, skips: Iterable[Skip], target: Target) -> Finding:
-    """Returns a skip as expected, with the reason, if one of `skips` covers it. It stays a skip."""
+    """Marks a skipped finding as expected if an entry of `skips` covers it, and adds the reason."""
     for skip in skips if finding.severity == "skipped" else ():
         if skip.when.matches(target) and _covers(skip, finding):
             return replace(finding, expected=True, message=f"{finding.message} (expected: {skip.reason})")

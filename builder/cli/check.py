@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from builder.checks.check import check
-from builder.checks.formats import junit, markdown
 from builder.checks.options import CheckOptions
+from builder.checks.report import junit, markdown
 from builder.cli.options import current_project, json_option, print_json, target_options
 from builder.cli.report import print_report
 from builder.errors import Refused

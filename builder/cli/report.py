@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import click
 
-from builder.checks.formats import details
-from builder.checks.report import Report, printable, tally, worst_first
+from builder.checks.report import Report, details, printable, tally, worst_first
 from builder.findings import Finding
 
 _COLOURS = {"error": "red", "warning": "yellow", "skipped": "magenta", "note": "cyan", "passed": "green"}

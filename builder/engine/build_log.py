@@ -24,9 +24,8 @@ _NETWORK = re.compile(
 class BuildLog:
     """Logs a line for each step and a sign of life in between, and counts the steps on a progress bar."""
 
-    def __init__(self, bar: Bar, quiet: bool = False) -> None:
-        """A `quiet` log has only the signs of life."""
-        self._bar, self._quiet = bar, quiet
+    def __init__(self, bar: Bar) -> None:
+        self._bar = bar
         self._finished: set[str] = set()
         self.lines: list[str] = []
         self._names: dict[str, str] = {}
@@ -80,8 +79,6 @@ class BuildLog:
         return kind(error.message, details=details, ways_out=error.ways_out)
 
     def _show(self, name: str | None, text: str) -> None:
-        if self._quiet and time.monotonic() - self._shown <= _QUIET_SECONDS:
-            return
         line = f"{name}: {text}" if name else text
         # BuildKit repeats a step's last line when another build shares the step.
         if line != self._last:

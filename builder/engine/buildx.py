@@ -64,15 +64,8 @@ def store_exporter(engine: Engine, compression: Compression, builder: str | None
     return exporter("image", compression) if engine.containerd_store else {"type": "docker"}
 
 
-def run_build(
-    engine: Engine,
-    build: BuildRequest,
-    *,
-    doing: str,
-    log_file: Path | None = None,
-    quiet: bool = False,
-) -> str:
-    """Returns the ID of an image that is left in the engine, the digest of any other, or "" for no image.
+def run_build(engine: Engine, build: BuildRequest, *, doing: str, log_file: Path | None = None) -> str:
+    """Runs a build. Returns the ID of an image in the engine, the digest of an exported image, or "".
 
     `doing` completes "cannot ...".
     """
@@ -82,7 +75,7 @@ def run_build(
         progress.bar(doing[0].upper() + doing[1:]) as bar,
         tempfile.TemporaryDirectory(prefix="gpubake-") as scratch,
     ):
-        log, metadata = BuildLog(bar, quiet), Path(scratch, "metadata.json")
+        log, metadata = BuildLog(bar), Path(scratch, "metadata.json")
         try:
             with _buildx(engine) as buildx, _secret_options(build.secrets, Path(scratch)) as secrets:
                 for line in _build(buildx, _with_plain_paths(build, Path(scratch)), secrets, metadata):

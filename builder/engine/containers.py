@@ -50,9 +50,9 @@ class ContainerConfig:
     scratch: Sequence[str] = ()
     """Folders to cover with an empty file system in memory."""
     volumes: Mapping[str, str] = field(default_factory=dict)
-    """For each mount point, the name of a volume. An empty one takes the folder's owner and mode."""
+    """For each mount point, the name of a volume. An empty volume takes the folder's owner and mode."""
     binds: Mapping[str, Path] = field(default_factory=dict)
-    """For each mount point, a path of this machine to show there, or a copy of it (see `can_bind`)."""
+    """For each mount point, a local path. The path is copied if `can_bind` refuses it."""
     gpus: str | None = None
     """As for `docker run --gpus`: all, a count, or device=ID[,ID]."""
 
@@ -66,15 +66,8 @@ class CompletedContainer:
 
 
 def run(engine: Engine, config: ContainerConfig) -> CompletedContainer:
-    with finished(engine, config) as (_, outcome):
-        return outcome
-
-
-@contextlib.contextmanager
-def finished(engine: Engine, config: ContainerConfig) -> Iterator[tuple[Container, CompletedContainer]]:
-    """Yields the container once it has ended, and its output. It is removed when the block is left."""
-    with started(engine, config) as (container, wait):
-        yield container, wait()
+    with started(engine, config) as (_, wait):
+        return wait()
 
 
 @contextlib.contextmanager
@@ -112,7 +105,7 @@ def can_bind(engine: Engine, files: Iterable[Path]) -> bool:
 
 @contextlib.contextmanager
 def _with_binds_copied(engine: Engine, config: ContainerConfig) -> Iterator[ContainerConfig]:
-    """Yields `config` or, if its files cannot be bound, one with volumes that hold copies of them."""
+    """Yields `config`, with volumes of copied files in place of binds that the engine cannot read."""
     if not config.binds or can_bind(engine, config.binds.values()):
         yield config
         return
@@ -183,9 +176,9 @@ def _new_name() -> str:
 
 @contextlib.contextmanager
 def _removed_after(engine: Engine, kind: Literal["container", "volume"], name: str) -> Iterator[None]:
-    """Removes it when the block is left or, through a watching process, when this process is killed.
+    """Removes a container or volume when the block is left. If gpubake is killed, a watcher removes it.
 
-    That process does the job of testcontainers' Ryuk, which needs an image from Docker Hub and a network.
+    The watcher does the job of testcontainers' Ryuk, which needs an image from Docker Hub and a network.
     """
     flags = ["--force", "--volumes"] if kind == "container" else ["--force"]
     reaper = subprocess.Popen(

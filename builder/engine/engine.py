@@ -1,5 +1,6 @@
-"""A running engine: its two clients, and what it can do."""
+"""A running engine: its two clients, its buildx builders, and what it can do."""
 
+import re
 import shutil
 import socket
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ from urllib3.exceptions import HTTPError
 
 from builder.address import is_loopback
 from builder.engine import ledger
-from builder.engine.builder import Builder, parse_builder
 from builder.engine.process import failure, run
 from builder.errors import CannotRun, DiskError, EngineError
 from builder.registry.reference import Reference
@@ -27,6 +27,50 @@ from builder.spec.target import parse_arch
 LABEL = "gpubake.made"
 """On the images, containers and volumes that gpubake makes for its own use."""
 SYSTEM_CONTAINERD = "/var/lib/containerd"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builder:
+    name: str
+    driver: str
+    buildkit: str
+    """BuildKit's version."""
+    node_arches: list[list[str]]
+    """For each node, the architectures that it can run. The first is native."""
+    running: bool
+    classic: bool
+    """Whether it is the BuildKit of a classic image store, which knows no OCI layout and links no layers."""
+
+    @property
+    def in_engine(self) -> bool:
+        """Whether this is the engine's own BuildKit. No other builder sees the engine's images."""
+        return self.driver == "docker"
+
+    def runs(self, arch: str) -> bool:
+        return any(arch in node for node in self.node_arches)
+
+
+def parse_builder(text: str, engine_version: str, *, containerd_store: bool) -> Builder:
+    """Returns the builder in the output of `docker buildx inspect`, which succeeds even for a broken one."""
+
+    def values(key: str) -> list[str]:
+        return [each.strip() for each in re.findall(rf"^{key}:[ \t]*(\S.*)", text, re.M | re.I)]
+
+    name, driver = ("".join(values(key)[:1]) for key in ("Name", "Driver"))
+    if errors := values("Error"):
+        ways_out = ["see `docker buildx ls`", "choose another with --builder"]
+        raise EngineError(f"the builder {name} does not answer", details=errors, ways_out=ways_out)
+    # Debian's engine does not number the BuildKit inside it, so the engine's own version stands for it.
+    versions = [each for each in values("BuildKit(?: version)?") if not each.startswith("v0.0.0")]
+    unnumbered = f"docker-{engine_version}" if driver == "docker" else "unknown"
+    return Builder(
+        name=name,
+        driver=driver,
+        buildkit=versions[0] if versions else unnumbered,
+        node_arches=[re.findall(r"linux/(\w+)", each) for each in values("Platforms")],
+        running=all(status == "running" for status in values("Status")),
+        classic=driver == "docker" and not containerd_store,
+    )
 
 
 class PrivateDaemon(Protocol):
@@ -73,7 +117,7 @@ class Engine:
 
     @property
     def maps_users(self) -> bool:
-        """Whether a UID in a container is another one on the engine's machine."""
+        """Whether the engine maps a container's UIDs to other UIDs on its machine."""
         return self.rootless or "name=userns" in (self.info.get("SecurityOptions") or ())
 
     @cached_property
@@ -85,7 +129,7 @@ class Engine:
 
     @property
     def is_local(self) -> bool:
-        """Whether it sees this machine's files. A socket may lead into a VM, or out of a container."""
+        """Whether the engine sees this machine's files. A socket may lead into a VM or out of a container."""
         return self.host.startswith("unix://") and self.info["Name"] == socket.gethostname()
 
     @property
@@ -95,7 +139,7 @@ class Engine:
         return [url for url in listed if self.is_local or not is_loopback(urlsplit(url).hostname or "")]
 
     def builder(self, name: str | None = None, *, start: bool = True) -> Builder:
-        """Returns a buildx builder; by default, the one in use. With `start`, a stopped one is started."""
+        """Returns the named buildx builder, or the current one. `start` starts a stopped builder."""
         if name in self._builders:
             return self._builders[name]
         # python-on-whales would run `buildx ls`, which needs buildx 0.13 and waits for every other builder.
@@ -139,8 +183,12 @@ class Engine:
             except ImageNotFound:
                 return None
 
+    def image_ids(self) -> list[str]:
+        with self.errors("list the images"):
+            return [str(each) for each in self.client.api.images(quiet=True)]
+
     def remember(self, image_id: str, name: str = "") -> None:
-        """Notes that gpubake put this image here, under this name if any, so that `clean` may remove it."""
+        """Records that gpubake put the image into this engine, so that `clean` may remove it and its name."""
         if image_id:
             ledger.note(self.info["ID"], image_id, name)
 
@@ -182,7 +230,7 @@ class Engine:
 
     @contextmanager
     def errors(self, doing: str) -> Iterator[None]:
-        """Turns the SDK's exceptions into ours. `doing` completes "cannot ..."."""
+        """Turns the SDK's exceptions into gpubake's errors. `doing` completes "cannot ..."."""
         try:
             yield
         except APIError as error:

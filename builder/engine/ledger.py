@@ -22,7 +22,7 @@ def note(engine_id: str, image_id: str, name: str = "") -> None:
 
 
 def own_names(engine_id: str, image_id: str, names: Collection[str]) -> list[str] | None:
-    """Returns those of an image's `names` that gpubake gave it, or None if gpubake did not put it there."""
+    """Returns the `names` that gpubake gave an image, or None if the image is not gpubake's."""
     lines = _lines(path_of(image_id))
     noted = [name for owner, _, name in (line.partition(" ") for line in lines) if owner == engine_id]
     given = {_spelled_out(name) for name in noted if name}

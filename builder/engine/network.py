@@ -1,11 +1,13 @@
-"""What a builder can reach. Its driver does not tell, so it is asked to fetch from a port of this machine."""
+"""What a builder can reach. Its driver does not tell, so a test build fetches from a local port."""
 
 import functools
 import tempfile
 import threading
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from builder.engine.engine import Engine
@@ -15,9 +17,9 @@ from builder.errors import EngineError
 @dataclass(frozen=True)
 class _Reach:
     loopback: bool
-    """Whether its loopback interface is this machine's."""
+    """Whether the builder shares this machine's loopback interface."""
     host_network: bool
-    """Whether it grants --network=host. A buildkitd that does not runs steps in its own network anyway."""
+    """Whether the builder grants --network=host. Without that, steps use buildkitd's own network."""
 
 
 def sees_loopback(engine: Engine, builder: str | None) -> bool:
@@ -36,34 +38,38 @@ def refuses_connection(engine: Engine, builder: str | None, host: str) -> bool:
     return "connection refused" in _fetch(engine, builder, f"http://{host}/v2/")
 
 
+@contextmanager
+def serve_folder(folder: Path) -> Iterator[tuple[int, set[str]]]:
+    """Serves a folder on this machine's loopback. Yields the port, and the paths that are requested."""
+    asked = set()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_: object) -> None:
+            asked.add(getattr(self, "path", ""))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=str(folder))) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.server_port, asked
+        finally:
+            server.shutdown()
+
+
 @functools.cache
 def _reach(engine: Engine, builder: str | None) -> _Reach:
     if engine.builder(builder).in_engine and engine.is_local and not engine.rootless:
         return _Reach(loopback=True, host_network=True)
-    path, asked = f"/{uuid.uuid4().hex}", []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            asked.append(self.path)
-            self.send_error(404)  # So the build fails, and leaves nothing in the builder's cache.
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            url = f"http://127.0.0.1:{server.server_port}{path}"
-            granted = "network.host is not allowed" not in _fetch(engine, builder, url, "--network=host")
-            if not granted:
-                _fetch(engine, builder, url)
-        finally:
-            server.shutdown()
+    path = f"/{uuid.uuid4().hex}"  # A 404 fails the build, which so leaves nothing in the builder's cache.
+    with tempfile.TemporaryDirectory(prefix="gpubake-") as empty, serve_folder(Path(empty)) as (port, asked):
+        url = f"http://127.0.0.1:{port}{path}"
+        granted = "network.host is not allowed" not in _fetch(engine, builder, url, "--network=host")
+        if not granted:
+            _fetch(engine, builder, url)
     return _Reach(loopback=path in asked, host_network=granted)
 
 
 def _fetch(engine: Engine, builder: str | None, url: str, *flags: str) -> str:
-    """Has the builder fetch `url`, which needs no base image. Returns its complaint, or "" if it has none."""
+    """Has the builder fetch `url`, which needs no base image. Returns the error, or "" on success."""
     options = [*([f"--builder={builder}"] if builder else []), *flags, "--output=type=cacheonly"]
     with tempfile.TemporaryDirectory(prefix="gpubake-") as folder:
         Path(folder, "Dockerfile").write_text(f"FROM scratch\nADD {url} /answer\n", encoding="utf-8")

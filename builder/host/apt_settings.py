@@ -70,7 +70,7 @@ def debian_mirror() -> Address | None:
 
 
 def debian_sources(suite: str) -> list[tuple[Address, str]]:
-    """Returns the address and name of each suite that Debian makes its image from. Without a mirror, none.
+    """Returns the mirror and name of each suite that Debian makes its image from, or [] with no mirror.
 
     The image holds updated libraries, and apt can install a -dev package only in its library's version.
     """
@@ -105,7 +105,7 @@ def source_line(address: Address, suite: str, components: str = "main", options:
 
 
 def host_settings() -> dict[str, str]:
-    """Returns apt's Acquire settings on this machine. Keys are in lower case, since apt ignores theirs."""
+    """Returns apt's Acquire settings on this machine. Keys are in lower case, as apt ignores case."""
     with suppress(OSError):
         dump = ["apt-config", "dump", "--no-empty", "--format", "%f=%v%n", "Acquire"]
         lines = subprocess.run(dump, capture_output=True, text=True, errors="replace").stdout.splitlines()
@@ -114,7 +114,7 @@ def host_settings() -> dict[str, str]:
 
 
 def proxy_settings(settings: Mapping[str, str], mirrors: Iterable[Address]) -> dict[str, Address | None]:
-    """Returns apt's proxies by their keys: its own, or else the environment's. None stands for DIRECT."""
+    """Returns proxies by apt's keys, from apt's settings or the environment. None stands for DIRECT."""
     found: dict[str, Address | None] = {
         key: None if value.lower() in ("direct", "false") else proxies.parse_proxy(value, f"apt's {key}")
         for key, value in settings.items()
@@ -133,5 +133,5 @@ def proxy_settings(settings: Mapping[str, str], mirrors: Iterable[Address]) -> d
 
 
 def proxy_lines(found: Mapping[str, Address | None]) -> str:
-    """Returns them for apt.conf, credentials included."""
+    """Returns proxies as lines of apt.conf, credentials included."""
     return "".join(f'{key} "{proxy.reveal() if proxy else "DIRECT"}";\n' for key, proxy in found.items())

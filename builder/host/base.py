@@ -11,8 +11,8 @@ from builder import progress
 from builder.cache import Cache
 from builder.engine import containers
 from builder.engine.engine import Engine
-from builder.engine.layouts import loaded_for_now, registry_blobs
 from builder.engine.network import sees_loopback
+from builder.engine.uploads import registry_blobs, temporarily_loaded
 from builder.errors import BadInput
 from builder.host import emulation
 from builder.host.bases_lock import BasesLock
@@ -49,7 +49,7 @@ class PinnedBase:
     reference: str
     """What to write after FROM: NAME:TAG@DIGEST. In a classic image store, a tag made from a local ID."""
     name: str
-    """Without a digest."""
+    """The reference without its digest."""
     digest: str
     """The tag's digest, which may be that of a multi-arch index."""
     origin: Literal["registry", "local", "stand-in"]
@@ -78,7 +78,7 @@ def pin_base(
 
 
 def probe_base(engine: Engine, reference: str, arch: Arch, bases: BasesLock | None = None) -> Base:
-    """Returns the glibc, Python and toolkit of an undeclared base. It is run once for each digest."""
+    """Returns the glibc, Python and toolkit of an undeclared base, by running each digest once."""
     pinned = _pin(engine, bases, Reference.parse(reference), arch, local_first=True)
     facts = _FACTS.get(f"{pinned.digest} {arch}")
     if not facts:
@@ -92,7 +92,7 @@ def probe_base(engine: Engine, reference: str, arch: Arch, bases: BasesLock | No
             if pinned.origin == "registry" and _can_pull(engine, Reference.parse(image)):
                 pull(engine, image, arch)  # It stays, for the build that follows.
             elif pinned.origin == "registry":
-                image = borrowed.enter_context(pulled_for_now(engine, Reference.parse(image), arch))
+                image = borrowed.enter_context(temporarily_pulled(engine, Reference.parse(image), arch))
             job = containers.ContainerConfig(
                 image=image, arch=arch, command=["sh", "-c", _PROBE], seconds=300
             )
@@ -106,8 +106,7 @@ def probe_base(engine: Engine, reference: str, arch: Arch, bases: BasesLock | No
 
 def pull(engine: Engine, reference: str, arch: Arch) -> bool:
     """Pulls an image, and returns whether it is new to the engine under any name."""
-    with engine.errors("list the images"):
-        before = engine.client.api.images(quiet=True)
+    before = engine.image_ids()
     with progress.bar(f"Pulling {reference.partition('@')[0]}"):
         engine.docker("pull", "--quiet", f"--platform=linux/{arch}", reference, doing=f"pull {reference}")
     image = engine.image(reference)
@@ -118,10 +117,10 @@ def pull(engine: Engine, reference: str, arch: Arch) -> bool:
 
 
 @contextlib.contextmanager
-def pulled_for_now(engine: Engine, reference: Reference, arch: Arch) -> Iterator[str]:
-    """Yields a name by which the engine can run a registry's image. If it was new, it is then removed."""
+def temporarily_pulled(engine: Engine, reference: Reference, arch: Arch) -> Iterator[str]:
+    """Yields a name by which the engine can run a registry's image. A new image is removed after."""
     if not _can_pull(engine, reference):
-        with loaded_for_now(engine, registry_blobs(reference, arch), str(reference)) as image_id:
+        with temporarily_loaded(engine, registry_blobs(reference, arch), str(reference)) as image_id:
             yield image_id
         return
     is_new = pull(engine, str(reference), arch)

@@ -42,7 +42,7 @@ class BasesLock:
         return _read(self._path(reference)).get(_key(reference))
 
     def record(self, reference: Reference, digest: str) -> str:
-        """Returns the digest that is now recorded. Another run may have recorded one first."""
+        """Returns the digest that is now recorded. Another run may have recorded a digest first."""
         path, key = self._path(reference), _key(reference)
         with exclusive(store() / "record.lock", path.name):
             digests = {key: digest, **_read(path)}

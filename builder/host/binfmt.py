@@ -26,7 +26,7 @@ def _table(owner: str) -> Path:
 
 
 def registered(owner: str, arch: Arch) -> Path | None:
-    """Returns the entry that lets containers run `arch`: the owner's, or one that gpubake did not make."""
+    """Returns the binfmt entry that runs `arch`. Entries of gpubake's other cache folders do not count."""
     magic = f"magic {(_HEADER + _MACHINES[arch]).hex()}"
     tables = [table for table in (_table(owner), _SYSTEM_TABLE) if os.access(table, os.R_OK)]
     for entry in (entry for table in tables for entry in table.iterdir()):

@@ -108,8 +108,8 @@ def _bootstrap(engine: Engine, suite: str, arch: Arch, name: str, folder: Path) 
             job = containers.ContainerConfig(
                 image=unpacked, arch=arch, command=command, env=env, seconds=_SECONDS
             )
-            with containers.finished(engine, job) as (container, outcome):
-                if outcome.status != 0:
+            with containers.started(engine, job) as (container, wait):
+                if (outcome := wait()).status != 0:
                     raise engine.failure(f"set up Debian {suite} for {arch}", outcome.stdout + outcome.stderr)
                 engine.docker("export", f"--output={tree}", str(container.id), doing=f"export {name}")
         finally:

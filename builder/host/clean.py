@@ -38,7 +38,7 @@ _ABOUT_IMAGES = (
 
 
 def clean(*, images_only: bool) -> Iterator[str]:
-    """Yields a line for each thing that it has removed, or had to leave."""
+    """Yields a line for each thing that was removed or had to stay."""
     out_of_reach = yield from _clean_engines(images_only)
     for root in dict.fromkeys((cache_dir(), index_cache_dir())):
         store = root / cache.STORE
@@ -52,7 +52,7 @@ def clean(*, images_only: bool) -> Iterator[str]:
 
 
 def _clean_store(store: Path, images_only: bool, *, keep_ledger: bool) -> list[str]:
-    """Returns the names of the folders that it removed."""
+    """Returns the names of the removed folders."""
     if not owned.is_owned(store):
         return []
     before = {path for pattern in ("*/", f"{cache.FOLDER}/*/") for path in store.glob(pattern)}
@@ -118,7 +118,7 @@ def _remove_own_objects(engine: Engine) -> Iterator[str]:
 
 
 def _remove_images(engine: Engine) -> Iterator[str]:
-    """Removes gpubake's images. One that the user has named too, or runs, loses only gpubake's tags."""
+    """Removes gpubake's images. An image that the user has tagged or is running stays."""
     api, count = engine.client.api, 0
     with engine.errors("remove gpubake's images"):
         for image in api.images():

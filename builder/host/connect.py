@@ -30,9 +30,9 @@ _INSTALL = (
 
 
 def connect(*, context: str | None = None, set_up: bool = True, restart: bool = True) -> Engine:
-    """Returns the named Docker context, else the user's engine if it is adequate, else the private one.
+    """Connects to the named Docker context, else the user's engine if adequate, else the private engine.
 
-    Without `set_up` no engine is made, though with `restart` a private one that has stopped is started again.
+    `set_up` allows making a private engine, and `restart` allows starting a private engine that has stopped.
     """
     if context:
         return _users_engine(context, set_up)
@@ -75,7 +75,7 @@ class Connection:
 
 
 def wants_private() -> bool:
-    """Returns whether a private engine may be used. It never replaces one that the user named."""
+    """Returns whether a private engine may be used. An engine that the user named is never replaced."""
     return _choice() == "private" or (_choice() == "auto" and not names_engine())
 
 

@@ -2,11 +2,9 @@
 
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -104,7 +102,7 @@ def _secrets(sources: str, settings: dict[str, str], config: str) -> dict[str, b
 
 
 def _ubuntu_sources(suite: str, variable: str) -> list[tuple[Address, str]]:
-    """Returns none unless a mirror is named: such a base often has NVIDIA's repository among its own."""
+    """Returns the named mirror's suites. By default a base keeps its sources, often NVIDIA's among them."""
     mirror = apt_settings.mirror_in(variable)
     # Ubuntu's images hold packages from -updates, whose -dev packages must match.
     return [(mirror, name) for name in (suite, f"{suite}-updates", f"{suite}-security")] if mirror else []
@@ -112,26 +110,18 @@ def _ubuntu_sources(suite: str, variable: str) -> list[tuple[Address, str]]:
 
 @contextmanager
 def _served(mirror: Address) -> Iterator[Address]:
-    """Yields the mirror's own address or, for a folder, that of a server for it."""
+    """Yields an address that apt can fetch from. A mirror that is a folder is served on loopback."""
     if mirror.scheme != "file":
         yield mirror
         return
-    from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_: object) -> None:
-            pass
+    from builder.engine.network import serve_folder  # Slow to import, and `render` does not need it.
 
     folder = Path(unquote(mirror.path))
     if not (folder / "dists").is_dir():
         ways_out = [SECURITY_ADVICE] if folder.name.endswith("-security") else []
         raise BadInput(f"the apt mirror {folder} has no folder named dists", ways_out=ways_out)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=str(folder))) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield Address("http", "127.0.0.1", server.server_port, "")
-        finally:
-            server.shutdown()
+    with serve_folder(folder) as (port, _):
+        yield Address("http", "127.0.0.1", port, "")
 
 
 def _readable(path: Path) -> bytes:

@@ -116,7 +116,7 @@ class PrivateEngine:
         return False
 
     def emulators(self) -> list[str]:
-        """Returns the architectures that it has registered with the kernel."""
+        """Returns the architectures whose emulators this engine has registered with the kernel."""
         return [entry.name.rpartition("-")[2] for entry in binfmt.entries(self.name)]
 
     def start(self) -> None:

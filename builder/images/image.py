@@ -136,7 +136,7 @@ class RegistryImage(ImageReader):
 
     @contextlib.contextmanager
     def runnable(self, engine: "Engine") -> Iterator[str]:
-        from builder.host.base import pulled_for_now
+        from builder.host.base import temporarily_pulled
 
         reference = self._remote.reference
         if known := next((name for name in (str(reference), str(self.digest)) if engine.image(name)), None):
@@ -144,5 +144,5 @@ class RegistryImage(ImageReader):
             return
         engine.require_disk(ROOM_PER_STORED_BYTE * sum(size for _, size in self.layers))
         log.info("Pulling %s to run it", reference)
-        with pulled_for_now(engine, reference, parse_arch(str(self.arch))) as name:
+        with temporarily_pulled(engine, reference, parse_arch(str(self.arch))) as name:
             yield name

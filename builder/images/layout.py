@@ -87,7 +87,7 @@ class LayoutImage(ImageReader):
     @contextlib.contextmanager
     def runnable(self, engine: "Engine") -> Iterator[str]:
         # These are slow to import, and reading needs none of them.
-        from builder.engine.layouts import loaded_for_now
+        from builder.engine.uploads import temporarily_loaded
         from builder.images import stored, transfer
 
         if known := next((name for name in (str(self.digest), self._id) if engine.image(name)), None):
@@ -104,7 +104,7 @@ class LayoutImage(ImageReader):
         log.info("Loading %s to run it", self._store.name)
         paths = (self._config, *self._paths)
         blobs = [(self._store.require(path), functools.partial(self._store.open, path)) for path in paths]
-        with loaded_for_now(engine, blobs, self._store.name) as image_id:
+        with temporarily_loaded(engine, blobs, self._store.name) as image_id:
             yield image_id
 
 

@@ -12,8 +12,7 @@ from typing import IO
 from builder import progress
 from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
-from builder.engine.layouts import load_archive
-from builder.engine.uploads import END_OF_TAR, tar_member
+from builder.engine.uploads import END_OF_TAR, load_archive, tar_member
 from builder.errors import BadInput, EngineError
 from builder.images import blob_cache
 from builder.images.layer_cache import IMAGES

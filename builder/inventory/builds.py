@@ -26,7 +26,7 @@ _FIRST_RUNTIME = 10
 class CudaBuild:
     major: int
     evidence: str
-    """How that is known, as a phrase for messages."""
+    """The evidence for `major`, as a phrase for messages."""
     certain: bool = True
 
 
@@ -56,7 +56,7 @@ def driver_floor(cuda: str, spec: Spec) -> int | None:
 
 
 def cuda_of_driver(spec: Spec, branch: int) -> str | None:
-    """Returns the CUDA version of this branch or, if [drivers] lacks it, of the nearest before it."""
+    """Returns a driver branch's CUDA version. A branch not in [drivers] counts as the next older one."""
     known = [each for each in spec.drivers if int(each) <= branch]
     return spec.drivers[max(known, key=int)] if known else None
 

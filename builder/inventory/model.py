@@ -21,17 +21,17 @@ class Installed:
     cuda: int | None = None
     """The CUDA major that its binaries or its lock show."""
     own_runtime: bool = False
-    """Whether it brings that CUDA runtime along, and so needs none from the environment."""
+    """Whether the package bundles its CUDA runtime, and so does not need the environment's."""
     presumed: bool = False
     """Whether `requires` and `cuda` are those of the published wheel, while this may be another build."""
     filename: str | None = None
     sha256: str | None = None
     size: int | None = None
     url: str | None = None
-    """Where it came from, if not from an index. Never fetched unasked."""
+    """The package's origin, if that is not an index. It is fetched only when the user asks."""
     editable: bool = False
     patches: tuple[str, ...] = ()
-    """The patches that a gpubake project applied to it: each one's file, and the start of its hash."""
+    """The file name and short hash of each patch that a gpubake project applied."""
     location: str | None = None
     """Its dist-info folder, inside the subject."""
 
@@ -39,7 +39,7 @@ class Installed:
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
     source: str
-    """What was read, for messages."""
+    """The source's name, for messages."""
     kind: Literal["lock", "image", "directory", "paste"]
     packages: Mapping[str, Installed]
     complete: bool
@@ -60,11 +60,11 @@ class Inventory:
     env: Mapping[str, str] = field(default_factory=dict)
     """The variables as `shareable_variables` shows them."""
     hidden: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """For each hidden value, its hash or the start of it. Never shown."""
+    """The hash, whole or shortened, of each hidden value. Never shown."""
     labels: Mapping[str, str] = field(default_factory=dict)
     layers: Mapping[str, int] = field(default_factory=dict)
     """An image's layers: the bytes to pull for each digest."""
     kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each package whose GPU code was read, the architectures that it has code for."""
     lock: Lock | None = None
-    """The lock that it is, or that it embeds."""
+    """The lock file itself, or the lock stored in an image."""

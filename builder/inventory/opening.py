@@ -42,7 +42,7 @@ def open_subject(
     binaries: bool = True,
     engine: "Engine | None" = None,
 ) -> Iterator[ImageOrFolder]:
-    """A path if there is one, else an image in the engine, else one in a registry.
+    """Opens `text` as a path, else as an image in the engine, else as an image in a registry.
 
     `arch` chooses among the images of an index. With none given, it is `prefer` or this machine's, if there
     is such an image. Without `binaries`, no ELF file is parsed.
@@ -90,9 +90,7 @@ def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | N
 
 
 def _existing_engine() -> "Engine | None":
-    from builder.host.connect import (
-        connect,  # The engine's client is slow to import, and paths do not need it.
-    )
+    from builder.host.connect import connect  # Slow to import, and a path does not need an engine.
 
     try:
         return connect(set_up=False)

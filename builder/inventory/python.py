@@ -68,7 +68,7 @@ class Distribution:
 
     @cached_property
     def origin(self) -> tuple[str | None, bool]:
-        """Its URL if it came from no index, and whether it is editable."""
+        """The URL of a distribution that came from no index, and whether the install is editable."""
         try:
             data: Any = json.loads(self._text("direct_url.json") or "{}")
             url = public_url(data["url"])
@@ -110,7 +110,7 @@ class Environment:
     sites: tuple[str, ...]
     """Its package folders, in the order of sys.path."""
     other_sites: tuple[str, ...]
-    """Those of the subject's other environments."""
+    """The package folders of the subject's other environments."""
     python: str | None
     complete: bool
     distributions: tuple[Distribution, ...]

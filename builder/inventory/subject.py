@@ -44,11 +44,11 @@ class ImageOrFolder:
         self.labels: Mapping[str, str] = image.labels if image else {}
         self.tags = image.tags if image else ()
         self.whole_system = not isinstance(source, Path) or is_root_file_system(source)
-        """Otherwise it is a bare folder, and the system around it is unknown."""
+        """False for a venv or site-packages folder, whose surrounding system is unknown."""
 
     @property
     def layers(self) -> tuple[tuple[str, int], ...]:
-        """Digests and stored sizes. Those of a local image are known only once its files were read."""
+        """Each layer's digest and stored size. A local image's are known only after its files were read."""
         return self.image.layers if self.image else ()
 
     def untouched_lock(self) -> Lock | None:
@@ -71,7 +71,7 @@ class ImageOrFolder:
 
     @cached_property
     def distributions(self) -> dict[str, Distribution]:
-        """The installed distributions by name. Of two with one name, the first on sys.path."""
+        """The installed distributions by name. For a duplicate name, the first on sys.path wins."""
         return {each.name: each for each in reversed(self.environment.distributions)}
 
     @cached_property
@@ -88,7 +88,7 @@ class ImageOrFolder:
         return found
 
     def distribution_of(self, path: str) -> Distribution | None:
-        """Returns the distribution that lists the path. Of several, the one whose copy is on disk."""
+        """Returns the distribution that lists the path. If several do, the owner of the bytes on disk."""
         claims = self.claims.get(path) or self.claims.get(self.tree.real(path) or "", [])
         holders = self.holders(path) if len(claims) > 1 else []
         return next(iter(holders or [distribution for distribution, _ in claims]), None)
@@ -255,7 +255,7 @@ class ImageOrFolder:
 
 
 def cuda_of(files: Mapping[str, Elf]) -> int | None:
-    """The one CUDA major that a package's files need from others, or whose runtime they hold."""
+    """Returns the CUDA major that a package's files link or bundle, if there is exactly one."""
     own = {posixpath.basename(path) for path in files}
     needed = {name for elf in files.values() for name in elf.needed} - own
     majors = set(map(cuda_major, needed | {name for name in own if name.startswith("libcudart")})) - {None}

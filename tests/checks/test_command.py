@@ -8,10 +8,9 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from builder.checks import results
-from builder.checks.check import check
-from builder.checks.formats import junit
+from builder.checks.check import RESULTS, check
 from builder.checks.options import CheckOptions
+from builder.checks.report import junit
 from builder.spec.checks import CHECKS
 from builder.spec.folder import packaged_constraints
 from builder.spec.project import Project
@@ -144,7 +143,7 @@ def test_a_result_is_cached_until_the_question_or_the_constraints_change(tmp_pat
     assert not run("--driver", "580")[0]
     add_waiver(project, 'package = "other"')
     assert not run()[0]
-    for path in results.CACHE.folder.iterdir():
+    for path in RESULTS.folder.iterdir():
         path.write_bytes(path.read_bytes().replace(b'"error"', b'"note"'))
     assert "is damaged" in run()[1].stderr
     assert run()[0]

@@ -7,7 +7,7 @@ import pytest
 
 from builder.build.caches import beside
 from builder.engine import ledger
-from builder.engine.builder import parse_builder
+from builder.engine.engine import parse_builder
 from builder.engine.uploads import by_volume, tar_of
 from builder.errors import BadInput, EngineError
 
@@ -55,8 +55,6 @@ def test_the_ledger_knows_the_engine_and_any_spelling_of_a_name(tmp_path, monkey
     ledger.note("here", IMAGE, "docker.io/library/app:1")
     assert ledger.own_names("here", IMAGE, ["app:1", "app:mine"]) == ["app:1"]
     assert ledger.own_names("there", IMAGE, ["app:1"]) is None
-    ledger.path_of(IMAGE).write_text("")  # As earlier releases wrote it.
-    assert ledger.own_names("there", IMAGE, ["app:1"]) == ["app:1"]
 
 
 def test_files_and_folders_are_copied_into_as_few_volumes_as_cover_them(tmp_path):

@@ -93,6 +93,7 @@ def test_testcontainers_settings_do_not_reach_the_container(engine, pulled, monk
     monkeypatch.setattr(testcontainers_config, "hub_image_name_prefix", "localhost/mirror/")
     monkeypatch.setattr(DockerClient, "find_host_network", lambda _: "host")
     config = ContainerConfig(image=pulled, arch=engine.arch, command=["true"], seconds=60)
-    with containers.finished(engine, config) as (container, ended):
+    with containers.started(engine, config) as (container, wait):
+        ended = wait()
         assert (ended.status, container.attrs["HostConfig"]["NetworkMode"]) == (0, "none")
         assert container.labels["org.testcontainers"] == "true"

@@ -193,6 +193,6 @@ def install_real(folder, *requirements):
 @pytest.fixture(autouse=True)
 def own_results(tmp_path, monkeypatch):
     """Import this into a test module, so that no test sees what another one kept."""
-    for cache in ("checks.results.CACHE", "images.layer_cache.LAYERS", "images.layer_cache.IMAGES"):
+    for cache in ("checks.check.RESULTS", "images.layer_cache.LAYERS", "images.layer_cache.IMAGES"):
         monkeypatch.setattr(f"builder.{cache}.root", lambda: tmp_path / "kept")
     return tmp_path / "kept"

@@ -9,7 +9,7 @@ from builder.engine import containers
 from builder.engine.buildx import BuildRequest, run_build, store_exporter
 from builder.engine.engine import Engine
 from builder.errors import BadInput
-from builder.host.base import pin_base, probe_base, pulled_for_now
+from builder.host.base import pin_base, probe_base, temporarily_pulled
 from builder.host.bases_lock import BasesLock
 from builder.host.connect import connect
 from builder.host.private import PrivateEngine
@@ -130,7 +130,7 @@ def test_a_busy_registry_is_not_fatal_if_the_engine_has_the_base(
         reference = Reference.parse(base.reference)
         if recorded:
             reference = reference.pinned(bases.record(reference, digest))
-        with pulled_for_now(engine, reference, engine.arch):
+        with temporarily_pulled(engine, reference, engine.arch):
             front.intercept = lambda request: request.command == "GET" and request.answer(status)
             pinned = pin_base(engine, bases, base, engine.arch, bootstrap=False)
             assert pinned.origin == "local" and f"answers {status}" in caplog.text

@@ -51,7 +51,7 @@ class RuleContext:
 
     @cached_property
     def rules(self) -> tuple[tuple[Rule, bool], ...]:
-        """The rules that may apply, each with whether it surely does."""
+        """Each rule that may apply, and whether it certainly applies."""
         answers = ((rule, self._applies(rule)) for rule in self.spec.rules)
         return tuple((rule, bool(answer)) for rule, answer in answers if answer is not False)
 

@@ -117,12 +117,12 @@ def _wrong_build(package: Installed, build: CudaBuild, context: RuleContext) -> 
         f"in a CUDA {context.cuda} environment",
         packages=(package.name,),
         why=why,
-        fix=_either_side(package, build, context) + right_build(package, context),
+        fix=_majority_caveat(package, build, context) + right_build(package, context),
     )
 
 
-def _either_side(package: Installed, build: CudaBuild, context: RuleContext) -> str:
-    """Returns a fix's first words where only a majority of the packages says which CUDA is meant."""
+def _majority_caveat(package: Installed, build: CudaBuild, context: RuleContext) -> str:
+    """Returns a caveat for the fix, if the environment's CUDA is only a majority vote of its packages."""
     lead = framework_name(context.spec)
     if not lead or context.target or context.inventory.cuda or lead in context.inventory.packages:
         return ""

@@ -22,7 +22,7 @@ from builder.spec.versions import parsed
 def judge(inventory: Inventory, spec: Spec, target: Target | None = None) -> list[Finding]:
     """The `rules` check, and as much of `cudart`, `linkage` and `files` as a package list shows.
 
-    Without a target, it is the lock's if there is one. Otherwise only what the inventory shows is used.
+    The target defaults to the lock's. With neither, the rules see only what the inventory shows.
     """
     context = RuleContext(inventory, spec, target or (inventory.lock.target if inventory.lock else None))
     findings = list(judge_cuda(context))

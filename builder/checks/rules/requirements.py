@@ -26,11 +26,11 @@ class Dependency:
     dependent: Installed
     name: str
     accepted: tuple[Requirement, ...]
-    """The requirement as written, then what rules put in its place. Meeting any one is enough."""
+    """The requirement as written, then the rules' overrides. Any one of them may be met."""
 
 
 def edges(context: RuleContext) -> list[Dependency]:
-    """Returns every requirement in force: those of all packages, and of the extras that they ask for."""
+    """Returns the requirements of all packages, and of each extra that some package asks for."""
     packages = context.inventory.packages
     environments = _environments(context)
     pending = [(name, "") for name in packages]
@@ -101,7 +101,7 @@ def _unmet(package: Installed, against: list[Dependency], context: RuleContext) 
 
 
 def install_advice(requirement: str, context: RuleContext) -> str:
-    """Returns how to install it. For the GPU stack, plain `pip install` may take another CUDA's build."""
+    """Returns how to meet a requirement. For the GPU stack, pip may pick another CUDA's build."""
     if context.spec.component_of(name_of(requirement)) and context.cuda:
         smallest = "`gpubake reproduce --fix` finds the smallest change"
         return f"install {requirement} as built for CUDA {context.cuda}; {smallest}"
@@ -131,7 +131,7 @@ def _plain(requirement: Requirement) -> str:
 
 
 def _edge(dependent: Installed, requirement: Requirement, context: RuleContext) -> Dependency | None:
-    """Returns the requirement after every rule that may apply, or None if one drops it."""
+    """Returns the requirement as the rules rewrite it, or None if a rule drops it."""
     name: str = canonicalize_name(requirement.name)
     version = parsed(dependent.version)
     accepted = [requirement]

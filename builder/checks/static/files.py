@@ -115,7 +115,7 @@ def _declared_winner(
 
 
 def _keeper(scan: Scan, distributions: tuple[Distribution, ...], on_disk: list[Distribution]) -> Distribution:
-    """Returns the one to keep: that for the target's CUDA, else one for no CUDA, else the one on disk."""
+    """Returns the package to keep. It prefers the target's CUDA, then no CUDA, then the copy on disk."""
     inventory = scan.subject.inventory
 
     def fit(distribution: Distribution) -> tuple[bool, bool, bool]:

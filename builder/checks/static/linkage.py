@@ -139,7 +139,7 @@ def _unreadable_links(scan: Scan) -> Iterator[Finding]:
         yield Finding(
             check="linkage",
             severity="skipped",
-            message=f"{count_files(unread)} could not be read, as their links framework out of the folder",
+            message=f"{count_files(unread)} could not be read, as their links lead out of the folder",
             packages=scan.owners(unread),
             files=tuple(unread),
             fix="check a copy that holds the files themselves",

@@ -59,9 +59,9 @@ def requirements(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def holds(expression: str, host: Host) -> bool | None:
-    """Returns whether the host meets it, or None if too little is known. A space is OR, and a comma is AND.
+    """Returns whether the host meets the expression, or None if too little is known.
 
-    Raises ValueError, with the term, on reaching one that the toolkit would refuse.
+    A space is OR, and a comma is AND. Raises ValueError with the first term that the toolkit would refuse.
     """
     alternatives = [filter(None, each.split(",")) for each in expression.split(" ") if each]
     answers = (_fold((_term(term, host) for term in terms), stop_at=False) for terms in alternatives)

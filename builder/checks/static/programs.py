@@ -31,7 +31,7 @@ def check_programs(scan: Scan) -> Iterator[Finding]:
 
 
 def _entrypoint(subject: ImageOrFolder) -> Iterator[Finding]:
-    """No live check runs the entrypoint, so this at least looks for its program."""
+    """Looks for the entrypoint's program, which no live check runs."""
     program = next(iter(subject.image.entrypoint), "") if subject.image else ""
     folder, _, name = program.rpartition("/")
     found = subject.which(name, folder) if folder else subject.which(name)

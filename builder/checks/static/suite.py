@@ -11,10 +11,9 @@ from builder.checks.static.cudart import check_cudart
 from builder.checks.static.driver import check_driver
 from builder.checks.static.files import check_files
 from builder.checks.static.gpu_arch import check_gpu_arch
-from builder.checks.static.jit import check_jit
+from builder.checks.static.kernels import check_jit, check_offline
 from builder.checks.static.linkage import check_cuda_major, check_linkage
 from builder.checks.static.lock import check_lock
-from builder.checks.static.offline import check_offline
 from builder.checks.static.programs import check_programs
 from builder.checks.static.scan import Scan
 from builder.checks.static.symbols import check_symbols
@@ -50,7 +49,7 @@ def run_static(scan: Scan, only: Collection[str]) -> list[Finding]:
 
 
 def _cuda_and_rules(scan: Scan, only: Collection[str]) -> list[Finding]:
-    """Returns the findings on CUDA majors and rules. One that files and rules both show appears once."""
+    """Returns the findings on CUDA majors and rules. A fault that both show is reported once."""
     findings = list(check_cudart(scan)) if "cudart" in only else []
     findings += check_cuda_major(scan) if "linkage" in only else ()
     if not {"rules", "cudart", "linkage"}.intersection(only):
@@ -65,7 +64,7 @@ def _cuda_and_rules(scan: Scan, only: Collection[str]) -> list[Finding]:
 
 
 def merge(findings: list[Finding], further: Iterable[Finding], *, take_fix: bool = False) -> list[Finding]:
-    """Returns both lists as one, less each further finding whose check, severity and packages are known."""
+    """Joins two lists. A further finding is dropped if its check, severity and packages are listed."""
     merged = list(findings)
     for other in further:
         for number, known in enumerate(findings):

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
-from builder.engine.layouts import load_archive
+from builder.engine.uploads import load_archive
 from builder.images import transfer
 from builder.images.packing import LAYER
 from builder.images.stored import StoredImage

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from builder.checks.model_folder import model_files
+from builder.checks.options import model_files
 from builder.engine import containers
 from builder.spec.smoke import CpuOptions, KnownFailure
 from tests.helpers.live import only
