@@ -1,6 +1,10 @@
+import functools
+import gc
 import importlib
+import pickle
 import pkgutil
 import signal
+import tomllib
 
 import pytest
 from hypothesis import settings
@@ -25,6 +29,18 @@ def pytest_collection_finish(session):
         for module in pkgutil.walk_packages(builder.__path__, "builder."):
             if module.name != "builder.__main__":
                 importlib.import_module(module.name)
+    gc.freeze()  # The modules and the tests live to the end, and every collection would walk them again.
+    gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _parse_each_text_once():
+    """Most commands read the shipped constraints. Each caller gets a copy of its own."""
+    loads = tomllib.loads
+    parsed = functools.lru_cache(512)(lambda text, **options: pickle.dumps(loads(text, **options)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tomllib, "loads", lambda text, **options: pickle.loads(parsed(text, **options)))
+        yield
 
 
 @pytest.fixture(autouse=True)

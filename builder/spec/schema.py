@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -45,10 +46,14 @@ class _ForToml(GenerateJsonSchema):
         return False
 
 
+@cache
+def _definition(model: type) -> ast.stmt:
+    return ast.parse(inspect.getsource(model)).body[0]
+
+
 def _docstrings(model: type[Table]) -> Iterator[tuple[str, str]]:
     for each in (each for each in model.__mro__ if issubclass(each, Table)):
-        (definition,) = ast.parse(inspect.getsource(each)).body
-        for statements in pairwise(ast.iter_child_nodes(definition)):
+        for statements in pairwise(ast.iter_child_nodes(_definition(each))):
             match statements:
                 case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
                     yield name, inspect.cleandoc(text)

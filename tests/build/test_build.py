@@ -183,6 +183,7 @@ def test_the_engines_own_builder_is_the_same_by_name(stack, engine):
     assert python(engine, built.digest, "import sglang; print(sglang.__version__)") == "0.5.22"
 
 
+@pytest.mark.slow
 def test_a_base_that_does_not_fit_the_lock_is_refused(stack, engine):
     lock = stack.lock("amd64")
     other = lock.model_copy(update={"target": lock.target.model_copy(update={"python": "3.12"})})

@@ -163,6 +163,7 @@ def test_too_little_room_is_refused_before_the_build(stack, engine, monkeypatch)
     assert result.exit_code == 3 and "GB is free" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_during_the_build_is_named(stack, own_cache, monkeypatch):
     data = own_cache / "engine/data"
     data.mkdir(parents=True)

@@ -172,6 +172,7 @@ FRAGMENTS = [*PUNCTUATION, *VALUES, *NAMES, "Version: ", "Requires-Dist: ", "Tag
 @settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @example({f"{SITE}/torch/version.py": "cuda = '\u0663.\u0663'"})
 @given(st.dictionaries(st.sampled_from(READ_AS_TEXT), st.lists(st.sampled_from(FRAGMENTS)).map("".join)))
+@pytest.mark.slow
 def test_garbled_metadata_still_gives_a_report(tmp_path, garbled):
     engine = package("engine", "1.0", {"engine/ext.so": shared_library(None, ("libcudart.so.12",))})
     found = check(

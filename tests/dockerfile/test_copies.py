@@ -34,7 +34,7 @@ def listed(stack, source="app"):
 
 @pytest.fixture
 def own(unbuilt_stack):
-    write(unbuilt_stack.folder, {"app/main.py": "the user's code", "app/.env": "the user's token"})
+    write(unbuilt_stack.folder, {"app/main.py": "private-code", "app/.env": "private-token"})
     return unbuilt_stack
 
 
@@ -55,7 +55,7 @@ def test_an_ignored_file_reaches_neither_the_folder_nor_the_build(own, ignore, r
     if repository:
         git(own.folder, "init")
     assert listed(own) == ["main.py"]
-    assert not any("the user's" in p.read_text() for p in (own.folder / FAMILY).rglob("*") if p.is_file())
+    assert not any("private-" in p.read_text() for p in (own.folder / FAMILY).rglob("*") if p.is_file())
     before = context_checksum(own.project.spec, own.lock("amd64"))
     write(own.folder, {"app/.env": "another"})
     assert context_checksum(own.project.spec, own.lock("amd64")) == before

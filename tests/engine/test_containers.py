@@ -59,6 +59,7 @@ def test_an_absent_image_is_not_pulled(engine, registry):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_container_or_volume(engine, pulled, number):
     mark = uuid.uuid4().hex
     run, container = start_sleeper(engine, pulled, mark)

@@ -1,6 +1,7 @@
 """A package index on the loopback interface, with switches for the ways that real ones misbehave."""
 
 import base64
+import functools
 import hashlib
 import html
 import json
@@ -12,6 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
+from builder.files import sha256_of
 from tests.helpers.certificates import serve_tls
 from tests.helpers.wheels import make_wheel
 
@@ -59,13 +61,19 @@ class LocalIndex:
                 yield {
                     "filename": path.name,
                     "url": f"/files/{quote(str(path.relative_to(self.folder)))}",
-                    "hashes": {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
-                    if self.hashes
-                    else {},
+                    "hashes": {"sha256": _sha256(path)} if self.hashes else {},
                     "size": path.stat().st_size,
                     "upload-time": "2020-01-01T00:00:00Z",
                     **self.details.get(path.name, {}),
                 }
+
+
+def _sha256(path):
+    """A link leads to a large wheel that tests share, and that never changes."""
+    return _sha256_once(path.resolve()) if path.is_symlink() else sha256_of(path)
+
+
+_sha256_once = functools.cache(sha256_of)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -4,8 +4,10 @@ Its libraries really load on both architectures. Release 0.5.22 on CUDA 13.0 is 
 Mooncake and with the GB200 pin. There is no compiler in it, and so no flashinfer or DeepGEMM.
 """
 
+import pickle
 import shutil
 import tempfile
+import tomllib
 from functools import cache
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -100,6 +102,17 @@ def flat_constraints():
     return {name: tomlkit.dumps({"format": 1} | each) for name, each in files.items()}
 
 
+@cache
+def _edited(text, pickled_keys_and_value):
+    """Most tests make the same edits, and tomlkit is slow."""
+    *tables, key, value = pickle.loads(pickled_keys_and_value)
+    document = table = tomllib.loads(text)
+    for name in tables:
+        table = table.setdefault(name, {})
+    table[key] = value
+    return tomlkit.dumps(document)
+
+
 class SmallStack:
     """A project folder and the index that serves it. Its only base is `base`, and no build runs apt."""
 
@@ -126,13 +139,8 @@ class SmallStack:
 
     def set(self, file, *keys_and_value):
         """set("image.toml", "image", "venv", "/opt/other")"""
-        *tables, key, value = keys_and_value
         path = self.constraints / file
-        document = table = tomlkit.parse(path.read_text()).unwrap()
-        for name in tables:
-            table = table.setdefault(name, {})
-        table[key] = value
-        path.write_text(tomlkit.dumps(document))
+        path.write_text(_edited(path.read_text(), pickle.dumps(keys_and_value)))
 
     def write(self, file, text):
         """One more constraints file, for rules or indexes."""

@@ -55,6 +55,7 @@ def ordinary_user(monkeypatch):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_an_engine_that_is_too_old_is_replaced_and_the_reason_is_given(
     own_cache, current, old_engine, caplog
 ):

@@ -69,6 +69,7 @@ def test_an_engine_that_is_killed_under_a_container_is_reported_and_comes_back_w
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_start_leaves_no_process(own_cache, number):
     private = PrivateEngine()
     # The engine starts as usual, and the run is kept waiting for it.
@@ -81,6 +82,7 @@ def test_an_interrupted_start_leaves_no_process(own_cache, number):
     assert not private.runtime.exists()
 
 
+@pytest.mark.slow
 def test_a_damaged_state_file_does_not_start_a_second_engine_on_the_same_data(own_cache):
     private = connect().private
     before = private.pid()
@@ -92,6 +94,7 @@ def test_a_damaged_state_file_does_not_start_a_second_engine_on_the_same_data(ow
     (private.home / "state.json").unlink()
 
 
+@pytest.mark.slow
 def test_an_interrupted_download_leaves_no_files_and_no_apt(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUBAKE_CACHE_DIR", str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as stalled:
@@ -118,6 +121,7 @@ def test_a_mirror_that_does_not_answer_is_named_without_its_password(tmp_path, m
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_set_up(tmp_path, monkeypatch, small_disk):
     small_disk(tmp_path / "cache", "1m")
     monkeypatch.setenv("GPUBAKE_CACHE_DIR", str(tmp_path / "cache"))
@@ -126,6 +130,7 @@ def test_a_full_disk_during_set_up(tmp_path, monkeypatch, small_disk):
     assert not (store() / "programs/runc").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_in_the_engine(own_cache, small_disk, import_tiny):
     small_disk(own_cache / "engine/data", "16m")
     engine = connect()

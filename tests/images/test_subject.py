@@ -148,6 +148,7 @@ def test_of_a_changed_local_image_only_the_new_layer_is_fetched(engine, monkeypa
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_an_image_whose_pull_skipped_a_layer_is_read_from_its_registry(engine, registry, tmp_path, caplog):
     """Docker 28 fetches no layer that it has unpacked from another blob (moby issue 49784)."""
     first, second, shared = "localhost/gpubake-test/subject:zstd", f"{registry.host}/stack:gzip", layers()
@@ -167,6 +168,7 @@ def test_an_image_whose_pull_skipped_a_layer_is_read_from_its_registry(engine, r
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_an_embedded_lock_past_the_limit_is_ignored_and_not_cut_short(stack, engine, monkeypatch):
     lock = stack.lock()
     with open_subject(stack.build(engine).digest, engine=engine) as subject:

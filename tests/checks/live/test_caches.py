@@ -49,6 +49,7 @@ def test_a_library_is_believed_over_its_variable(sample):
     assert kept.check("caches", deep=False) == []
 
 
+@pytest.mark.slow
 def test_a_variable_that_an_import_overwrites_and_a_cache_that_nobody_declared(sample):
     code = "import os; os.environ['DG_JIT_CACHE_DIR'] = '/var/dg'; open('/root/.unknown', 'w')"
     findings = sample.changed(files={"sglang/__init__.py": code}).check("caches", deep=False)
@@ -56,12 +57,14 @@ def test_a_variable_that_an_import_overwrites_and_a_cache_that_nobody_declared(s
     assert only(findings, "warning").files == ("/root/.unknown",)
 
 
+@pytest.mark.slow
 def test_a_volume_that_hides_part_of_the_mount(sample):
     finding = only(sample.changed("VOLUME /root/.cache/triton").check("caches"))
     assert "a second container does not see" in finding.message
     assert finding.files == ("/root/.cache/triton",)
 
 
+@pytest.mark.slow
 def test_a_mount_that_the_images_user_cannot_write(sample):
     assert sample.changed("USER 1000").check("caches") == []
     finding = only(sample.changed("RUN chmod 700 /root\nUSER 1000").check("caches"))
@@ -76,12 +79,14 @@ def test_a_compiled_kernel_is_reused_by_a_second_container(sample):
     ("setting", "problem"),
     [("KEY=socket.gethostname()", "the second compiled /root/.cache/triton/"), ("FORGETFUL=1", "it again")],
 )
+@pytest.mark.slow
 def test_a_kernel_that_is_compiled_again(sample, setting, problem):
     finding = only(sample.changed(f"ENV {setting}").check("caches", smoke=KERNELS))
     assert problem in finding.message
     assert finding.packages == ("tinydep",)
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_reported_under_jit(sample):
     code = "import sys; sys.exit(f'ptxas fatal: sm_{sys.argv[1]}a is not defined')"
     kernels = {"kernels": {"tiny": {"package": "tinydep", "code": code, "fix": "upgrade it"}}}

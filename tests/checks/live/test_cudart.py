@@ -32,6 +32,7 @@ def test_a_runtime_that_only_an_import_loads_is_found(sample):
     assert finding.files[0] == f"{SITE}/hidden/libcudart.so.12"
 
 
+@pytest.mark.slow
 def test_a_runtime_off_the_loaders_path_and_a_torch_for_another_major(sample):
     broken = sample.changed(OFF_LOADER, files={"torch/version.py": "__version__ = cuda = '12.8'"})
     path, torch = broken.check("cudart")

@@ -51,6 +51,7 @@ def test_a_launch_is_reported_and_then_the_stack_is_tried(with_driver):
     assert "has no attribute 'ones'" in torch.message
 
 
+@pytest.mark.slow
 def test_a_driver_that_fails_is_named_with_its_call(with_driver):
     finding = only(with_driver(100).check("driver", gpus="all"))
     assert finding.message.endswith("cuInit returned CUDA_ERROR_NO_DEVICE")
@@ -60,6 +61,7 @@ def test_the_stub_never_passes_for_a_gpu(sample, with_driver):
     assert "libcuda.so.1: cannot open" in only(sample.check("driver", gpus="all")).message
 
 
+@pytest.mark.slow
 def test_an_engine_that_has_no_such_gpu_says_so_and_keeps_no_container(sample):
     with pytest.raises(EngineError, match="cannot give a container a GPU"):
         sample.check("driver", gpus="device=GPU-absent")

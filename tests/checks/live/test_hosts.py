@@ -25,6 +25,7 @@ report()
 """
 
 
+@pytest.mark.slow
 def test_the_runtime_loads_without_the_library_path_before_and_after_ldconfig(sample):
     image = sample.changed(files={"/driver": library(sample.arch, soname="libcuda.so.1")}).image
     said = python(sample.engine, image, LOADS, env={"LD_LIBRARY_PATH": "/elsewhere"})
@@ -49,10 +50,12 @@ print(os.environ["HF_HOME"])
     ],
     ids=["apptainer", "enroot", "read-only"],
 )
+@pytest.mark.slow
 def test_the_caches_can_be_written_on_a_read_only_root(sample, job, root):
     assert python(sample.engine, sample.image, WRITES, read_only=True, **job) == f"{root}/huggingface"
 
 
+@pytest.mark.slow
 def test_what_is_mounted_to_be_read_stays_in_sight(sample, tmp_path):
     (tmp_path / "model").touch()
     binds = {"/root/.cache/huggingface/hub": tmp_path, "/root/.cache/triton": tmp_path}

@@ -21,6 +21,7 @@ def test_one_missing_library_is_one_finding_with_the_package_to_install(sample):
     assert finding.fix == "apt-get install libnuma1"
 
 
+@pytest.mark.slow
 def test_each_module_gets_a_fresh_process(sample):
     """Off the loader's path, Mooncake finds the runtime only if torch has loaded it."""
     finding = only(sample.changed(OFF_LOADER).check("imports"))
@@ -29,6 +30,7 @@ def test_each_module_gets_a_fresh_process(sample):
     assert finding.fix == "put the libraries of nvidia-cuda-runtime on LD_LIBRARY_PATH"
 
 
+@pytest.mark.slow
 def test_modules_must_also_import_together(sample):
     jealous = "import sys\nassert 'torch' not in sys.modules, 'too late'"
     finding = only(sample.changed(files={"mooncake/engine.py": jealous}).check("imports"))
@@ -58,6 +60,7 @@ def test_a_cpu_torch_is_an_error(sample):
     assert (finding.message, finding.packages) == ("torch is a build for the CPU alone", ("torch",))
 
 
+@pytest.mark.slow
 def test_console_scripts_are_loaded_only_in_a_deep_check(sample):
     broken = sample.changed(files={"sglang/__init__.py": ""})
     assert broken.check("imports", deep=False) == []
@@ -77,6 +80,7 @@ def test_the_drivers_stub_is_there_during_the_check_only(samples, arch):
         assert "cuMemMap is undefined" in only(linked.check("imports", deep=False)).message
 
 
+@pytest.mark.slow
 def test_an_image_whose_python_is_gone_fails_imports_and_skips_the_rest(sample):
     findings = sample.changed(f"RUN rm {VENV}/bin/python* /usr/bin/python3*").check(deep=False)
     assert {f.check: f.severity for f in findings} == {
@@ -87,6 +91,7 @@ def test_an_image_whose_python_is_gone_fails_imports_and_skips_the_rest(sample):
     assert findings[0].message == "the image cannot run Python: it has no python3"
 
 
+@pytest.mark.slow
 def test_an_entrypoint_a_stray_script_and_a_noisy_python_are_no_faults(sample):
     files = {
         "mooncake/engine.py": "import os; assert 'eth0' not in os.listdir('/sys/class/net')",
@@ -96,11 +101,13 @@ def test_an_entrypoint_a_stray_script_and_a_noisy_python_are_no_faults(sample):
     assert sample.changed('ENTRYPOINT ["false"]', files=files).check("imports") == []
 
 
+@pytest.mark.slow
 def test_a_deep_import_counts_only_where_the_module_exists(sample):
     broken = sample.changed(files={"sglang/srt/entrypoints/http_server.py": "import uvloop"})
     assert only(broken.check("imports")).fix == "install the package that has the module uvloop"
 
 
+@pytest.mark.slow
 def test_a_bare_assert_is_quoted_and_a_missing_cuda_home_is_named(sample):
     wants = sample.changed(files={"mooncake/engine.py": "cuda_home = None\nassert cuda_home is not None"})
     finding = only(wants.check("imports", deep=False))

@@ -78,6 +78,7 @@ def test_an_fp8_kernel_compiles_links_and_is_loaded_by_a_second_container(toolki
     assert check(toolkit, jit, ("jit", "caches"), target=target) == []
 
 
+@pytest.mark.slow
 def test_a_tool_that_cannot_read_the_kernel(toolkit):
     inspectors = [Inspector(command=("objdump", flag), fix="mend it") for flag in ("-h", "--dump-sass")]
     finding = only(check(toolkit, Jit(inspectors=inspectors)))
@@ -90,23 +91,27 @@ def test_a_missing_header_and_a_missing_tool(toolkit):
     assert (header.files, header.packages) == ((f"{HOME}/include/cublasLt.h",), ("nvidia-cublas",))
 
 
+@pytest.mark.slow
 def test_a_missing_linker_name(toolkit):
     finding = only(check(toolkit.changed(f"RUN rm {HOME}/lib/libcudart.so")))
     assert finding.message == "the linker cannot find -lcudart"
     assert finding.files == (f"{HOME}/lib64/libcudart.so",)
 
 
+@pytest.mark.slow
 def test_a_library_that_links_and_does_not_work(toolkit):
     finding = only(check(toolkit, Jit(uses={"tiny": TINY.model_copy(update={"call": "answer() == 7"})})))
     assert finding.packages == ("tiny-wheel",)
 
 
+@pytest.mark.slow
 def test_an_sm_that_the_toolkit_does_not_know(toolkit, monkeypatch):
     monkeypatch.setattr("builder.checks.live.session.ProbeSession.sm", 999)
     finding = only(check(toolkit))
     assert (finding.fix, finding.packages) == ("install a toolkit that knows sm_999", ("nvidia-cuda-nvcc",))
 
 
+@pytest.mark.slow
 def test_no_compiler_at_all(sample):
     findings = check(dataclasses.replace(sample, extra=("flashinfer-python",)))
     assert [f.message.split()[0] for f in findings] == ["g++", "nvcc", "Python.h"]

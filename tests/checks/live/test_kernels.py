@@ -16,6 +16,7 @@ def kernels(**programs):
 @pytest.mark.parametrize(
     "code", ["from tinydep import moved", "import tinydep.moved", "import torch; torch.cuda.is_available(1)"]
 )
+@pytest.mark.slow
 def test_an_entry_point_that_has_gone_is_a_finding(sample, code):
     (finding,) = sample.check("jit", smoke=kernels(tiny={"code": code}))
     assert finding.severity == "warning"
@@ -36,6 +37,7 @@ def load():
     assert finding.fix == "add libssl-dev to `packages` under [image]"
 
 
+@pytest.mark.slow
 def test_programs_that_share_a_process_take_turns_and_a_fault_is_only_its_own(sample):
     def sharing(**codes):
         return kernels(**{name: {"code": code, "shares_process": True} for name, code in codes.items()})
@@ -47,6 +49,7 @@ def test_programs_that_share_a_process_take_turns_and_a_fault_is_only_its_own(sa
     assert [each.split()[0] for each in messages] == ["crashes", "raises"] and "no luck" in messages[1]
 
 
+@pytest.mark.slow
 def test_a_shared_process_still_shows_which_kernel_is_compiled_again(sample):
     write = "import pathlib; path = pathlib.Path('/root/.cache/{}.so'); {}path.write_text('x'); print(path)"
     codes = {"kept": write.format("kept", "path.exists() or "), "lost": write.format("lost", "")}
@@ -72,6 +75,7 @@ def test_programs_are_chosen_by_version_sm_and_depth(sample):
     assert only(sample.check("jit", smoke=slow)).message.startswith("long cannot compile")
 
 
+@pytest.mark.slow
 def test_a_library_that_finds_gpus_in_its_own_way_adds_to_the_simulation(sample):
     image = sample.changed(files={"sglang/layers.py": "import torch; assert torch.platform == 'cuda'"})
     smoke = {"simulated_gpu": GPU, "gpu_imports": {"sglang": ("sglang.layers",)}}
@@ -90,6 +94,7 @@ def test_an_import_that_fails_only_on_the_targets_gpu(sample):
     assert finding.fix == "install the package that has the module blackwell_only"
 
 
+@pytest.mark.slow
 def test_a_whole_package_is_imported_by_the_slow_check_alone(sample):
     models = {
         "sglang/models/__init__.py": "",
@@ -103,6 +108,7 @@ def test_a_whole_package_is_imported_by_the_slow_check_alone(sample):
     assert (finding.severity, "import sglang.models.rare fails" in finding.message) == ("warning", True)
 
 
+@pytest.mark.slow
 def test_a_gpu_that_cannot_be_simulated_is_not_a_pass(sample):
     smoke = {"simulated_gpu": "import absent", "gpu_imports": {"sglang": ("sglang",)}}
     assert "no GPU could be simulated" in only(sample.check("imports", smoke=smoke), "skipped").message

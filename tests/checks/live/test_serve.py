@@ -34,6 +34,7 @@ assert {"cpu", "dummy"} <= set(rest) and os.environ["SGLANG_USE_CPU_ENGINE"] == 
     assert finding.message == "served a dummy model on the CPU: /generate gave 8 tokens"
 
 
+@pytest.mark.slow
 def test_real_weights_as_a_hub_cache_holds_them(sample, tmp_path):
     blob, snapshot = tmp_path / "blobs/1a2b", tmp_path / "snapshots/main"
     for folder in (blob.parent, snapshot):
@@ -46,6 +47,7 @@ def test_real_weights_as_a_hub_cache_holds_them(sample, tmp_path):
     assert finding.message.endswith("8 tokens: ' Paris.'")
 
 
+@pytest.mark.slow
 def test_with_gpus_it_is_not_held_to_the_cpu(sample, monkeypatch):
     monkeypatch.setattr(containers, "gpu_requests", lambda gpus: None)
     no_stub = "import os; assert 'cpu' not in rest and not os.path.exists('/.gpubake/driver')"
@@ -75,6 +77,7 @@ def test_a_failure_shows_the_servers_own_cause_and_leaves_no_container(sample, m
     assert not sample.engine.client.containers.list(all=True, filters={"ancestor": broken.image})
 
 
+@pytest.mark.slow
 def test_only_our_own_images_must_serve_for_any_uid(sample):
     foreign = serving(sample, "open('/var/tmp/pid', 'w')").changed('LABEL gpubake.venv=""')
     (finding,) = foreign.check("serve")
@@ -82,12 +85,14 @@ def test_only_our_own_images_must_serve_for_any_uid(sample):
     assert "gave 8 tokens; but only as the image's own user" in finding.message
 
 
+@pytest.mark.slow
 def test_a_release_that_is_not_known_to_serve_on_a_cpu_is_not_refused(sample):
     (finding,) = serving(sample, "import absent").check("serve", smoke={"tried": {"release": ">=9"}})
     assert (finding.severity, "No module named 'absent'" in finding.message) == ("warning", True)
     assert finding.why.startswith(f"{sample.lock.target} is not known to do this with no GPU")
 
 
+@pytest.mark.slow
 def test_a_known_obstacle_is_skipped_and_any_other_failure_is_not(sample):
     obstacle = KnownFailure(arch=sample.arch, error="no CPU operator", reason="its wheel has none")
     smoke = with_serve(sample, obstacles=(obstacle,))
@@ -123,6 +128,7 @@ def test_a_launcher_starts_the_server_on_the_cpu_alone_and_what_it_leaves_out_is
     assert on_gpu.message.endswith("8 tokens: 'no'")
 
 
+@pytest.mark.slow
 def test_an_exception_is_found_behind_a_loggers_prefix(sample):
     lines = [
         "(Core pid=7) ERROR [core.py:9]     raise OSError(why)",

@@ -8,6 +8,7 @@ from tests.helpers.stack import SITE
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.slow
 def test_a_mount_that_only_root_can_reach(sample):
     finding = only(sample.changed("RUN chmod 700 /root").check("user", "caches"))
     assert finding.check == "user"
@@ -15,6 +16,7 @@ def test_a_mount_that_only_root_can_reach(sample):
     assert "chmod o+x" in finding.fix
 
 
+@pytest.mark.slow
 def test_an_import_that_needs_a_passwd_entry(sample):
     asks = sample.changed(files={"mooncake/engine.py": "import getpass; getpass.getuser()"})
     assert asks.check("user") == []  # The shipped constraints give every UID a name.

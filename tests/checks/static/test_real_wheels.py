@@ -19,6 +19,7 @@ def test_both_runtime_majors(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_cuda_12_mooncake_beside_the_cuda_13_runtime(tmp_path):
     twin = install_real(tmp_path / "twin", RUNTIME_13, "mooncake-transfer-engine-cuda13==0.3.13.post1")
     assert problems(twin, "cudart,linkage,symbols,files") == []

@@ -62,6 +62,7 @@ def test_a_gate_fails_where_it_cannot_run(tmp_path, engine):
         check(Project(tmp_path).spec, str(tmp_path / "image.tgz"), engine=engine)
 
 
+@pytest.mark.slow
 def test_a_built_image_passes_and_one_cause_is_one_finding(sample, engine):
     stack, built = sample.stack, sample.image
     first, second = (
