@@ -18,7 +18,11 @@ from tests.helpers.stack import RELEASE, platform_tag
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEED_AN_ENGINE = {"image", "release", "bisect", "doctor", "clean"}
+# Any other command is only parsed. Before adding one, give its paths and images stand-ins below.
+RUN = {"lock", "why", "export", "render", "targets", "init", "install", "check", "diff", "pin"}
+RUN |= {"collect", "diagnose", "reproduce"}
+# The first two need an engine, and --stack needs more than the small stack's index has.
+NOT_RUN = {"--model", "--source", "--stack"}
 # The small stack has one release and few packages.
 STAND_INS = {"--release": RELEASE, "--upgrade": "tinydep"}
 FREEZE = "sglang==0.5.22\ntorch==2.14.1\nnvidia-cuda-runtime==13.0.96\nnvidia-cuda-runtime-cu12==12.9.79\n"
@@ -121,6 +125,8 @@ def with_stand_ins(arguments, registry):
     stand_ins |= {value: "launch.sh" for flag, value in itertools.pairwise(arguments) if flag == "--recipe"}
     if name == "check":
         stand_ins[given["subject"]] = "venv"
+    elif name == "install":
+        stand_ins[given["folder"]] = "new-venv"
     elif name == "diff":
         stand_ins |= {given["a"]: "venv", given["b"]: "venv/"}
     elif name in ("diagnose", "reproduce"):
@@ -134,21 +140,22 @@ def with_stand_ins(arguments, registry):
     return [name, *(stand_ins.get(word, word) for word in arguments[arguments.index(name) + 1 :]), *more]
 
 
-def test_the_commands_that_need_no_engine_run(project, registry, tmp_path):
+def test_the_commands_that_need_no_engine_run(project, registry):
     failed, ran = [], set()
     for words in COMMANDS:
         arguments = gpubake_arguments(words)
-        # --model starts a server in a container, and --stack needs more than the small stack's index has.
-        if not arguments or parse(arguments)[0] in NEED_AN_ENGINE or {"--model", "--stack"} & {*arguments}:
+        if not arguments or parse(arguments)[0] not in RUN or NOT_RUN & {*arguments}:
             continue
         arguments = with_stand_ins(arguments, registry)
+        outside = [word for word in arguments if re.search(r"(^|[=:])[/~]|\.\./", word)]
+        assert not outside, f"{shlex.join(words)} would reach outside the test's folder: it needs a stand-in"
         result = gpubake(*arguments)
         gives_a_verdict = arguments[0] in ("check", "diagnose", "diff", "reproduce") or "--check" in arguments
         if result.exit_code not in (0, int(gives_a_verdict)):
             failed.append(f"{shlex.join(words)}: {result.stderr}")
         ran.add(arguments[0])
     assert failed == []
-    assert {"lock", "why", "check", "diff", "diagnose", "reproduce", "pin", "init"} <= ran
+    assert {"lock", "why", "check", "diff", "diagnose", "reproduce", "pin", "init", "install"} <= ran
 
 
 def test_the_python_parses_and_the_examples_of_the_api_run(project, capsys):
