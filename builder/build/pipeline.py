@@ -150,7 +150,7 @@ def make_image(project: Project, choice: Choice, options: ImageOptions | None = 
         via=build.via,
         advice=paragraphs,
         dockerfile=folder / "Dockerfile",
-        record=project.build / "records" / f"{name}.json",
+        record=project.build / "records" / f"{spec.prefix}{name}.json",
     )
     write_atomic(result.record, json.dumps(result.to_json(), indent=2) + "\n")
     return result
