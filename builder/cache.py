@@ -91,11 +91,6 @@ class Cache(Generic[T]):
             _warn_once(f"Nothing is cached in {self.folder}: {error.message.rpartition(': ')[2]}")
         _evict_daily(self.folder.parent)
 
-    def newest(self, count: int) -> list[T]:
-        """Returns the `count` most recently used values, oldest first."""
-        paths = sorted(filter(_is_entry, self.folder.glob("*")), key=_last_used)[-count:]
-        return [value for path in paths if (value := self._read(path)) is not None]
-
     def lock(self, key: str, what: str) -> AbstractContextManager[None]:
         """Makes other runs wait for this key. Their log says that another run is working on `what`."""
         return exclusive(_lock_of(self.path(key)), what)

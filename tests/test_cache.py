@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +34,9 @@ def fill(notes, **days):
 
 
 def stored(notes):
-    return [note.long_text for note in notes.newest(99)]
+    """The keys of the entries, least recently used first."""
+    paths = {notes.path(key): key for key in ("old", "recent", "new", *"abcdef")}
+    return [paths[path] for path in sorted(filter(Path.exists, paths), key=lambda path: path.stat().st_mtime)]
 
 
 def test_a_value_comes_back_under_its_key_and_version_only(notes):
@@ -51,7 +54,7 @@ def test_a_damaged_entry_is_a_miss_until_it_is_written_again(notes, caplog, dama
     assert notes.get("first") is None
     assert "is damaged" in caplog.text
     fill(notes, first=0)
-    assert stored(notes) == ["first"]
+    assert notes.get("first") == Note(long_text="first")
 
 
 def test_an_entry_of_another_shape_is_a_miss(notes):
@@ -65,13 +68,6 @@ def test_a_cache_that_cannot_be_written_warns_once(notes, tmp_path, caplog):
         notes.put(key, Note(long_text=key))
     assert notes.get("a") is None
     assert caplog.text.count("Nothing is cached") == 1
-
-
-def test_newest_goes_by_last_use(notes):
-    fill(notes, a=3, b=2, c=1)
-    with notes.lock("a", "a"):
-        notes.get("a")
-        assert [note.long_text for note in notes.newest(2)] == ["c", "a"]
 
 
 def test_a_second_run_waits_and_finds_the_result(notes):
