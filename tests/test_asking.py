@@ -31,7 +31,9 @@ WRITING = {
     "render": ["--arch amd64 --check", *(f"--arch amd64 --stdout {each}" for each in RESOLVING)],
     "pin": [f"compose.yaml {each}" for each in ("--check", "--dry-run", "--enroot")],
     "release": ["--arch amd64 --repository {registry}/app --dry-run"],
+    "audit": [],  # It needs osv-scanner, so its own tests hold it to this.
     "image": [],
+    "install": [],
     "reproduce": [],
     "init": [],
     "clean": [],

@@ -1,4 +1,4 @@
-# Each architecture is built and checked on its own kind of machine. A last job joins and tags them.
+# Each architecture is built and checked on its own kind of machine. A last job joins, signs and tags them.
 # docs/release.md says what to set up.
 name: release
 
@@ -80,10 +80,13 @@ jobs:
     permissions:
       contents: read
       packages: write
+      id-token: write  # The identity that signs.
     steps:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+
+      - uses: sigstore/cosign-installer@v4.0.0
 
       - uses: actions/download-artifact@v8
         with:
@@ -96,11 +99,14 @@ jobs:
           REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD || (!vars.IMAGE_REPOSITORY && github.token) || '' }}
         run: docker login "${REPOSITORY%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
 
-      - name: Join and tag
+      - name: Join, sign and tag
         env:
           FORCE: ${{ inputs.force && '--force' || '' }}
+          COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
+          COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+          SIGN: ${{ secrets.COSIGN_PRIVATE_KEY && 'env://COSIGN_PRIVATE_KEY' || 'keyless' }}
         run: |
-          make release REPOSITORY="${REPOSITORY,,}" ARGS="--join parts $FORCE"
+          make release REPOSITORY="${REPOSITORY,,}" ARGS="--join parts --sign $SIGN $FORCE"
           cat build/release/*/notes.md >> "$GITHUB_STEP_SUMMARY"
 
       - uses: actions/upload-artifact@v7

@@ -13,13 +13,13 @@ from pathlib import Path
 from builder.build.options import BuildResult
 from builder.errors import BadInput, DiskError
 from builder.files import replacing
-from builder.images import transfer
+from builder.images import squashfs, transfer
 from builder.images.stored import WRITER, StoredImage, write_layout
 from builder.registry.reference import Reference
 
 log = logging.getLogger(__name__)
 
-_KINDS = {"oci": "oci:DIR", "oci-archive": "oci-archive:FILE"}
+_KINDS = {"oci": "oci:DIR", "oci-archive": "oci-archive:FILE", "squashfs": "squashfs:FILE"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Output:
         if kind not in _KINDS or not path:
             raise BadInput(f"--output {text!r} is none of {', '.join(_KINDS.values())}")
         output = cls(kind, Path(path).expanduser().resolve())
+        if kind == "squashfs":
+            squashfs.require_writer()
         output._require_replaceable()
         if not os.access(folder := next(each for each in output.path.parents if each.exists()), os.W_OK):
             raise DiskError(f"cannot write to {folder}")
@@ -49,6 +51,9 @@ class Output:
         try:
             if self.kind == "oci":
                 self._write_folder(image, name)
+            elif self.kind == "squashfs":
+                with replacing(self.path) as draft:
+                    squashfs.write_squashfs(image, draft)
             else:
                 with replacing(self.path) as draft, draft.open("wb") as file:
                     file.writelines(transfer.archive(image, name))
@@ -69,12 +74,14 @@ class Output:
     def _require_replaceable(self) -> None:
         if self.path.exists() and not self._is_empty_or_ours():
             raise BadInput(
-                f"{self.path} exists, and is not an {self.kind} output of gpubake alone",
+                f"{self.path} exists, and is not gpubake's own {self.kind} output",
                 ways_out=["name another path", "remove it"],
             )
 
     def _is_empty_or_ours(self) -> bool:
         with suppress(OSError, tarfile.TarError, KeyError, ValueError, TypeError):
+            if self.kind == "squashfs":
+                return squashfs.is_our_squashfs(self.path)
             if self.kind == "oci":
                 files = (path.relative_to(self.path) for path in self.path.rglob("*") if not path.is_dir())
                 if self.path.is_dir() and all(path.parts[0].startswith(".gpubake-") for path in files):

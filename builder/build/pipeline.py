@@ -48,7 +48,7 @@ class ImageOptions:
     tag: str | None = None
     """NAME or NAME:TAG. By default, the stack's name and the target's."""
     output: str | None = None
-    """oci:DIR or oci-archive:FILE. With this or `push`, the image does not stay in an engine."""
+    """oci:DIR, oci-archive:FILE or squashfs:FILE. With this or `push`, no engine keeps the image."""
     push: str | None = None
     """A repository."""
 

@@ -39,7 +39,9 @@ compression_option = click.option(
 @lock_options
 @click.option("--tag", metavar="NAME[:TAG]", help="What to call the image if it passes its checks.")
 @click.option(
-    "--output", metavar="oci:DIR|oci-archive:FILE", help="Write the image there, and not to an engine."
+    "--output",
+    metavar="KIND:PATH",
+    help="Write oci:DIR, oci-archive:FILE or squashfs:FILE, and not to an engine.",
 )
 @click.option(
     "--push", metavar="REPOSITORY", help="Push it by digest. A tag needs the whole gate to have run."

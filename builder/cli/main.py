@@ -27,6 +27,7 @@ COMMANDS = {
     "bisect": "Find the smallest change of packages that breaks a command.",
     "diff": "Compare two locks, images, folders or pastes.",
     "release": "Build, push and check every architecture, then tag.",
+    "audit": "Find known vulnerabilities, and the repair of each.",
     "pin": "Turn image tags in other files into digests.",
     "collect": "Print a script that describes a customer's environment.",
     "targets": "List the releases and targets, and which are locked.",

@@ -10,6 +10,7 @@ import click
 from click.core import ParameterSource
 
 from builder.build.options import BuildOptions
+from builder.cli.audit import database_option
 from builder.cli.image import compression_option, via_option
 from builder.cli.options import (
     current_project,
@@ -22,10 +23,12 @@ from builder.cli.options import (
 from builder.cli.report import print_findings, print_report
 from builder.registry.reference import Reference
 from builder.release.join import join
-from builder.release.machines import BuildMachines
+from builder.release.osv import Scanner
+from builder.release.provenance import Signer
 from builder.release.publish import PublishOptions
 from builder.release.record import read_parts, require_no_errors, require_passed
 from builder.release.release import ReleaseOptions, ReleasePlan, ReleaseResult, make_release, plan_release
+from builder.release.targets import BuildMachines
 from builder.release.verify import Verification, verify
 from builder.resolve.options import LockOptions, parse_date
 from builder.spec.fields import Arch
@@ -34,8 +37,19 @@ from builder.spec.target import parse_arch
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _TARGET = set(Choice.__dataclass_fields__)
-_TAGGING = {"force", "templates", "day", "previous", "mirror_base"}
-_FOR_JOIN = {"parts", "repository", "output", "contexts", "dry_run", "as_json", *_TAGGING, *_TARGET}
+_TAGGING = {"force", "templates", "day", "previous", "mirror_base", "sign"}
+_AUDITING = {"audit", "database"}
+_FOR_JOIN = {
+    "parts",
+    "repository",
+    "output",
+    "contexts",
+    "dry_run",
+    "as_json",
+    *_TAGGING,
+    *_AUDITING,
+    *_TARGET,
+}
 _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "builders", "as_json"}
 
 
@@ -86,6 +100,9 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "bui
 @click.option("--mirror-base", is_flag=True, help="Copy the base into the repository too.")
 @click.option("--bootstrap-base", is_flag=True, help="If no registry has the base, make a stand-in.")
 @click.option("--previous", metavar="REF", help="The image that the notes compare with.")
+@click.option("--audit", is_flag=True, help="Set no tag if an image has a known vulnerability.")
+@database_option
+@click.option("--sign", metavar="KEY|keyless", help="Have cosign sign and attest, before any tag is set.")
 @click.option("--output", metavar="DIR", type=_FOLDER, help="For records, SBOMs and notes: build/release.")
 @secret_option
 @json_option
@@ -101,6 +118,8 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
 
     if not given["repository"]:
         raise click.UsageError("--repository is needed; with make, pass REPOSITORY=")
+    if given["database"] and not given["audit"]:
+        raise click.UsageError("--database has no effect without --audit")
     publishing = PublishOptions(
         repository=Reference.parse(given["repository"]),
         output=given["output"] or project.build / "release",
@@ -109,6 +128,8 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
         mirror_base=given["mirror_base"],
         previous=Reference.parse(given["previous"]) if given["previous"] else None,
         templates=given["templates"],
+        scanner=Scanner(given["database"]) if given["audit"] else None,
+        signer=Signer.open(given["sign"]) if given["sign"] is not None else None,
     )
     if given["parts"]:
         joined = join(project, choice, read_parts(given["parts"]), publishing, machines, dry_run)

@@ -1,6 +1,7 @@
 """Running the host's programs."""
 
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,14 @@ def failure(
         ways_out = ["free some space", "run `gpubake clean --images`"]
         return DiskError(f"cannot {doing}: the disk is full", details=details, ways_out=ways_out)
     return error(f"cannot {doing}", details=details, ways_out=ways_out)
+
+
+def require_program(name: str, purpose: str, install: str) -> None:
+    """Raises unless an optional program is on PATH. `install` says how to get it."""
+    if not shutil.which(name):
+        raise CannotRun(
+            f"{purpose} needs {name}, which is not on PATH", ways_out=[f"install it, as with {install}"]
+        )
 
 
 def run(

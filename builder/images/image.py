@@ -55,9 +55,9 @@ class ImageReader(ABC):
     def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
         """Yields tar archives that hold the files of `folder`: the folder itself, or the `wanted` layers."""
 
-    @abstractmethod
     def top_lock(self) -> str | None:
         """Returns the embedded lock, if it lies in a small top layer."""
+        return None
 
     @abstractmethod
     def runnable(self, engine: "Engine") -> contextlib.AbstractContextManager[str]:

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 INDEX, DOCKER_INDEX = "/index.json", "/manifest.json"
 
+SQUASHFS_MAGIC = b"hsqs"
+
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 
 
@@ -177,9 +179,6 @@ class ExportedRoot(ImageReader):
         with self._path.open("rb") as file:
             yield ForwardStream.of(file, str(self._path))
 
-    def top_lock(self) -> None:
-        return None
-
     def runnable(self, engine: "Engine") -> contextlib.AbstractContextManager[str]:
         raise EngineError("a root file system is not an image, so it cannot be run")
 
@@ -191,15 +190,19 @@ def is_layout(folder: Path) -> bool:
 def is_archive(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(512)
-    return is_tar(start) or is_compressed(start)
+    return is_tar(start) or is_compressed(start) or start.startswith(SQUASHFS_MAGIC)
 
 
 @contextlib.contextmanager
 def open_archive(path: Path, arch: str | None, preferred: str, *, binaries: bool) -> Iterator[ImageReader]:
     with path.open("rb") as file, contextlib.ExitStack() as opened:
         with reading(str(path)):
-            if not _holds_image(path):
-                image: ImageReader = ExportedRoot(path)
+            if file.peek(4).startswith(SQUASHFS_MAGIC):
+                from builder.images.squashfs import SquashfsImage  # Slow to import.
+
+                image: ImageReader = SquashfsImage(path)
+            elif not _holds_image(path):
+                image = ExportedRoot(path)
             elif is_compressed(file.peek(8)):
                 image = find_image(
                     StreamedLayout(ForwardStream.of(file, str(path)), binaries=binaries), arch, preferred

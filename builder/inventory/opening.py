@@ -58,14 +58,16 @@ def open_subject(
             source = opened.enter_context(open_archive(path, arch, prefer, binaries=binaries))
         else:
             raise BadInput(
-                f"{text} is neither a folder nor a tar archive",
+                f"{text} is neither a folder nor a tar archive or a squashfs file",
                 ways_out=["run `gpubake diagnose` if it is a package list"],
             )
         yield ImageOrFolder(text, source, binaries=binaries)
 
 
 def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | None") -> ImageReader:
-    if text.startswith(("/", ".", "~")) or text.endswith(("/", ".tar", ".tar.gz", ".tgz", ".tar.zst")):
+    if text.startswith(("/", ".", "~")) or text.endswith(
+        ("/", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".sqsh")
+    ):
         raise BadInput(f"{text} does not exist")
     is_id = bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text))
     reference = None if is_id else Reference.parse(text)

@@ -38,9 +38,11 @@ def export(project: Project, target: Target, form: str, options: LockOptions) ->
     """`export`: returns the target's lock as text in the format `form`. Writes only to the cache."""
     lock = compute_lock(project, target, options)
     if form == "cyclonedx":
+        from builder.release.contents import lock_contents
         from builder.release.sbom import sbom
 
-        return sbom(lock, patches_for(project.spec, lock).values())
+        contents = lock_contents(lock, Indexes(project.spec, lock.target, options.offline))
+        return sbom(lock, patches_for(project.spec, lock).values(), contents)
     if form == "bake":
         return _bake(project, lock, options)
     _warn_of_what_is_lost(lock)

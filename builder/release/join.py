@@ -9,13 +9,13 @@ from packaging.version import Version
 from builder.errors import BadInput, EngineError, Refused
 from builder.host import emulation
 from builder.registry.reference import Reference
-from builder.release.machines import BuildMachines
-from builder.release.part import check_part
+from builder.release.audit import AUDIT
+from builder.release.part import audit_part, check_part
 from builder.release.publish import PublishOptions, publish
 from builder.release.record import ReleasePart
 from builder.release.release import ReleaseResult
 from builder.release.released import embedded_lock
-from builder.release.targets import release_choices
+from builder.release.targets import BuildMachines, release_choices
 from builder.resolve.locks import compute_locks
 from builder.resolve.options import LockOptions
 from builder.spec.lock import LockedFile
@@ -45,9 +45,15 @@ def join(
         _require_project_locks(project, parts)
     result = ReleaseResult([part for record in planned for part in record.images], [], [])
     tags = {part.target.name: record.tags[0] for record in planned for part in record.images}
-    if any(part.errors for part in parts):
+    if publishing.scanner:
+        for number, part in enumerate(result.parts):
+            result.parts[number], report = audit_part(project.spec, part, publishing.scanner)
+            result.reports.append(report)
+    if any(part.errors for part in result.parts):
         return result
     lacking = {number: part for number, part in enumerate(result.parts) if part.unchecked}
+    if any(line.startswith(f"{AUDIT}:") for part in lacking.values() for line in part.unchecked):
+        return result  # No engine can make up for that.
     if dry_run:
         return result if lacking else replace(result, records=planned)
     for part in lacking.values():

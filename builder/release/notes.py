@@ -1,22 +1,23 @@
 """A release's notes, in Markdown: what changed, the GPU stack first, and then how it was made."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from builder.checks.report import printable, worst_first
+from builder.checks.report import first_few, printable, worst_first
 from builder.inventory.diff import code_cell, compare
 from builder.inventory.model import Inventory
+from builder.release.contents import Contents
 from builder.release.record import ReleasePart, ReleaseRecord
 from builder.spec.model import Spec
 
 
 @dataclass(frozen=True)
 class PreviousRelease:
-    """The release to compare with: its inventory and its Debian packages for each architecture."""
+    """The release to compare with: for each architecture, its inventory and any part in its record."""
 
     name: str
     inventories: Mapping[str, Inventory]
-    debian: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    parts: Mapping[str, ReleasePart]
 
 
 def notes(
@@ -30,7 +31,14 @@ def notes(
         if previous and arch in earlier:
             lines += [f"## Changes on {arch} since {previous.name}", ""]
             lines.append(compare(earlier[arch], inventories[arch], spec).markdown(level=3))
-            lines += _debian(previous.debian.get(arch), part.system.packages)
+            before = previous.parts.get(arch)
+            lines += _debian(before.system.packages, part.system.packages) if before else []
+            lines += [
+                "### New licences",
+                "",
+                *_licenses(before.contents if before else None, part.contents),
+                "",
+            ]
         else:
             lines += [f"There is no earlier {arch} release to compare with.", ""]
     lines += ["## Images", "", *_images(record.images), "", "## Checks", "", *_checks(record.images)]
@@ -63,8 +71,21 @@ def _gpu_stack(spec: Spec, now: Mapping[str, Inventory], earlier: Mapping[str, I
     return _table(["", *now], [row for row in rows if any(row[1:])])
 
 
-def _debian(old: Mapping[str, str] | None, new: Mapping[str, str]) -> list[str]:
-    if old is None or old == new:
+def _licenses(old: Contents | None, new: Contents | None) -> list[str]:
+    if not (old and new):
+        return ["The earlier release has no record of its licences. The SBOM lists those of this one."]
+    known = old.licenses
+    rows = [
+        (_code(name), _code(first_few(users, 8))) for name, users in new.licenses.items() if name not in known
+    ]
+    unstated = {each.name for each in new.packages if not each.licenses}
+    if added := unstated - {each.name for each in old.packages if not each.licenses}:
+        rows.append(("None stated", _code(first_few(sorted(added), 8))))
+    return _table(("Licence", "Packages"), rows) if rows else ["None."]
+
+
+def _debian(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    if old == new:
         return []
     changed = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
     rows = [(_code(name), _code(old.get(name)), _code(new.get(name))) for name in changed]

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from builder import __version__
 from builder.build.bases import base_for
@@ -16,16 +18,22 @@ from builder.checks.check import check
 from builder.checks.options import CheckOptions
 from builder.checks.report import Report
 from builder.engine.engine import Engine
-from builder.errors import BadInput
+from builder.engine.process import run
+from builder.errors import BadInput, CannotRun
 from builder.files import write_atomic
 from builder.host.bases_lock import BasesLock
 from builder.images import transfer
 from builder.images.stored import StoredImage, as_layout
+from builder.inventory.opening import open_subject
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
-from builder.release.machines import BuildMachine
+from builder.release.audit import AUDIT, audit
+from builder.release.contents import image_contents
+from builder.release.osv import Scanner
 from builder.release.publish import PublishOptions
 from builder.release.record import ReleasePart, SystemRecord, part_path, read_parts
+from builder.release.released import contents_of
+from builder.release.targets import BuildMachine
 from builder.spec.embedded import LABEL_REVISION
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
@@ -119,8 +127,10 @@ def reusable_part(plan: ImagePlan, registry: Registry, released: Iterable[Releas
     return None
 
 
-def make_part(plan: ImagePlan, earlier: ReleasePart | None, tag: str | None) -> tuple[ReleasePart, Report]:
-    """Builds and pushes the image unless `earlier` is given, checks it, and returns its part and report.
+def make_part(
+    plan: ImagePlan, earlier: ReleasePart | None, tag: str | None
+) -> tuple[ReleasePart, list[Report]]:
+    """Builds and pushes the image unless `earlier` is given, checks it, and returns its part and reports.
 
     The part is saved after the push and again after the checks, so that a rerun does not build again.
     """
@@ -130,8 +140,12 @@ def make_part(plan: ImagePlan, earlier: ReleasePart | None, tag: str | None) -> 
     part = (earlier or _unchecked_part(plan, _build(plan))).model_copy(update={"checks": {}, "findings": ()})
     write_atomic(path, part.text)
     part, report = check_part(plan.project.spec, part, plan.machine.engine_for(plan.target.arch), tag)
+    reports = [report]
+    if plan.publishing.scanner:
+        part, report = audit_part(plan.project.spec, part, plan.publishing.scanner)
+        reports.append(report)
     write_atomic(path, part.text)
-    return part, report
+    return part, reports
 
 
 def check_part(
@@ -148,11 +162,33 @@ def check_part(
     options = CheckOptions(target=part.target, tag=name, depth="full" if engine else "static")
     with as_layout(image) as layout:
         report = check(spec, str(layout), options, engine=engine)
+        with open_subject(str(layout)) as subject:
+            contents = image_contents(subject)
     # No entry of [[checks.skips]] excuses a check that was never tried.
     findings = report.findings if engine else tuple(replace(f, expected=False) for f in report.findings)
     report = replace(report, subject=part.reference, digest=part.digest, findings=findings)
-    results = {each: report.result(each) for each in report.checks}
-    return part.model_copy(update={"checks": results, "findings": findings}), report
+    return part.with_report(report).model_copy(update={"contents": contents}), report
+
+
+def audit_part(spec: Spec, part: ReleasePart, scanner: Scanner) -> tuple[ReleasePart, Report]:
+    findings = audit(spec, part.target, contents_of(part), scanner).findings
+    report = Report(
+        subject=part.reference,
+        digest=part.digest,
+        target=str(part.target),
+        inferred=False,
+        checks=(AUDIT,),
+        findings=findings,
+    )
+    return part.with_report(report), report
+
+
+def _project_commit(root: Path) -> str | None:
+    with suppress(CannotRun):  # The project need not be a checkout.
+        commit = run(["git", "-C", root, "rev-parse", "--verify", "HEAD"], doing="ask git").strip()
+        changed = run(["git", "-C", root, "status", "--porcelain", "--", ".", ":!build"], doing="ask git")
+        return commit + "+changes" * bool(changed)
+    return None
 
 
 def _build(plan: ImagePlan) -> BuildResult:
@@ -185,4 +221,5 @@ def _unchecked_part(plan: ImagePlan, built: BuildResult) -> ReleasePart:
         one_off=plan.one_off,
         checks={},
         findings=(),
+        project_commit=_project_commit(plan.project.root),
     )

@@ -1,5 +1,6 @@
 """A release's last step: checked images become an index, get their documents, and are tagged."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,28 +16,21 @@ from builder.registry.client import Registry
 from builder.registry.manifest import OCI_INDEX, Descriptor, Manifest, ManifestBody
 from builder.registry.reference import Reference
 from builder.registry.series import advance
+from builder.release import provenance, sbom
 from builder.release import record as records
-from builder.release import sbom
 from builder.release.notes import notes
+from builder.release.osv import Scanner
+from builder.release.provenance import Signer
 from builder.release.record import ReleasePart, ReleaseRecord, require_passed
 from builder.release.referrers import attach
-from builder.release.released import embedded_lock, image_inventory, previous_release
-from builder.release.tags import (
-    Tag,
-    TagMove,
-    pending_moves,
-    release_tags,
-    require_distinct,
-    set_tags,
-)
+from builder.release.released import contents_of, embedded_lock, image_inventory, previous_release
+from builder.release.tags import Tag, TagMove, pending_moves, release_tags, require_distinct, set_tags
 from builder.release.targets import families
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM
 from builder.spec.model import Spec
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
-
-_SHORT = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +43,9 @@ class PublishOptions:
     previous: Reference | None = None
     templates: tuple[str, ...] = ()
     """For the tags, in place of those in constraints/."""
+    scanner: Scanner | None = None
+    """With --audit."""
+    signer: Signer | None = None
 
     def __post_init__(self) -> None:
         if self.repository.tag or self.repository.digest:
@@ -71,14 +68,6 @@ class PublishOptions:
         return release_tags(spec.publish, target, revision, self.day, self.templates)
 
 
-def base_tag(digest: str) -> str:
-    return f"base-{_short(digest)}"
-
-
-def _short(digest: str) -> str:
-    return digest.removeprefix("sha256:")[:_SHORT]
-
-
 def publish(
     spec: Spec, parts: Sequence[ReleasePart], publishing: PublishOptions, *, dry_run: bool = False
 ) -> list[ReleaseRecord]:
@@ -89,6 +78,9 @@ def publish(
     registry, repository = Registry(), publishing.repository
     for part in parts:
         publishing.require_mirrorable(part.base)
+    if not dry_run:
+        require_passed(parts)
+        parts = [part.model_copy(update={"contents": contents_of(part)}) for part in parts]
     by_name = {part.target.name: part for part in parts}
     indexes: list[tuple[ReleaseRecord, list[TagMove]]] = []
     for family, targets in families(part.target for part in parts).items():
@@ -107,7 +99,6 @@ def publish(
     pending_moves(registry, repository, last, publishing.force)
     if dry_run:
         return [record for record, _ in indexes]
-    require_passed(parts)
 
     files: dict[Path, str] = {}
     for record, moves in indexes:
@@ -145,20 +136,32 @@ def _index_entry(registry: Registry, repository: Reference, part: ReleasePart) -
 def _documents(
     spec: Spec, registry: Registry, record: ReleaseRecord, publishing: PublishOptions
 ) -> dict[str, str]:
-    """Returns the SBOMs, notes and record by file name. It attaches all but the notes."""
+    """Returns the SBOMs, provenance, notes and record by file name. Attaches all but the notes, and signs."""
     written: dict[str, str] = {}
     inventories: dict[str, Inventory] = {}
+    predicates: dict[tuple[Reference, str], object] = {}
     for part in record.images:
         arch, image = part.target.arch, publishing.repository.at(part.digest)
         if (lock := embedded_lock(image, arch)) is None:
             raise BadInput(f"{image} has no embedded lock")
         inventories[arch] = image_inventory(registry, image, lock)
-        system = sbom.OperatingSystem(part.system.distribution, part.system.version, part.system.packages)
-        name = f"sbom-{arch}.cdx.json"
-        written[name] = sbom.sbom(lock, patches_for(spec, lock).values(), system, image)
-        attach(registry, image, sbom.MEDIA_TYPE, name, written[name])
+        patches = patches_for(spec, lock).values()
+        bom = sbom.sbom(lock, patches, contents_of(part), image)
+        statement = provenance.provenance(part, lock, patches)
+        predicates |= {
+            (image, "cyclonedx"): json.loads(bom),
+            (image, "slsaprovenance1"): statement["predicate"],
+        }
+        documents = (
+            (sbom.MEDIA_TYPE, f"sbom-{arch}.cdx.json", bom),
+            (provenance.MEDIA_TYPE, f"provenance-{arch}.intoto.json", json.dumps(statement, indent=2) + "\n"),
+        )
+        attach(registry, image, *documents)
+        written |= {name: text for _, name, text in documents}
     index = publishing.repository.at(record.digest)
-    attach(registry, index, records.MEDIA_TYPE, "record.json", record.text)
+    attach(registry, index, (records.MEDIA_TYPE, "record.json", record.text))
+    if publishing.signer:
+        publishing.signer.sign(index, predicates)
     previous = previous_release(spec, registry, record, publishing.day, publishing.previous)
     written["notes.md"] = notes(spec, record, inventories, previous)
     return written | {"record.json": record.text}
@@ -173,4 +176,4 @@ def _retain(registry: Registry, parts: Sequence[ReleasePart], publishing: Publis
         if publishing.mirror_base and base.digest:
             log.info("Mirroring %s", base)
             mirrored = registry.find(repository.at(base.digest)) or registry.copy(base, repository)
-            advance(registry, repository.tagged(base_tag(base.digest)), mirrored)
+            advance(registry, repository.tagged(f"base-{base.digest.removeprefix('sha256:')[:12]}"), mirrored)

@@ -16,11 +16,12 @@ from pydantic import (
 )
 
 from builder.build.options import Via
-from builder.checks.report import printable
+from builder.checks.report import Report, printable
 from builder.errors import BadInput, Refused, refuse_newer_format
 from builder.files import read_text
 from builder.findings import Finding, Severity
 from builder.registry.reference import DIGEST
+from builder.release.contents import Contents
 from builder.spec.checks import CHECKS
 from builder.spec.target import Target
 
@@ -90,14 +91,23 @@ class ReleasePart(_Stored):
     checks: dict[str, str]
     """Each check's result: passed, warning, skipped or error. Empty until they have run."""
     findings: tuple[Finding, ...]
+    project_commit: str | None = None
+    """The commit of the project's checkout, with "+changes" if the files differed from it."""
+    contents: Contents | None = None
+    """Absent until the checks have run, and in the parts of gpubake 0.3."""
 
     @property
     def reference(self) -> str:
         return f"{self.repository}@{self.digest}"
 
     @model_serializer(mode="wrap")
-    def _without_unknown_via(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if key != "via" or value}
+    def _without_later_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        later = ("via", "project_commit", "contents")
+        return {key: value for key, value in serialize(self).items() if key not in later or value}
+
+    @field_serializer("contents")
+    def _compact(self, contents: Contents | None) -> dict[str, Any] | None:
+        return contents.model_dump(mode="json", by_alias=True, exclude_defaults=True) if contents else None
 
     @field_serializer("findings")
     def _as_reported(self, findings: tuple[Finding, ...]) -> list[dict[str, Any]]:
@@ -119,6 +129,12 @@ class ReleasePart(_Stored):
     @property
     def passed(self) -> bool:
         return not (self.errors or self.unchecked)
+
+    def with_report(self, report: Report) -> Self:
+        """Returns the part with the results of these checks, in place of their earlier ones."""
+        checks = self.checks | {each: report.result(each) for each in report.checks}
+        kept = (each for each in self.findings if each.check not in report.checks)
+        return self.model_copy(update={"checks": checks, "findings": (*kept, *report.findings)})
 
     def _lines(self, severity: Severity) -> list[str]:
         found = [each for each in self.findings if each.severity == severity]

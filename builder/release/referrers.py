@@ -24,16 +24,21 @@ def try_kind(registry: Registry, repository: Reference, kind: str) -> None:
         log.info("%s does not know %s, so it will be attached as %s", repository.registry, kind, _EMPTY)
 
 
-def attach(registry: Registry, subject: Reference, kind: str, name: str, text: str) -> None:
-    """Pushes `text` as an artifact that refers to `subject`, and lists it if the registry does not."""
-    described = registry.manifest(subject).descriptor
-    pushed = _put_artifact(registry, subject, kind, text.encode(), name, described)
-    if pushed is None:
-        log.warning("the registry refuses %s, so it is not attached to %s", name, subject)
-    elif pushed.digest not in (each.digest for each in _listed_by_api(registry, subject)):
+def attach(registry: Registry, subject: Reference, *documents: tuple[str, str, str]) -> None:
+    """Pushes each (type, file name, text) as an artifact that refers to `subject`.
+
+    If the registry does not list them, they are listed under a tag, all at once since it may be immutable.
+    """
+    described, pushed = registry.manifest(subject).descriptor, []
+    for kind, name, text in documents:
+        if artifact := _put_artifact(registry, subject, kind, text.encode(), name, described):
+            pushed.append(artifact)
+        else:
+            log.warning("the registry refuses %s, so it is not attached to %s", name, subject)
+    if {each.digest for each in pushed} - {each.digest for each in _listed_by_api(registry, subject)}:
         others = _listed_by_tag(registry, subject)
-        if pushed.digest not in (each.digest for each in others):
-            index = Manifest.of(ManifestBody(media_type=OCI_INDEX, manifests=(*others, pushed)))
+        if new := [each for each in pushed if each.digest not in {other.digest for other in others}]:
+            index = Manifest.of(ManifestBody(media_type=OCI_INDEX, manifests=(*others, *new)))
             advance(registry, _fallback_tag(subject), index)
 
 

@@ -10,19 +10,21 @@ from typing import Any
 from builder.build.bases import target_on_base
 from builder.build.options import BuildOptions
 from builder.checks.report import Report
-from builder.errors import BadInput, Stale
+from builder.errors import BadInput, Refused, Stale
 from builder.host import emulation
 from builder.host.bases_lock import BasesLock
 from builder.registry.client import Registry
-from builder.release import sbom
-from builder.release.machines import BuildMachines
+from builder.release import provenance, sbom
+from builder.release.audit import audit
+from builder.release.contents import lock_contents
+from builder.release.osv import Scanner
 from builder.release.part import ImagePlan, make_part, plan_image, reusable_part
 from builder.release.publish import PublishOptions, publish
 from builder.release.record import MEDIA_TYPE, ReleasePart, ReleaseRecord
 from builder.release.referrers import try_kind
 from builder.release.released import read_record
 from builder.release.tags import REVISION_DIGITS, Tag, require_distinct, tag_taken
-from builder.release.targets import families, release_choices
+from builder.release.targets import BuildMachines, families, release_choices
 from builder.resolve.advice import advice
 from builder.resolve.locks import check_locks, disagreements, ensure_locks
 from builder.resolve.options import LockOptions
@@ -109,7 +111,7 @@ class ReleaseResult:
         ]
         return {
             "releases": releases,
-            "images": [part.model_dump(mode="json") for part in self.parts],
+            "images": [part.model_dump(mode="json", exclude={"contents"}) for part in self.parts],
             "findings": [finding.to_json() for part in self.parts for finding in part.findings],
         }
 
@@ -139,7 +141,9 @@ def make_release(project: Project, choice: Choice, options: ReleaseOptions) -> R
     registry, publishing = Registry(), options.publishing
     planned = _families(project, choice, options)
     locks = _locks(project, [target for family in planned for target in family.targets], options.lock)
-    for kind in (MEDIA_TYPE, sbom.MEDIA_TYPE):  # Bad credentials also show now, and not after a build.
+    if publishing.scanner:
+        _audit_locks(project, locks, publishing.scanner)
+    for kind in (MEDIA_TYPE, sbom.MEDIA_TYPE, provenance.MEDIA_TYPE):  # Bad credentials also show now.
         try_kind(registry, publishing.repository, kind)
     if publishing.previous:
         registry.manifest(publishing.previous)
@@ -164,9 +168,9 @@ def make_release(project: Project, choice: Choice, options: ReleaseOptions) -> R
 
     result = ReleaseResult([], [], [])
     for plan, earlier, tag in work:
-        part, report = make_part(_with_shared_system(plan, result.parts), earlier, tag)
+        part, reports = make_part(_with_shared_system(plan, result.parts), earlier, tag)
         result.parts.append(part)
-        result.reports.append(report)
+        result.reports.extend(reports)
         if part.errors or (options.tag and part.unchecked):
             return result
     return replace(result, records=publish(project.spec, result.parts, publishing)) if options.tag else result
@@ -220,6 +224,15 @@ def _locks(project: Project, targets: list[Target], options: LockOptions) -> dic
     for line in disagreements([each.lock for each in locked]):
         log.warning("%s", line)
     return {target: each.lock for target, each in zip(targets, locked, strict=True)}
+
+
+def _audit_locks(project: Project, locks: Mapping[Target, Lock], scanner: Scanner) -> None:
+    """Refuses a vulnerable wheel before any build. Each image is audited whole after its checks."""
+    for target, lock in locks.items():
+        findings = audit(project.spec, target, lock_contents(lock), scanner).findings
+        if errors := [each.message for each in findings if each.severity == "error"]:
+            ways_out = ["run `gpubake audit --fix` for that target", "waive them"]
+            raise Refused(f"{target.name} has known vulnerabilities", details=errors, ways_out=ways_out)
 
 
 def _existing_record(

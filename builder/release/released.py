@@ -13,8 +13,9 @@ from builder.registry.client import Registry
 from builder.registry.manifest import variables
 from builder.registry.reference import Reference
 from builder.release import record as records
+from builder.release.contents import Contents, image_contents
 from builder.release.notes import PreviousRelease
-from builder.release.record import ReleaseRecord
+from builder.release.record import ReleasePart, ReleaseRecord
 from builder.release.referrers import read_attached
 from builder.release.tags import previous_tag
 from builder.spec.embedded import LABEL_BASE_DIGEST, LOCK_PATH
@@ -29,6 +30,14 @@ def embedded_lock(image: Reference, arch: Arch) -> Lock | None:
     """Returns the lock in an image as gpubake built it, or None. Only small layers are fetched."""
     text = RegistryImage(image, arch, arch).built_lock()
     return parse_lock(text, f"{image}:{LOCK_PATH}") if text else None
+
+
+def contents_of(part: ReleasePart) -> Contents:
+    """Returns the image's packages. Those of a part from gpubake 0.3 are read from the registry."""
+    if part.contents:
+        return part.contents
+    with open_subject(f"docker://{part.reference}", arch=part.target.arch, binaries=False) as subject:
+        return image_contents(subject)
 
 
 def read_record(registry: Registry, index: Reference) -> ReleaseRecord | None:
@@ -73,5 +82,5 @@ def previous_release(
             raise
         log.warning("The notes do not compare with %s: %s", reference, error.message)
         return None
-    debian = {str(part.target.arch): part.system.packages for part in earlier.images} if earlier else {}
-    return PreviousRelease(reference.tag or str(reference), inventories, debian)
+    parts = {str(part.target.arch): part for part in earlier.images} if earlier else {}
+    return PreviousRelease(reference.tag or str(reference), inventories, parts)

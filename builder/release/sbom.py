@@ -2,45 +2,41 @@
 
 import json
 import uuid
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
 from cyclonedx.model import AttachedText, HashAlgorithm, HashType, Property
 from cyclonedx.model.bom import Bom
 from cyclonedx.model.component import Component, ComponentType, Diff, PatchClassification, Pedigree
 from cyclonedx.model.component import Patch as PedigreePatch
+from cyclonedx.model.license import DisjunctiveLicense, License, LicenseExpression
 from cyclonedx.output.json import JsonV1Dot6
+from cyclonedx.spdx import is_supported_id
 from packageurl import PackageURL
 
 from builder import __version__
 from builder.dockerfile.patches import Patch
 from builder.registry.reference import Reference
+from builder.release.contents import Contents, Package
+from builder.release.licenses import spdx
 from builder.spec.lock import Lock, LockedFile, LockedPackage, asker_of
 from builder.spec.stack import GIT
+from builder.spec.versions import parsed
 
 MEDIA_TYPE = "application/vnd.cyclonedx+json"
 
 
-@dataclass(frozen=True)
-class OperatingSystem:
-    """The distribution, by ID and VERSION_ID of its os-release, and its packages' versions."""
-
-    name: str
-    version: str
-    packages: Mapping[str, str]
-
-
-def sbom(
-    lock: Lock,
-    patches: Iterable[Patch],
-    system: OperatingSystem | None = None,
-    image: Reference | None = None,
-) -> str:
-    """Returns the SBOM as JSON. A lock alone gives the wheels; `image` is NAME@DIGEST of its build."""
+def sbom(lock: Lock, patches: Iterable[Patch], contents: Contents, image: Reference | None = None) -> str:
+    """Returns the SBOM as JSON. `contents` are the lock's, or those of `image`, its build's NAME@DIGEST."""
     root = _root(lock, image)
+    unlocked = {(each.name, parsed(each.version)): each for each in contents.packages if each.kind == "pypi"}
+    licenses = {key: each.licenses for key, each in unlocked.items()}
+
+    def component(file: LockedFile, **facts: object) -> Component:
+        unlocked.pop(key := (file.name, parsed(file.version)), None)
+        return _wheel(file, licenses.get(key, ()), **facts)
+
     wheels = {
-        package.name: _wheel(package, cuda=package.cuda, rules=" ".join(package.rules))
-        for package in lock.packages
+        each.name: component(each, cuda=each.cuda, rules=" ".join(each.rules)) for each in lock.packages
     }
     for patch in patches:
         wheel, diff = wheels[patch.identity.package], Diff(text=AttachedText(content=patch.text))
@@ -53,15 +49,16 @@ def sbom(
         askers.discard(package.name)
         for asker in {each if each in wheels else "" for each in askers} or {""}:
             needs.setdefault(asker, []).append(wheels[package.name])
-    others = _system(system) if system else []
-    needs.setdefault("", []).extend(others)
+    others = []
     for runtime in lock.private_runtimes:
-        donor = _wheel(runtime.donor, private_to=runtime.package, only_file=runtime.member)
+        donor = component(runtime.donor, private_to=runtime.package, only_file=runtime.member)
         donor.bom_ref.value = f"{donor.bom_ref.value}#{runtime.package}/{runtime.library}"
         needs.setdefault(runtime.package, []).append(donor)
         others.append(donor)
+    installed = [*_installed(contents, unlocked.values())]
+    needs.setdefault("", []).extend(installed)
 
-    bom = Bom(components=[*wheels.values(), *others])
+    bom = Bom(components=[*wheels.values(), *others, *installed])
     bom.metadata.component = root
     tool = Component(name="gpubake", version=__version__, type=ComponentType.APPLICATION, bom_ref="gpubake")
     bom.metadata.tools.components.add(tool)
@@ -89,35 +86,60 @@ def _root(lock: Lock, image: Reference | None) -> Component:
     )
 
 
-def _wheel(file: LockedFile, **facts: object) -> Component:
-    tree = file.tree if isinstance(file, LockedPackage) else None
-    from_source = (
-        bool(tree) or file.index == GIT
-    )  # Its checksum is of no file that is published or installed.
-    qualifiers = {} if from_source else {"file_name": file.filename}
-    if tree:
-        qualifiers = {"vcs_url": f"git+{tree.url}@{tree.commit}"} if tree.url else {}
+def purl_of(file: LockedFile) -> PackageURL:
+    qualifiers = {"file_name": file.filename} if _is_published_file(file) else {}
+    if isinstance(file, LockedPackage) and file.tree and file.tree.url:
+        qualifiers = {"vcs_url": f"git+{file.tree.url}@{file.tree.commit}"}
+    return PackageURL("pypi", None, file.name, file.version, qualifiers)
+
+
+def _is_published_file(file: LockedFile) -> bool:
+    """Returns False for a source tree or a commit, whose checksum is of no file that a tool could find."""
+    return file.index != GIT and not (isinstance(file, LockedPackage) and file.tree)
+
+
+def _wheel(file: LockedFile, licenses: Sequence[str], **facts: object) -> Component:
+    if isinstance(file, LockedPackage) and (tree := file.tree):
         facts |= {"source_tree": f"sha256:{file.sha256}", "source_commit": tree.commit}
         facts |= {"source_changed_from": tree.changed_from, "editable": tree.editable and "true"}
-    purl = PackageURL("pypi", None, file.name, file.version, qualifiers)
+    wheel = _component(purl_of(file), licenses, index=file.index, **facts)
+    if _is_published_file(file):
+        wheel.hashes.add(HashType(alg=HashAlgorithm.SHA_256, content=file.sha256))
+    return wheel
+
+
+def _installed(contents: Contents, unlocked: Iterable[Package]) -> Iterator[Component]:
+    """Yields the system, its packages, and the wheels that a base or a step installed."""
+    distro = f"{contents.distribution}-{contents.version}".rstrip("-")
+    if distro:
+        kind = ComponentType.OPERATING_SYSTEM
+        yield Component(
+            name=contents.distribution, version=contents.version or None, type=kind, bom_ref=distro
+        )
+    for each in (each for each in contents.packages if each.kind == "deb"):
+        upstream = each.source + (f"@{each.source_version}" if each.source_version != each.version else "")
+        qualifiers = {"arch": each.arch, "distro": distro, "upstream": upstream}
+        purl = PackageURL("deb", contents.distribution, each.name, each.version, qualifiers)
+        yield _component(purl, each.licenses)
+    yield from (_component(PackageURL("pypi", None, p.name, p.version), p.licenses) for p in unlocked)
+
+
+def _component(purl: PackageURL, licenses: Sequence[str], **facts: object) -> Component:
+    """CycloneDX takes either one SPDX expression or a list of identifiers and names."""
+    listed: list[License] = [
+        DisjunctiveLicense(id=each) if is_supported_id(each) else DisjunctiveLicense(name=each)
+        for each in licenses
+    ]
+    if len(licenses) == 1 and spdx(licenses[0]) and not is_supported_id(licenses[0]):
+        listed = [LicenseExpression(licenses[0])]
     return Component(
-        name=file.name,
-        version=file.version,
+        name=purl.name,
+        version=purl.version,
         purl=purl,
         bom_ref=str(purl),
-        hashes=[] if from_source else [HashType(alg=HashAlgorithm.SHA_256, content=file.sha256)],
-        properties=_properties(index=file.index, **facts),
+        licenses=listed,
+        properties=_properties(**facts),
     )
-
-
-def _system(system: OperatingSystem) -> list[Component]:
-    distro = f"{system.name}-{system.version}".rstrip("-")
-    kind = ComponentType.OPERATING_SYSTEM
-    found = [Component(name=system.name, version=system.version or None, type=kind, bom_ref=distro)]
-    for name, version in system.packages.items():
-        purl = PackageURL("deb", system.name, name, version, {"distro": distro})
-        found.append(Component(name=name, version=version, purl=purl, bom_ref=str(purl)))
-    return found
 
 
 def _properties(**facts: object) -> list[Property]:

@@ -15,10 +15,10 @@ from builder.index.indexes import new_client
 from builder.index.listing import local_file
 from builder.registry.client import NotFound, Registry, RemoteImage
 from builder.registry.reference import Reference
-from builder.release.machines import BuildMachines
 from builder.release.mismatch import CHECK, ComparedImage, compare_whole, explain_mismatch
 from builder.release.record import ReleasePart
 from builder.release.released import embedded_lock, read_record
+from builder.release.targets import BuildMachines
 from builder.resolve.options import LockOptions, request_for
 from builder.spec.embedded import LABEL_REVISION, LABEL_SYSTEM, WRITTEN_LAYER
 from builder.spec.fields import Arch

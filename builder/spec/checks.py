@@ -79,7 +79,7 @@ class KernelDownload(Table):
 class Skip(Table):
     """Says why a check cannot run, so that a release goes on. Every key that is given must hold."""
 
-    check: CheckId
+    check: CheckId | Literal["audit"]
     reason: str = Field(min_length=1)
     package: Name | None = None
     """One of the finding's packages."""

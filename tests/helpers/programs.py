@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 from builder.cache import store
 from builder.files import cache_dir, exclusive
@@ -19,7 +20,7 @@ def registry_program():
     return unpack_programs("registry", {"docker-registry": ("docker-registry",)}) / "docker-registry"
 
 
-def program(name):
+def program(name, package=None):
     """The path of crane, skopeo, actionlint or the like: the machine's own, or else conda-forge's."""
     if found := shutil.which(name):
         return found
@@ -29,8 +30,19 @@ def program(name):
             assert shutil.which("micromamba"), f"these tests need {name}: install it, or micromamba"
             shutil.rmtree(prefix, ignore_errors=True)
             command = ["micromamba", "create", "--yes", "--quiet", "--root-prefix", CACHE / "tests/conda"]
-            command += ["--prefix", prefix, "--override-channels", "--channel", "conda-forge", name]
+            command += [
+                "--prefix",
+                prefix,
+                "--override-channels",
+                "--channel",
+                "conda-forge",
+                package or name,
+            ]
             done = subprocess.run(command, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr
             (prefix / "ready").touch()
     return str(prefix / "bin" / name)
+
+
+def put_on_path(monkeypatch, name, package=None):
+    monkeypatch.setenv("PATH", str(Path(program(name, package)).parent), prepend=":")

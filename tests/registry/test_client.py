@@ -106,7 +106,7 @@ def test_attachments_are_found_by_tag_or_by_the_referrers_api(front, image):
     subject = image.at(client.manifest(image).digest)
     tag = image.tagged(subject.digest.replace(":", "-"))
     for kind in ("text/one", "text/two"):
-        attach(client, subject, kind, "file", kind)
+        attach(client, subject, (kind, "file", kind))
     listing = client.manifest(tag)
     assert [read_attached(client, subject, f"text/{n}") for n in ("one", "two", "three")] == [
         b"text/one",
@@ -122,6 +122,6 @@ def test_attachments_are_found_by_tag_or_by_the_referrers_api(front, image):
 
     front.intercept = with_api
     front.requests.clear()
-    attach(client, subject, "text/one", "file", "text/one")
+    attach(client, subject, ("text/one", "file", "text/one"))
     assert not any(tag.tag in request for request in front.requests)
     assert read_attached(client, subject, "text/two") == b"text/two"

@@ -1,7 +1,9 @@
 """`release --join` with no engine: images that hold only their lock, in registries with their quirks."""
 
+import base64
 import gzip
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,9 @@ from builder.registry.client import Registry
 from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Manifest, ManifestBody, digest_of
 from builder.registry.reference import Reference
 from builder.registry.series import newest
+from builder.release import provenance, sbom
 from builder.release import record as records
-from builder.release import sbom
+from builder.release.contents import Contents, Package
 from builder.release.record import ReleasePart, SystemRecord, part_path
 from builder.release.referrers import read_attached, try_kind
 from builder.release.released import read_record
@@ -23,6 +26,9 @@ from builder.spec.checks import CHECKS, Skip
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM, LOCK_PATH
 from builder.spec.lock import read_lock
 from builder.spec.project import Project
+from tests.helpers.advisories import advisory
+from tests.helpers.index import LocalIndex
+from tests.helpers.programs import put_on_path
 from tests.helpers.registries import Front, layer_of, put_image
 from tests.helpers.stand_ins import ECR, GITLAB, StandIn, refuse
 from tests.helpers.wheels import make_wheel
@@ -79,6 +85,7 @@ class Jobs:
             one_off=bool(options),
             checks=PASSED,
             findings=(),
+            contents=Contents(packages=()),
         ).model_copy(update=changes)
         part_path(self.parts, part.target).write_text(part.text)
         return part
@@ -290,3 +297,115 @@ def test_a_record_as_earlier_versions_attached_it_is_found(jobs):
     listing = Manifest.of(ManifestBody(media_type=OCI_INDEX, manifests=[entry]))
     client.put_manifest(index.tagged(index.digest.replace(":", "-")), listing)
     assert json.loads(jobs.record().text) == json.loads(text)
+
+
+def contents(*licenses):
+    wheel = Package(kind="pypi", name="tinydep", version="1.0", licenses=licenses)
+    return Contents(packages=(wheel,))
+
+
+def test_provenance_is_attached_and_the_notes_name_new_licences(jobs):
+    jobs.part(system=b"0", contents=None)  # As gpubake 0.3 wrote it.
+    jobs.join("--tag", "old")
+    assert jobs.record("old").images[0].contents
+    jobs.part(contents=contents("MIT"))
+    jobs.join()
+    part = jobs.part(system=b"2", contents=contents("MIT", "GPL-3.0-only"), project_commit="c" * 40)
+    jobs.join("--tag", "second", "--previous", jobs.repository.tagged(TAG))
+    notes = (jobs.stack.folder / "build/release/second/notes.md").read_text()
+    assert "| `GPL-3.0-only` | `tinydep` |" in notes and "MIT" not in notes
+
+    statement = json.loads(read_attached(Registry(), jobs.repository.at(part.digest), provenance.MEDIA_TYPE))
+    assert statement["subject"] == [{"name": part.repository, "digest": {"sha256": part.digest[7:]}}]
+    listed = statement["predicate"]["buildDefinition"]["resolvedDependencies"]
+    assert {each["name"]: each["digest"] for each in listed} == {
+        "lock": {"sha256": part.lock[7:]},
+        "base": {"sha256": part.base[-64:]},
+        "system": {"sha256": part.system.digest[7:]},
+        "project": {"gitCommit": "c" * 40},
+        **{each.filename: {"sha256": each.sha256} for each in jobs.stack.lock("amd64", gpu="none").files},
+    }
+    assert statement["predicate"]["runDetails"]["byproducts"][0]["annotations"] == PASSED
+
+
+@pytest.mark.slow
+def test_an_audit_at_the_join_holds_the_tag_back(jobs, tmp_path, monkeypatch):
+    put_on_path(monkeypatch, "osv-scanner")
+    flags = ("--audit", "--database", database := tmp_path / "osv")
+    jobs.part(contents=contents())
+    advisory(database, "TEST-0", "glibc", ecosystem="Debian:12")
+    assert "has no data for PyPI" in jobs.join(*flags, status=1)
+    advisory(database, "TEST-1", "tinydep", "2")
+    assert "audit: tinydep 1.0 has TEST-1" in jobs.join(*flags, status=1)
+    assert jobs.tags == set()
+    advisory(database, "TEST-1", "tinydep", "1.0")
+    jobs.join(*flags)
+    assert jobs.record().images[0].checks["audit"] == "passed"
+
+
+@pytest.fixture
+def cosign(tmp_path, monkeypatch):
+    """Runs cosign beside a new key. Other requests than to loopback would go to a proxy that refuses them."""
+    put_on_path(monkeypatch, "cosign")
+    with LocalIndex(tmp_path / "proxy") as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.removesuffix("/simple/"))
+        monkeypatch.setenv("COSIGN_PASSWORD", "secret")
+
+        def run(*arguments):
+            return subprocess.run(
+                ["cosign", *map(str, arguments)], cwd=tmp_path, capture_output=True, text=True
+            )
+
+        assert run("generate-key-pair").returncode == 0
+        run.outside = proxy.requests
+        yield run
+
+
+@pytest.mark.slow
+def test_cosign_verifies_a_signed_release_and_refuses_another_image(jobs, cosign, tmp_path):
+    parts = [jobs.part("amd64"), jobs.part("arm64")]
+    jobs.join("--sign", tmp_path / "cosign.key", arch=())
+    assert cosign.outside == []
+    (tmp_path / "root.json").write_text(
+        '{"mediaType": "application/vnd.dev.sigstore.trustedroot+json;version=0.1"}'
+    )
+    trust = ("--key", "cosign.pub", "--insecure-ignore-tlog", "--trusted-root", "root.json")
+    tag = jobs.repository.tagged(TAG)
+    for reference in (tag, *(part.reference for part in parts)):
+        done = cosign("verify", *trust, reference)
+        assert done.returncode == 0, done.stderr
+    for kind, key in (("cyclonedx", "components"), ("slsaprovenance1", "buildDefinition")):
+        done = cosign("verify-attestation", *trust, "--type", kind, parts[1].reference)
+        statement = json.loads(base64.b64decode(json.loads(done.stdout)["payload"]))
+        assert (
+            statement["subject"][0]["digest"]["sha256"] == parts[1].digest[7:] and statement["predicate"][key]
+        )
+    assert read_attached(Registry(), Reference.parse(parts[0].reference), sbom.MEDIA_TYPE) and jobs.record()
+
+    changed = jobs.part("amd64", system=b"changed")
+    jobs.join("--force")
+    assert cosign("verify", *trust, tag).returncode != 0
+    assert cosign("verify-attestation", *trust, "--type", "cyclonedx", changed.reference).returncode != 0
+    assert cosign.outside == []
+
+
+@pytest.mark.slow
+def test_a_failure_to_sign_sets_no_tag(jobs, cosign, tmp_path, monkeypatch):
+    jobs.part()
+    key, sent = tmp_path / "cosign.key", jobs.front.requests
+    with monkeypatch.context() as patch:
+        patch.delenv("COSIGN_PASSWORD")
+        assert "COSIGN_PASSWORD" in jobs.join("--sign", key, status=3)
+        for name in provenance._IDENTITIES:
+            patch.delenv(name, raising=False)
+        assert "id-token: write" in jobs.join("--sign", "keyless", status=2)
+        patch.setenv("PATH", str(tmp_path))
+        assert "needs cosign" in jobs.join("--sign", key, status=3)
+    assert sent == []
+
+    def refuse_cosign(request):
+        return request.command == "PUT" and "cosign" in request.headers["User-Agent"] and request.answer(403)
+
+    jobs.front.intercept = refuse_cosign
+    assert "so no tag was moved" in jobs.join("--sign", key, status=3)
+    assert {tag for tag in jobs.tags if not tag.startswith("sha256-")} == set()

@@ -111,7 +111,7 @@ def test_two_engines_are_joined_into_one_index(stack, registry, engine, second_e
         assert image["system"]["digest"] in tags(repository).values()
         layers = json.loads(crane("manifest", f"{repository}@{digest}"))["layers"]
         assert {layer["mediaType"] for layer in layers} == {"application/vnd.oci.image.layer.v1.tar+gzip"}
-        [listed] = json.loads(crane("manifest", f"{repository}:{digest.replace(':', '-')}"))["manifests"]
+        listed, _ = json.loads(crane("manifest", f"{repository}:{digest.replace(':', '-')}"))["manifests"]
         attached = json.loads(crane("manifest", f"{repository}@{listed['digest']}"))
         assert attached["subject"]["digest"] == digest
         bom = json.loads(crane("blob", f"{repository}@{attached['layers'][0]['digest']}"))
