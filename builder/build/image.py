@@ -216,6 +216,8 @@ class _Build:
         """Has BuildKit build the Dockerfile, with these images in place of their stages."""
         buildkit, target = self.jobs.buildkit("--via dockerfile"), self.lock.target
         engine, stages = buildkit.engine, self.context.dockerfile.stages
+        # BuildKit follows even a replaced stage's COPY --from, and would ask a registry for the base.
+        stages = tuple(Stage(each.name, "scratch") if each.name in images else each for each in stages)
         try:
             with self.jobs.job(stages, images, self.lock.files if whole else ()) as job:
                 if not (self.options.load and buildkit.in_engine):
