@@ -70,6 +70,7 @@ def main(
     cold     a cold build until the image can run, against a hand-written Dockerfile
     gate     that build and all checks of `image`, against the same unchecked Dockerfile
     push     a cold build into a registry with no engine, against that Dockerfile's build and push
+    squashfs a cold build to a .sqsh, against that Dockerfile, its export and mksquashfs
     bump     a rebuild after one package changes: time and bytes to push
     disk     the peak disk of a cold build, with an engine and without
     memory   the peak memory of the writer

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import peer
+from benchmarks import peer, squashfs
 from benchmarks.baking import first_start
 from benchmarks.comparisons import Measurements, comparisons
 from benchmarks.measure import GPUBAKE, Results, measured, median, run
@@ -33,7 +33,7 @@ from builder.spec.select import NO_GPU, Choice, select_target
 from builder.spec.target import host_arch
 
 ROWS = (
-    *("cold", "gate", "push", "bump", "disk", "memory", "size", "cores"),
+    *("cold", "gate", "push", "bump", "disk", "memory", "size", "cores", "squashfs"),
     *("noop", "edit", "static", "cross", "zstd", "baked", "source"),
 )
 _STEPS = """
@@ -76,7 +76,9 @@ class Building:
             if seen.lacks("writer", "writer memory", "push disk"):
                 with attempt("the build with no engine"), self._workspace(self.lock, engine=False) as space:
                     self._without_engine(space)
-            if seen.lacks("peer", "peer push", "peer size", "peer bump", "peer bump size"):
+                    if seen.lacks("squashfs"):
+                        seen.add("squashfs", squashfs.ours(space, self.lock))
+            if seen.lacks("peer", "peer push", "peer size", "peer bump", "peer bump size", "peer squashfs"):
                 with attempt("the peer"), self._workspace(self.lock) as space:
                     self._peer(space)
         self._further_builds()
@@ -142,6 +144,9 @@ class Building:
         seen.add("peer", usage.seconds)
         seen.add("peer disk", usage.disk / 1e9)
         seen.add("peer size", _megabytes(before := space.blobs(image)))
+        if seen.lacks("peer squashfs"):
+            with self.results.attempt("the peer's squashfs"):
+                seen.add("peer squashfs", squashfs.peer(space, image))
         if seen.lacks("peer push"):
             with self.results.attempt("the peer's push"), space.repository() as (repository, _):
                 engine.tag(image, name := f"{repository}:peer")

@@ -38,6 +38,7 @@ _COMPARISONS = (
     Comparison(
         "push", "Cold build into a registry, no engine", ("writer", "push"), ("peer", "peer push"), 0.25
     ),
+    Comparison("squashfs", "Cold build to a .sqsh", ("writer", "squashfs"), ("peer", "peer squashfs"), 0.5),
     Comparison("disk", "Peak disk with an engine", ("cold disk",), limit=23, unit="GB"),
     Comparison("disk", "Peak disk with no engine", ("push disk",), limit=8, unit="GB"),
     Comparison("memory", "Peak memory of the writer", ("writer memory",), limit=1.5, unit="GB"),

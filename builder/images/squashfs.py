@@ -14,8 +14,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from builder.engine.process import failure, require_program
-from builder.errors import BadInput, DiskError
+from builder.engine.process import require_program
+from builder.errors import BadInput, CannotRun, DiskError
 from builder.files import sha256_of
 from builder.images import blob_cache
 from builder.images.image import ImageReader
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CODEC = ("-comp", "zstd", "-Xcompression-level", "1")
+OPTIONS = ("-comp", "zstd", "-Xcompression-level", "1", "-no-duplicates", "-no-xattrs", "-all-root", "-quiet")
 
 _WRITTEN_BY = "# Written by gpubake from "
 _INSTALL = "`apt install squashfs-tools` or `micromamba install -c conda-forge squashfs-tools`"
@@ -45,25 +45,13 @@ def require_writer() -> None:
     require_program("mksquashfs", "--output squashfs:FILE", _INSTALL)
     said = subprocess.run(["mksquashfs", "-version"], capture_output=True, errors="replace").stdout
     if (found := re.search(r"version (\d+)\.(\d+)", said)) and (int(found[1]), int(found[2])) < (4, 5):
-        raise failure(
-            "use a mksquashfs older than 4.5", found[0], DiskError, [f"install one, as with {_INSTALL}"]
-        )
+        raise CannotRun(f"mksquashfs is {found[0]}, and reads a tar from 4.5", ways_out=[f"use {_INSTALL}"])
 
 
 def write_squashfs(image: StoredImage, path: Path) -> None:
     """Every file belongs to root, as after `enroot import`. Devices and extended attributes are dropped."""
-    command = ["mksquashfs", "-", str(path), "-tar", *CODEC, "-mem", "256M", "-no-duplicates", "-no-xattrs"]
-    command += [
-        "-all-root",
-        "-root-mode",
-        "755",
-        "-root-time",
-        "0",
-        "-mkfs-time",
-        "0",
-        "-exit-on-error",
-        "-quiet",
-    ]
+    command = ["mksquashfs", "-", str(path), "-tar", *OPTIONS, "-mem", "256M", "-exit-on-error"]
+    command += ["-root-mode", "755", "-root-time", "0", "-mkfs-time", "0"]
     with (
         _running(command, DiskError, f"write {path.parent}") as process,
         contextlib.suppress(BrokenPipeError),

@@ -39,14 +39,14 @@ def wheel_licenses(metadata: str, files: Mapping[str, str]) -> tuple[str, ...]:
     ]
     classes = [each for each in classes if each != "OSI Approved"]
     if _PROPRIETARY in classes:  # Such a text quotes open licences too.
-        return _named(names if "proprietary" in stated.lower() else [*names, _PROPRIETARY])
+        return _named(names if names and "proprietary" in stated.lower() else [*names, _PROPRIETARY])
     for declared in (names, classes):
         if declared and all(map(spdx, declared)):
             return _named(declared)
     texts = [stated] if stated and not names else files.values()
     found = [each for text in texts for each in _recognised(text, _OPENING)[:1]]
     if names:  # A text may tell which "BSD" is meant, and does not overrule a name.
-        found = [each for each in found if _identifier(stated).partition("-")[0] in each.lower()]
+        found = [each for each in found if _identifier(stated) in each.lower()]
     return _named(found or names or classes or [f"See {name}" for name in files] or stated.splitlines()[:1])
 
 

@@ -43,6 +43,7 @@ LOCK = Lock(
 
 APACHE = "Apache License\n   Version 2.0, January 2004\n" + "terms " * 50
 BSD = "Redistribution and use in source and binary forms are permitted. {}This software is provided as it is."
+PROPRIETARY = "Other/Proprietary License"
 STATUS = """\
 Package: libc6
 Status: install ok installed
@@ -116,7 +117,9 @@ def test_it_is_valid_complete_and_always_the_same(contents):
         ("License: " + APACHE.replace("\n", "\n "), "", ["Apache-2.0"]),
         ("License: LicenseRef-Own", APACHE, ["LicenseRef-Own"]),
         ("License: Non-commercial use only", APACHE, ["Non-commercial use only"]),
-        ("Classifier: License :: Other/Proprietary License", APACHE, ["Other/Proprietary License"]),
+        (f"Classifier: License :: {PROPRIETARY}", APACHE, [PROPRIETARY]),
+        (f"License: {'proprietary ' * 20}\nClassifier: License :: {PROPRIETARY}", "", [PROPRIETARY]),
+        ("License: BSD, Public Domain", BSD.format(""), ["BSD, Public Domain"]),
         ("License: MIT (modified)", "", ["MIT (modified)"]),
         ("", "All rights reserved", ["See LICENSE"]),
         ("License: UNKNOWN", "", []),
