@@ -23,9 +23,10 @@ END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 
 
 def tar_member(name: str, size: int, file: IO[bytes], mode: int = 0o644) -> Iterator[bytes]:
-    """Yields a tar's bytes for one file."""
+    """Yields a tar's bytes for one file or, if the name ends with a slash, a folder."""
     member = tarfile.TarInfo(name)
     member.size, member.mode = size, mode
+    member.type = tarfile.DIRTYPE if name.endswith("/") else tarfile.REGTYPE
     yield member.tobuf()
     yield from iter(functools.partial(file.read, _CHUNK), b"")
     if padding := -size % tarfile.BLOCKSIZE:

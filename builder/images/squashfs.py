@@ -111,6 +111,8 @@ def _start_files(image: StoredImage) -> dict[str, bytes]:
         "/etc/environment": "".join(f"{name}={value}\n" for name, value in plain.items()),
         "/etc/rc": f"{_WRITTEN_BY}{image.digest}\n{labels}\n{setup}{start}",
         "/etc/fstab": "",
+        # enroot starts a login shell, in which Debian's /etc/profile replaces PATH.
+        "/etc/profile.d/00-image-path.sh": exports(image.env.keys() & {"PATH"}),
         "/.singularity.d/env/10-docker2singularity.sh": exports(image.env),
         "/.singularity.d/runscript": f"#!/bin/sh\n{start}",
     }

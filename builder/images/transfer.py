@@ -144,6 +144,8 @@ def archive(image: StoredImage, name: str = "", without: Collection[str] = ()) -
     documents = layout_index(named(image, name)) | {"manifest.json": json.dumps([saved]).encode()}
     for file, content in documents.items():
         yield from tar_member(file, len(content), BytesIO(content))
+    for folder in ("blobs/", "blobs/sha256/"):  # Without them, Apptainer and Podman need root to unpack it.
+        yield from tar_member(folder, 0, BytesIO(), 0o755)
     for blob in {
         each.digest: each for each in parts_of(image.manifest) if each.digest not in without
     }.values():

@@ -93,7 +93,9 @@ def _cause(path: str, how: str, venv: str) -> str:
     """Returns why two versions of gpubake may differ in this way, or "" if they should not."""
     if how == _OTHER_TIME:
         return "only the time stamp differs"
-    if re.search(r"/gpubake[^/]*$|^/etc/gpubake/", path) or (how == _ADDED and not path.startswith(venv)):
+    if re.search(r"/gpubake[^/]*$|^/etc/gpubake/|/lib/stubs/libcuda\.so$", path) or (
+        how == _ADDED and not path.startswith(venv)
+    ):
         return "gpubake adds these itself, and they depend on its version"
     if re.search(r"\.dist-info/(RECORD|INSTALLER|REQUESTED|direct_url\.json|uv_\w+\.json)$", path):
         return "each installer writes its own records"

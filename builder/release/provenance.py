@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +80,8 @@ def provenance(part: ReleasePart, lock: Lock, patches: Iterable[Patch]) -> dict[
 class Signer:
     key: str
     """A file, a URI that cosign knows, such as a KMS key's, or KEYLESS."""
-    cosign_major: int
+    writes_bundles: bool
+    """Whether cosign is version 3 or later. Some builds do not know their version."""
 
     @classmethod
     def open(cls, key: str) -> "Signer":
@@ -103,8 +103,7 @@ class Signer:
                 "--sign keyless needs an OIDC identity, and this process has none",
                 ways_out=["give the GitHub job `id-token: write`", "put a token in SIGSTORE_ID_TOKEN"],
             )
-        version = re.search(r"GitVersion: *v?(\d+)\.", run(["cosign", "version"], doing="run cosign"))
-        return cls(key, int(version[1]) if version else 3)
+        return cls(key, "--new-bundle-format=true" in run(["cosign", "sign", "--help"], doing="run cosign"))
 
     def sign(self, index: Reference, predicates: Mapping[tuple[Reference, str], object]) -> None:
         """Signs an index and its images. `predicates` are attested, each for its image and cosign's type."""
@@ -125,7 +124,7 @@ class Signer:
             return ["--fulcio-auth-flow=token"]
         if os.environ.keys() & {"COSIGN_SIGNING_CONFIG", "COSIGN_TLOG_UPLOAD"}:
             return [f"--key={self.key}"]
-        if self.cosign_major < 3:
+        if not self.writes_bundles:
             return [f"--key={self.key}", "--tlog-upload=false"]
         for name, kind in _NO_SERVICES.items():
             (folder / name).write_text(json.dumps({"mediaType": kind}))

@@ -79,6 +79,7 @@ def test_an_output_replaces_only_an_output_and_can_be_checked(stack, tmp_path):
         report = json.loads(stack.run("check", path, "--static", "--json").stdout)
         assert report["ok"] and report["digest"] == digests[1] != digests[0]
     with tarfile.open(archive) as saved:
+        assert saved.getmember("blobs/sha256").isdir()  # Or only root can load it with Apptainer.
         assert {f"blobs/sha256/{each.name}" for each in (folder / "blobs/sha256").iterdir()} < set(
             saved.getnames()
         )

@@ -94,6 +94,7 @@ def test_it_holds_what_a_container_sees_and_reads_back(tmp_path):
         return subprocess.check_output(["sh", root / "etc/rc", *arguments], text=True)
 
     assert started() == "/|'${HOME}'\n$(false)|a b|$c|" and started("own").endswith(")|own|")
+    assert (root / "etc/profile.d/00-image-path.sh").read_text() == "export PATH=/usr/bin:/bin\n"
     with open_subject(str(path)) as subject:
         assert subject.env == {"PATH": "/usr/bin:/bin", "PLAIN": "a b$c"}
         assert subject.labels == {"org.example.note": "two lines"}
