@@ -20,7 +20,7 @@ from builder.engine.engine import Engine
 from builder.errors import CannotRun
 from builder.host.connect import connect
 from builder.images import transfer
-from builder.images.blobs import open_content_store
+from builder.images.local import open_content_store
 from builder.registry.reference import Reference
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock

@@ -22,8 +22,7 @@ from builder.release.notes import notes
 from builder.release.osv import Scanner
 from builder.release.provenance import Signer
 from builder.release.record import ReleasePart, ReleaseRecord, require_passed
-from builder.release.referrers import attach
-from builder.release.released import contents_of, embedded_lock, image_inventory, previous_release
+from builder.release.released import attach, contents_of, embedded_lock, image_inventory, previous_release
 from builder.release.tags import Tag, TagMove, pending_moves, release_tags, require_distinct, set_tags
 from builder.release.targets import families
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM

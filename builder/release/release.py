@@ -21,8 +21,7 @@ from builder.release.osv import Scanner
 from builder.release.part import ImagePlan, make_part, plan_image, reusable_part
 from builder.release.publish import PublishOptions, publish
 from builder.release.record import MEDIA_TYPE, ReleasePart, ReleaseRecord
-from builder.release.referrers import try_kind
-from builder.release.released import read_record
+from builder.release.released import read_record, try_kind
 from builder.release.tags import REVISION_DIGITS, Tag, require_distinct, tag_taken
 from builder.release.targets import BuildMachines, families, release_choices
 from builder.resolve.advice import advice

@@ -1,22 +1,26 @@
-"""Reading what is released already: an image's lock, a release's record, and the previous release."""
+"""What a repository holds of its releases: attached documents, embedded locks, and the previous release.
+
+Documents are OCI referrers, which leave the image's own digest as it is.
+"""
 
 import logging
 from dataclasses import replace
 from datetime import date
 
-from builder.errors import BadInput
+from builder.errors import BadInput, NetworkError
 from builder.images.image import RegistryImage
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
 from builder.inventory.opening import open_subject
 from builder.registry.client import Registry
-from builder.registry.manifest import variables
+from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Descriptor, Manifest, ManifestBody, variables
 from builder.registry.reference import Reference
+from builder.registry.series import advance, newest
+from builder.registry.transport import Invalid
 from builder.release import record as records
 from builder.release.contents import Contents, image_contents
 from builder.release.notes import PreviousRelease
 from builder.release.record import ReleasePart, ReleaseRecord
-from builder.release.referrers import read_attached
 from builder.release.tags import previous_tag
 from builder.spec.embedded import LABEL_BASE_DIGEST, LOCK_PATH
 from builder.spec.fields import Arch
@@ -24,6 +28,91 @@ from builder.spec.lock import Lock, parse_lock
 from builder.spec.model import Spec
 
 log = logging.getLogger(__name__)
+
+_EMPTY = "application/vnd.oci.empty.v1+json"
+_TITLE = "org.opencontainers.image.title"
+
+
+def try_kind(registry: Registry, repository: Reference, kind: str) -> None:
+    """Pushes an artifact with no content, and says so if the registry does not take its type."""
+    pushed = _put_artifact(registry, repository, kind, b"{}", "probe")
+    if pushed is None:
+        log.warning("%s takes no %s, so that document will only be a file", repository.registry, kind)
+    elif pushed.artifact_type != kind:
+        log.info("%s does not know %s, so it will be attached as %s", repository.registry, kind, _EMPTY)
+
+
+def attach(registry: Registry, subject: Reference, *documents: tuple[str, str, str]) -> None:
+    """Pushes each (type, file name, text) as an artifact that refers to `subject`.
+
+    If the registry does not list them, they are listed under a tag, all at once since it may be immutable.
+    """
+    described, pushed = registry.manifest(subject).descriptor, []
+    for kind, name, text in documents:
+        if artifact := _put_artifact(registry, subject, kind, text.encode(), name, described):
+            pushed.append(artifact)
+        else:
+            log.warning("the registry refuses %s, so it is not attached to %s", name, subject)
+    if {each.digest for each in pushed} - {each.digest for each in _listed_by_api(registry, subject)}:
+        others = _listed_by_tag(registry, subject)
+        if new := [each for each in pushed if each.digest not in {other.digest for other in others}]:
+            index = Manifest.of(ManifestBody(media_type=OCI_INDEX, manifests=(*others, *new)))
+            advance(registry, _fallback_tag(subject), index)
+
+
+def read_attached(registry: Registry, subject: Reference, kind: str) -> bytes | None:
+    """Returns the last document of this kind that is attached to NAME@DIGEST, or None."""
+    for listing in (_listed_by_api, _listed_by_tag):  # A registry may have gained the API since.
+        for entry in reversed(listing(registry, subject)):
+            manifest = entry.artifact_type in (kind, _EMPTY) and registry.find(subject.at(entry.digest))
+            if manifest and manifest.layers and manifest.layers[0].media_type == kind:
+                return registry.blob(subject, manifest.layers[0])
+    return None
+
+
+def _put_artifact(
+    registry: Registry,
+    repository: Reference,
+    kind: str,
+    data: bytes,
+    name: str,
+    subject: Descriptor | None = None,
+) -> Descriptor | None:
+    """Pushes an artifact by digest, and returns its descriptor, or None if the registry refuses it.
+
+    GitLab takes only artifact types that it knows, but any type of layer. There, only the layer has `kind`.
+    """
+    layer = registry.put_blob(repository, data, kind).model_copy(update={"annotations": {_TITLE: name}})
+    config = registry.put_blob(repository, b"{}", _EMPTY)
+    body = ManifestBody(media_type=OCI_MANIFEST, config=config, layers=(layer,), subject=subject)
+    for artifact_type in (kind, _EMPTY):
+        typed = {"artifact_type": artifact_type}
+        manifest = Manifest.of(body.model_copy(update=typed))
+        try:
+            registry.put_manifest(repository.at(manifest.digest), manifest)
+            return manifest.descriptor.model_copy(update=typed)
+        except Invalid as error:
+            log.debug("%s", error)
+    return None
+
+
+def _listed_by_api(registry: Registry, subject: Reference) -> tuple[Descriptor, ...]:
+    """Returns what the referrers API lists. Registries that lack the API fail in many ways besides 404."""
+    try:
+        index = registry.referrers(subject)
+    except (NetworkError, BadInput) as error:
+        log.debug("no referrers API: %s", error)
+        return ()
+    return index.manifests if index else ()
+
+
+def _listed_by_tag(registry: Registry, subject: Reference) -> tuple[Descriptor, ...]:
+    index = newest(registry, _fallback_tag(subject))[1]
+    return index.manifests if index else ()
+
+
+def _fallback_tag(subject: Reference) -> Reference:
+    return subject.tagged(subject.version.replace(":", "-"))
 
 
 def embedded_lock(image: Reference, arch: Arch) -> Lock | None:

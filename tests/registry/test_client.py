@@ -5,7 +5,7 @@ import pytest
 from builder.errors import NetworkError
 from builder.registry.client import NotFound, Registry, Unreachable
 from builder.registry.reference import Reference
-from builder.release.referrers import attach, read_attached
+from builder.release.released import attach, read_attached
 from tests.helpers.registries import Front, put_image
 
 

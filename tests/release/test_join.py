@@ -19,8 +19,7 @@ from builder.release import provenance, sbom
 from builder.release import record as records
 from builder.release.contents import Contents, Package
 from builder.release.record import ReleasePart, SystemRecord, part_path
-from builder.release.referrers import read_attached, try_kind
-from builder.release.released import read_record
+from builder.release.released import read_attached, read_record, try_kind
 from builder.resolve.options import LockOptions
 from builder.spec.checks import CHECKS, Skip
 from builder.spec.embedded import LABEL_LOCK_CHECKSUM, LOCK_PATH

@@ -22,8 +22,9 @@ from builder.images.stored import StoredImage
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
 from builder.spec.target import host_arch
+from tests.helpers.advisories import advisory
 from tests.helpers.cli import gpubake
-from tests.helpers.programs import program
+from tests.helpers.programs import program, put_on_path
 from tests.helpers.registries import Front, log_in
 from tests.helpers.registry import PASSWORD, USER, closed_port
 from tests.helpers.stand_ins import GITLAB, StandIn
@@ -428,3 +429,26 @@ def test_passwords_are_used_and_kept_nowhere(stack, locked_registry, docker_conf
     assert any(b"def main(): pass" in data for data in everything)
     assert any(b'"created_by"' in data for data in everything)
     assert [secret for secret in secrets if any(secret in data for data in everything)] == []
+
+
+@pytest.mark.slow
+def test_an_audited_release_passes_once_its_lock_is_repaired(stack, registry, tmp_path, monkeypatch):
+    put_on_path(monkeypatch, "osv-scanner")
+    repository, database = f"{registry.host}/sglang", ("--database", folder := tmp_path / "osv")
+    stack.lock(host_arch(), gpu="none")
+    stack.index.add("tinydep", "1.1")
+    advisory(folder, "TEST-1", "tinydep", "1.1")
+    advisory(folder, "TEST-2", "glibc", "99", ecosystem="Debian:12")
+    refused = release(stack, repository, *NATIVE, "--audit", *database, status=1).stderr
+    assert "tinydep 1.0 has TEST-1" in refused and "Building" not in refused
+    assert stack.run("audit", *NATIVE, *database, "--fix").exit_code == 0
+    assert "libc6" in release(stack, repository, *NATIVE, "--audit", *database, status=1).stderr
+    assert tags(repository) == {}
+
+    advisory(folder, "TEST-2", "glibc", "2.30", ecosystem="Debian:12")
+    release(stack, repository, *NATIVE, "--audit", *database)
+    assert document(stack, "record.json")["images"][0]["checks"]["audit"] == "passed"
+    components = {
+        each["name"]: each for each in document(stack, f"sbom-{host_arch()}.cdx.json")["components"]
+    }
+    assert components["tinydep"]["version"] == "1.1" and components["libc6"]["licenses"]
