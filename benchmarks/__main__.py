@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from benchmarks import building
+from benchmarks.bumping import bumping
 from benchmarks.installing import installing
 from benchmarks.measure import Figure, Results
 from benchmarks.scaling import scaling
@@ -19,7 +20,7 @@ from builder.spec.project import Project
 from tests.helpers.registry import LocalRegistry
 
 _SOLVING = ("solve", "upgrade", "matrix")
-ROWS = (*_SOLVING, "scaling", "install", *building.ROWS)
+ROWS = (*_SOLVING, "scaling", "install", "recipes", *building.ROWS)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -67,6 +68,7 @@ def main(
     matrix   every committed target from empty caches
     scaling  ten times the packages, rules and files
     install  a venv from warm caches, and its update, against uv pip sync
+    recipes  `bump` between two images, against docker pull of both, and again with 50 recipes
     cold     a cold build until the image can run, against a hand-written Dockerfile
     gate     that build and all checks of `image`, against the same unchecked Dockerfile
     push     a cold build into a registry with no engine, against that Dockerfile's build and push
@@ -114,6 +116,10 @@ def main(
         if "install" in rows:
             with results.attempt("install"):
                 for figure in installing(project, runs):
+                    results.report(figure)
+        if "recipes" in rows:
+            with results.attempt("recipes"):
+                for figure in bumping(project, scratch, runs):
                     results.report(figure)
         if set(rows) & set(building.ROWS):
             with results.attempt("the build rows"), LocalRegistry(scratch / "systems") as registry:

@@ -32,6 +32,7 @@ WRITING = {
     "pin": [f"compose.yaml {each}" for each in ("--check", "--dry-run", "--enroot")],
     "release": ["--arch amd64 --repository {registry}/app --dry-run"],
     "audit": [],  # It needs osv-scanner, so its own tests hold it to this.
+    "bump": [],  # It needs two images of a stack, so its own tests hold --dry-run to this.
     "image": [],
     "install": [],
     "reproduce": [],

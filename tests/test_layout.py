@@ -9,6 +9,7 @@ TOP_DOWN = [
     {"cli", "api"},
     {"release"},
     {"tickets", "adopt"},
+    {"bump"},
     {"deploy"},
     {"build"},
     {"checks"},

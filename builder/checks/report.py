@@ -135,10 +135,15 @@ def markdown(report: Report) -> str:
     lines += ["| Check | Result |", "|---|---|"]
     lines += [f"| {check} | {report.result(check)} |" for check in report.checks]
     lines += [""] * bool(report.findings)
-    for finding in worst_first(report.findings):
+    return "\n".join([*lines, *markdown_list(report.findings)]) + "\n"
+
+
+def markdown_list(findings: Iterable[Finding]) -> list[str]:
+    lines = []
+    for finding in worst_first(findings):
         lines.append(f"- **{finding.severity}** `{finding.check}`: {_escaped(finding.message)}")
         lines += [f"  - {label}: {_escaped(text)}" for label, text in details(finding)]
-    return "\n".join(lines) + "\n"
+    return lines
 
 
 def _escaped(text: str) -> str:

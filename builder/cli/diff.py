@@ -1,19 +1,34 @@
+"""gpubake diff, and the report that it shares with gpubake bump"""
+
+import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+from builder.bump.diff import diff
+from builder.bump.report import Report, default_rows, defaults_title, identity
+from builder.bump.sides import named_package
 from builder.checks.report import printable, tally
-from builder.cli.options import current_project, json_option, print_json
+from builder.cli.options import chosen_stack, current_project, json_option, print_json
 from builder.cli.report import print_findings
-from builder.deploy.recipes.bump import BumpReport
 from builder.errors import BadInput
 from builder.findings import has_errors
 from builder.inventory.diff import Difference
+from builder.inventory.model import Inventory
+from builder.spec.folder import stacks_in
+from builder.spec.model import Spec
+from builder.spec.project import Project
 from builder.spec.target import parse_arch
-from builder.tickets.diff import diff
+
+log = logging.getLogger(__name__)
 
 _COLOURS = {"added": "green", "removed": "red", "downgraded": "yellow"}
+
+arch_option = click.option(
+    "--arch", metavar="amd64|arm64", help="Which image of a multi-architecture reference."
+)
 
 
 @click.command("diff")
@@ -21,61 +36,87 @@ _COLOURS = {"added": "green", "removed": "red", "downgraded": "yellow"}
 @click.argument("b")
 @click.option(
     "--recipe",
+    "recipes",
     metavar="FILE",
+    multiple=True,
     type=click.Path(path_type=Path),
-    help="Say which of this recipe's flags, variables and versions do not suit B.",
+    help="Say which of this recipe's flags, variables and companions do not suit B.",
 )
-@click.option("--arch", metavar="amd64|arm64", help="Which image of a multi-architecture reference.")
-@click.option("--offline", is_flag=True, help="Ask no index for --recipe; use what is cached.")
+@arch_option
+@click.option("--offline", is_flag=True, help="Ask no index for a wheel; use what is cached or shipped.")
 @click.option("--markdown", is_flag=True, help="Print the result as Markdown.")
 @json_option
 def command(
-    a: str, b: str, recipe: Path | None, arch: str | None, offline: bool, markdown: bool, as_json: bool
+    a: str, b: str, recipes: tuple[Path, ...], arch: str | None, offline: bool, markdown: bool, as_json: bool
 ) -> None:
-    """Compare any two of: a lock, an image, a folder, a paste. The GPU stack comes first."""
+    """Compare any two of: an image, a folder, a lock, a paste, a wheel, NAME==VERSION."""
     if markdown and as_json:
         raise BadInput("--markdown and --json cannot go together")
+    project, named = current_project(), named_package(b) or named_package(a)
+    if named and not chosen_stack() and named[0] in stacks_in(project.constraints):
+        project = Project.find(click.get_current_context().find_root().obj, named[0])
+    spec, chosen = project.spec, parse_arch(arch) if arch else None
     result = diff(
-        current_project().spec,
-        a,
-        b,
-        recipe=recipe,
-        arch=parse_arch(arch) if arch else None,
-        offline=offline,
+        spec, (a, b), lambda name: _read_list(name, spec), recipes=recipes, arch=chosen, offline=offline
     )
+    print_report(report := Report([result]), markdown=markdown, as_json=as_json)
+    sys.exit(has_errors(report.all_findings))
+
+
+def _read_list(name: str, spec: Spec) -> Inventory:
+    """Reads a lock or a paste. `docker inspect` shows no package, and is compared on what it does show."""
+    from builder.tickets.environment import read_paste_or_lock  # Slow to import, and images do not need it.
+
+    paste = read_paste_or_lock(name, spec)
+    if paste.unread:
+        log.warning("%s: lines not understood: %d", paste.inventory.source, len(paste.unread))
+    if not paste.inventory.packages and "docker inspect" not in paste.formats:
+        message = f"no Python package was found in {paste.inventory.source}"
+        raise BadInput(message, ways_out=["add the output of `python -m pip freeze`"])
+    return paste.inventory
+
+
+def print_report(report: Report, *, markdown: bool, as_json: bool) -> None:
     if as_json:
-        print_json(result.to_json())
-    elif markdown:
-        click.echo(result.markdown(), nl=False)
-    else:
-        print_difference(result.difference)
-        if result.bump:
-            _print_bump(result.bump)
-    sys.exit(has_errors(result.findings))
+        return print_json(report.to_json())
+    if markdown:
+        return click.echo(report.markdown(), nl=False)
+    for each in report.comparisons:
+        _print_rows("Images", [(*row, "") for row in identity(each)])
+        if each.difference:
+            print_difference(each.difference)
+        if each.modules:
+            moved = sum(map(bool, each.modules.values()))
+            click.echo(f"Modules: {len(each.modules)} gone, of which {moved} plainly moved (see --json).")
+        if each.difference and (each.defaults or report.all_findings or report.changes):
+            click.echo()
+        if each.defaults:
+            _print_rows(defaults_title(each), default_rows(each))
+    print_findings(report.grouped_findings())
+    _print_rows("Changed" if report.written else "To change", [(*row, "") for row in report.changes])
+    for line in report.totals():
+        click.echo(line)
+    if report.verdicts:
+        outcome = "; no file was changed" if report.pins and not report.written else ""
+        click.secho(tally(report.all_findings) + outcome, bold=True)
+    return None
 
 
 def print_difference(difference: Difference) -> None:
     for title, changes in difference.sections.items():
-        click.secho(title, bold=True)
-        names = min(40, max(len(change.name) for change in changes))
-        values = min(24, max(len(change.before or "-") for change in changes))
-        for change in changes:
-            row = printable(
-                f"  {change.name:{names}}  {change.before or '-':{values}}  ->  {change.after or '-'}"
-            )
-            remark = "" if change.kind in ("upgraded", "changed") else f"  ({change.kind.replace('-', ' ')})"
-            click.echo(row + click.style(remark, fg=_COLOURS.get(change.kind)))
-        click.echo()
+        remarks = (
+            "" if each.kind in ("upgraded", "changed") else each.kind.replace("-", " ") for each in changes
+        )
+        _print_rows(title, [(c.name, c.before, c.after, r) for c, r in zip(changes, remarks, strict=True)])
     click.echo(difference.summary)
 
 
-def _print_bump(bump: BumpReport) -> None:
-    click.secho("\nRecipe", bold=True)
-    click.echo(f"  read {printable(bump.recipe.summary())}")
-    for name, remark in bump.passed.items():
-        click.echo(
-            f"  {click.style('ok', fg='green')}  {printable(name + (f'  ({remark})' if remark else ''))}"
-        )
-    click.echo()
-    print_findings(bump.findings)
-    click.echo(f"{printable(bump.recipe.source)}: {tally(bump.findings)}")
+def _print_rows(title: str, rows: Sequence[tuple[str, str | None, str | None, str]]) -> None:
+    if rows:
+        click.secho(printable(title), bold=True)
+        names = min(48, max(len(row[0]) for row in rows))
+        values = min(24, max(len(row[1] or "-") for row in rows))
+        for name, before, after, remark in rows:
+            text = printable(f"  {name:{names}}  {before or '-':{values}}  ->  {after or '-'}")
+            click.echo(text + click.style(printable(f"  ({remark})") * bool(remark), fg=_COLOURS.get(remark)))
+        click.echo()

@@ -14,27 +14,33 @@ from builder.findings import has_errors
 from builder.registry.reference import Reference
 from builder.spec.target import parse_arch
 
-
-@click.command("pin")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--to", metavar="REF", help="Bump this image to REF's version; each mention keeps its variant.")
-@click.option(
+from_option = click.option(
     "--from",
     "replacing",
     metavar="NAME[:TAG]",
     help="With --to: the image to replace. With a tag, it becomes exactly REF.",
 )
-@click.option("--update", is_flag=True, help="Also follow tags that are pinned already.")
-@click.option("--check", is_flag=True, help="Change nothing; fail on a pin that is missing or out of date.")
-@click.option("--arch", "arches", metavar="ARCH", multiple=True, help="With --check: what images must have.")
-@click.option("--key", "keys", metavar="NAME", multiple=True, help="One more YAML key that holds an image.")
-@click.option("--enroot", is_flag=True, help="Change nothing; print each image as enroot 3 spells it.")
-@click.option(
+key_option = click.option(
+    "--key", "keys", metavar="NAME", multiple=True, help="One more YAML key that holds an image."
+)
+enroot_version_option = click.option(
     "--enroot-version",
     type=click.IntRange(3, 4),
     metavar="3|4",
     help="The cluster's enroot. For 3, scripts get NAME:sha256:… in place of TAG@sha256:….",
 )
+
+
+@click.command("pin")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--to", metavar="REF", help="Bump this image to REF's version; each mention keeps its variant.")
+@from_option
+@click.option("--update", is_flag=True, help="Also follow tags that are pinned already.")
+@click.option("--check", is_flag=True, help="Change nothing; fail on a pin that is missing or out of date.")
+@click.option("--arch", "arches", metavar="ARCH", multiple=True, help="With --check: what images must have.")
+@key_option
+@click.option("--enroot", is_flag=True, help="Change nothing; print each image as enroot 3 spells it.")
+@enroot_version_option
 @click.option("--dry-run", is_flag=True, help="Show the changes, and make none.")
 @json_option
 def command(

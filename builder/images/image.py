@@ -84,6 +84,13 @@ def lock_in(layer: Layer) -> str | None:
     return merge_layers([layer]).text(LOCK_PATH)
 
 
+def _commands(history: Any, layers: int) -> list[str]:
+    """Returns the command that made each layer, or empty strings if the history does not fit the layers."""
+    steps = (each for each in history if isinstance(each, dict)) if isinstance(history, list) else ()
+    found = [str(each.get("created_by", "")) for each in steps if not each.get("empty_layer")]
+    return found if len(found) == layers else [""] * layers
+
+
 class RegistryImage(ImageReader):
     def __init__(
         self, reference: Reference, arch: str | None, preferred: str, mirrors: Sequence[str] = ()
@@ -94,6 +101,7 @@ class RegistryImage(ImageReader):
         self._registry = Registry(mirrors=mirrors)
         arch = arch or (preferred if preferred in self._registry.architectures(reference) else None)
         self._remote = remote = self._registry.image(reference, arch)
+        self.commands = _commands(remote.config.get("history"), len(remote.manifest.layers))
         super().__init__(
             digest=remote.manifest.digest,
             arch=remote.arch,
@@ -108,7 +116,7 @@ class RegistryImage(ImageReader):
     def archives(self, folder: str, wanted: Callable[[Layer], bool]) -> Generator[ForwardStream, None, None]:
         for number in reversed(range(len(self.layers))):
             if wanted(self._layer(number, False)):
-                with self._download(number) as stream:
+                with self.open_layer(number) as stream:
                     yield stream
 
     def top_lock(self) -> str | None:
@@ -124,10 +132,10 @@ class RegistryImage(ImageReader):
         return lock_in(self._layer(number, False)) if self.layers[number][1] <= SMALL_LAYER_BYTES else None
 
     def _layer(self, number: int, binaries: bool) -> Layer:
-        return read_layer(self.layers[number][0], lambda: self._download(number), binaries=binaries)
+        return read_layer(self.layers[number][0], lambda: self.open_layer(number), binaries=binaries)
 
     @contextlib.contextmanager
-    def _download(self, number: int) -> Iterator[ForwardStream]:
+    def open_layer(self, number: int) -> Iterator[ForwardStream]:
         descriptor = self._remote.manifest.layers[number]
         if descriptor.size > SMALL_LAYER_BYTES:
             log.info("Reading layer %d of %d (%d MB)", number + 1, len(self.layers), descriptor.size / 1e6)

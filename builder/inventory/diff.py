@@ -1,6 +1,6 @@
 """What differs between two inventories, the GPU stack first."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -68,16 +68,23 @@ class Difference:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def markdown(self, level: int = 2) -> str:
-        """One table for each section, under headings of this level."""
+    def markdown(self, level: int = 2, titles: Container[str] | None = None) -> str:
+        """Returns a table for each section, or for those with these titles, under headings of this level."""
         lines = []
-        for title, changes in self.sections.items():
-            lines += [f"{'#' * level} {title}", "", "| Name | Before | After | Change |", "|---|---|---|---|"]
-            for change in changes:
-                cells = map(code_cell, (change.name, change.before, change.after))
-                lines.append(f"| {' | '.join(cells)} | {change.kind.replace('-', ' ')} |")
-            lines.append("")
+        for title, changes in (each for each in self.sections.items() if titles is None or each[0] in titles):
+            rows = [[*map(code_cell, (c.name, c.before, c.after)), c.kind.replace("-", " ")] for c in changes]
+            lines += [
+                f"{'#' * level} {title}",
+                "",
+                *markdown_table(["Name", "Before", "After", "Change"], rows),
+            ]
         return "\n".join([*lines, self.summary, ""])
+
+
+def markdown_table(head: list[str], rows: list[list[str]]) -> list[str]:
+    """Returns a table's lines, and an empty one."""
+    first, *others = (f"| {' | '.join(row)} |" for row in (head, *rows))
+    return [first, "|---" * len(head) + "|", *others, ""]
 
 
 def code_cell(text: str | None) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,12 @@ from builder.errors import BadInput, EngineError, NetworkError
 from builder.images.image import ImageReader, RegistryImage
 from builder.images.layout import find_image, is_archive, is_layout, open_archive
 from builder.images.store import FolderLayout
+from builder.inventory.harmless import shareable_variables
+from builder.inventory.lock import from_lock
+from builder.inventory.model import Inventory
 from builder.inventory.subject import ImageOrFolder
 from builder.registry.reference import ENROOT_SCHEME, Reference
+from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.fields import Arch
 from builder.spec.target import host_arch
 
@@ -21,6 +26,8 @@ if TYPE_CHECKING:
     from builder.engine.engine import Engine
 
 log = logging.getLogger(__name__)
+
+_FILE_SUFFIXES = (".toml", ".txt", ".json", ".log", ".md", ".lock", ".freeze")
 
 # Such an image runs, and `docker inspect` shows neither its architecture nor its configuration.
 LACKS_LAYERS = (
@@ -31,6 +38,26 @@ LACKS_LAYERS = (
 def is_subject_path(path: Path) -> bool:
     """Whether this is a folder or an archive, and not a text file."""
     return path.is_dir() or (path.is_file() and is_archive(path))
+
+
+def is_text_input(name: str) -> bool:
+    """Returns whether a name means standard input or a text file, and not an image or a folder."""
+    exists = os.path.exists(name)  # noqa: PTH110 - Path raises on a name too long.
+    if not exists and name.lower().endswith(_FILE_SUFFIXES):
+        # Otherwise a mistyped file name would be sent to a registry as an image's name.
+        raise BadInput(f"{name} does not exist")
+    return name == "-" or (exists and not is_subject_path(Path(name)))
+
+
+def inventory_of(subject: ImageOrFolder) -> Inventory:
+    """Returns what is installed. Of an unmodified gpubake image, only the lock in its last layer is read."""
+    if lock := subject.untouched_lock():
+        inventory = replace(from_lock(lock, subject.name), kind="image", layers=dict(subject.layers))
+    else:
+        inventory = subject.inventory
+    base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
+    env, hidden = shareable_variables(dict(subject.env))
+    return replace(inventory, base=base or None, env=env, hidden=hidden)
 
 
 @contextlib.contextmanager

@@ -39,6 +39,10 @@ class RecipeSources(Table):
     """Has no effect: `parser` says where the flags are declared."""
     variables: Globs = ()
     """The files that name environment variables."""
+    declarations: Globs = ()
+    """The modules that declare variables with their defaults, and that rename old ones."""
+    refused_variables: References = ()
+    """Tables of the variables that stop the server, each with its advice."""
     prefixes: Globs = ()
     """How the stack's own environment variables start."""
     renamed_prefixes: dict[str, str] = {}
@@ -53,6 +57,10 @@ class RecipeSources(Table):
     """Flags that a launcher takes for itself."""
     versions: dict[str, Name] = {}
     """YAML keys that give a package's version, as dotted paths."""
+    companions: dict[Name, str] = {}
+    """Packages that import from the stack, each with the module of its own that is run beside it."""
+    rule_flags: dict[Id, str] = {}
+    """Rules for some releases, each with a flag that shows a build of any version to be one of them."""
     images: Globs = ()
     """Globs of the names of the stack's images. Bare flags given to one are server flags."""
     sweeps: Globs = ()
@@ -67,6 +75,8 @@ class RecipeSources(Table):
     """The server's own subclass of ArgumentParser. Of several, the first that exists."""
     parser_hooks: Globs = ()
     """Globs of the calls that are given the parser and declare no flag."""
+    resolvers: Globs = ()
+    """The files that work out a value for a flag that is left at None."""
     underscores: bool = False
     """Whether the parser reads the underscores of a flag's name as dashes."""
     dotted_keys: bool = False

@@ -18,9 +18,11 @@ from builder.surface.values import (
     UNKNOWN,
     Class,
     External,
+    Field,
     Instance,
     Opaque,
     Raised,
+    as_data,
     external,
     is_plain,
 )
@@ -32,15 +34,15 @@ _SPECIAL_WORDS = ("", "None", "none", "null", "auto")
 _REFUSED = object()
 
 
-class Option(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+class Option(BaseModel, frozen=True):
     """One call of `add_argument`."""
 
     names: tuple[str, ...]
     """All its spellings, with the negative ones. A positional argument has its name alone."""
     dest: str = ""
     nargs: int | Literal["?", "*", "+", "unknown"] | None = None
-    kind: Literal["text", "int", "float", "size", "json", "unknown"] = "text"
-    """What its converter takes. A size is a number that may have a unit."""
+    kind: Literal["text", "int", "float", "size", "json", "object", "unknown"] = "text"
+    """What its converter takes. A size is a number that may have a unit, and an object is a JSON object."""
     words: tuple[str, ...] = ()
     """Words such as None or auto, which it takes in spite of its kind and choices."""
     choices: tuple[str, ...] = ()
@@ -49,13 +51,19 @@ class Option(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     default: Any = None
     computed: bool = False
     """Whether the default is an object, or a value that the source does not show."""
+    keys: dict[str, tuple[Any, bool]] = {}
+    """Where the default is a record: each field's default, and whether that is computed."""
+    fallback: Any = None
+    """The value that the server takes where the flag is left at a default of None."""
+    resolved: bool = False
+    """Whether the server tests for a default of None, and so may work out a value of its own."""
     help: str = ""
     deprecation: str = ""
     refusal: str = ""
     """The error with which it stops the server, whatever its value."""
 
 
-class Flags(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+class Flags(BaseModel, frozen=True):
     options: tuple[Option, ...]
     gaps: tuple[str, ...] = ()
     """The places where the code may declare more flags in a way that could not be followed."""
@@ -67,7 +75,10 @@ class ParserReader:
         self._actions: list[tuple[tuple[str, ...], Instance, Any]] = []
         self._registered: dict[Any, Any] = {}
         self._gaps: dict[str, None] = {}
-        self._docs: dict[str, str] = {}
+        self._fields_by_name: dict[str, Field] = {}
+        paths = (path for path in names.source.paths if matches_any(path, sources.resolvers))
+        tests = (re.findall(rb"\.(\w+) is (?:not )?None", names.source.read(path)) for path in paths)
+        self._tested = {name.decode() for each in tests for name in each}
         self._warnings: list[str] = []
         methods: dict[str, Callable[..., Any]] = {
             "__init__": lambda parser, *_, **__: parser.attributes.update(_action_groups=[]),
@@ -84,7 +95,13 @@ class ParserReader:
                 **{f"{cls}.{name}": method for cls in _CONTAINERS for name, method in methods.items()},
                 "argparse.Action.__init__": _init_action,
                 "argparse.BooleanOptionalAction.__init__": _init_boolean,
-                "dataclasses.fields": self._fields,
+                **dict.fromkeys(["dataclasses.fields", "msgspec.structs.fields"], self._fields),
+                "pydantic.TypeAdapter": lambda cls: (
+                    Instance(external("pydantic.TypeAdapter"))
+                    if isinstance(cls, Class) and cls.fields
+                    else UNKNOWN
+                ),
+                "pydantic.TypeAdapter.validate_json": lambda _, text: json_object(text),
                 "logging.getLogger": lambda *_: Instance(external("logging.Logger")),
                 "logging.Logger.warning": lambda _, text, *__: self._warnings.append(text),
             },
@@ -121,9 +138,9 @@ class ParserReader:
                 self._gaps[f"{self._code.names.modules[scope.module]}:{call.lineno}"] = None
 
     def _fields(self, cls: Any) -> list[Any]:
-        """Keeps each field's docstring, which is the help of a flag that is given none."""
+        """Keeps each field, for its fallback and its docstring. That is the help of a flag that has none."""
         for field in cls.fields:
-            self._docs.setdefault(field.name, field.doc)
+            self._fields_by_name.setdefault(field.name, field)
         return list(cls.fields)
 
     def _add_argument(
@@ -159,13 +176,17 @@ class ParserReader:
     def _option(self, names: tuple[str, ...], action: Instance, deprecated: Any, parser: Instance) -> Option:
         given = action.attributes
         dest, nargs, default = _text(given.get("dest")), given.get("nargs", UNKNOWN), given.get("default")
-        help_text = _text(given.get("help")) or _text(self._docs.get(dest))
+        field = self._fields_by_name.get(dest, Field())
+        help_text = _text(given.get("help")) or _text(field.doc)
+        notes = (each for each in getattr(field.annotation(), "args", ()) if isinstance(each, Instance))
         refusal, said = self._trigger(action, names[0], parser)
         if not said and (deprecated is True or re.match(r"(?i)\W*deprecated", help_text)):
             said = help_text or "Deprecated."
-        default = None if default is external("argparse.SUPPRESS") else default
-        if isinstance(default, Instance) and getattr(default.cls, "members", None):
-            default = default.attributes["value"]
+        record = (
+            default.cls.fields if isinstance(default, Instance) and isinstance(default.cls, Class) else []
+        )
+        keys = {each.name: self._default_of(default, each.name) for each in record}
+        default, computed = as_data(None if default is external("argparse.SUPPRESS") else default)
         values = self._values(given.get("type"), given.get("choices"))
         if isinstance(action.cls, Class) and nargs != 0 and values == {"kind": "text"}:
             values = {"kind": "unknown"}  # The action itself may look at the text.
@@ -173,13 +194,21 @@ class ParserReader:
             names=names,
             dest=dest,
             nargs=nargs if isinstance(nargs, int) or nargs in (None, "?", "*", "+") else "unknown",
-            default=json.loads(json.dumps(default)) if is_plain(default) else None,
-            computed=not is_plain(default),
+            default=default,
+            computed=computed,
+            keys=keys,
+            fallback=next((as_data(each.attributes.get("fallback"))[0] for each in notes), None),
+            resolved=default is None and dest in self._tested,
             help=help_text,
             deprecation=said,
             refusal=refusal,
             **values,
         )
+
+    def _default_of(self, record: Any, name: str) -> tuple[Any, bool]:
+        with suppress(Raised, *FAILURES):
+            return as_data(self._code.attribute(record, name))
+        return None, True
 
     def _trigger(self, action: Instance, name: str, parser: Instance) -> tuple[str, str]:
         """Returns the error that an action of the server's own always raises, and its deprecation warning."""
@@ -213,6 +242,7 @@ class ParserReader:
             (False, True, True, False, False): "float",
             (False, True, False, True, False): "size",
             (False, True, True, False, True): "json",
+            (False, False, False, False, True): "object",
         }.get(profile, "unknown")  # type: ignore[arg-type]
         if isinstance(choices, Class):
             choices = [each.attributes["value"] for each in choices.members.values()]
@@ -241,6 +271,12 @@ def _init_action(
 def _init_boolean(action: Instance, option_strings: Any, dest: Any = None, **more: Any) -> None:
     names = argparse.BooleanOptionalAction(option_strings, "").option_strings
     _init_action(action, list(names), dest, **{**more, "nargs": 0})
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError
+    return value
 
 
 def _stop(_parser: Instance, message: Any) -> None:

@@ -2,25 +2,22 @@
 
 import argparse
 import json
-import lzma
 import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-from builder.cache import Cache, key_of
+from builder.cache import key_of
 from builder.errors import BadInput
-from builder.files import code_checksum
 from builder.inventory.subject import ImageOrFolder
-from builder.spec.folder import packaged_constraints
 from builder.spec.model import Spec
 from builder.spec.support import RecipeSources
-from builder.surface.argparse_model import Flags, Option, ParserReader
+from builder.surface.argparse_model import Flags, Option, ParserReader, json_object
+from builder.surface.kept import kept
 from builder.surface.names import Names
 from builder.surface.source import Source, from_installed
 
-SHIPPED = "flags.json.xz"
-_READ = Cache("flags", Flags)
+_CONVERTERS: dict[str, Any] = {"int": int, "float": float, "json": json.loads, "object": json_object}
 _SIZE = re.compile(r"\s*(-?\d+|\d+(\.\d+)?[A-Za-z]+)\s*")
 
 
@@ -30,15 +27,21 @@ class ServerParser:
         self.options = {each: option for option in flags.options for each in option.names if each[0] == "-"}
         self.positional = next((each.dest for each in flags.options if each.names[0][0] != "-"), None)
         """The name of the argument that stands without a flag, if there is one."""
+        self.meanings, self.refusal = cache(self._meanings), cache(self._refusal)
 
-    def meanings(self, flag: str) -> list[str]:
+    def _meanings(self, flag: str) -> list[str]:
         """Returns the flags that a name may mean. argparse also takes the start of exactly one flag."""
         name = self._plain(flag)
         if name in self.options:
             return [name]
         return sorted(each for each in self.options if each.startswith(name))
 
-    def refusal(self, flag: str, values: Sequence[str], *, attached: bool = False) -> str:
+    def option(self, flag: str) -> Option | None:
+        """Returns the option that a flag surely means."""
+        meanings = self.meanings(flag)
+        return self.options[meanings[0]] if len(meanings) == 1 else None
+
+    def _refusal(self, flag: str, values: Sequence[str], *, attached: bool = False) -> str:
         """Returns the parser's error for a flag that has one meaning. It is empty if none is certain."""
         (name,) = self.meanings(flag)
         option = self.options[name]
@@ -73,11 +76,12 @@ def _checked(option: Option, text: str) -> str:
     if text in option.words:
         return text
     try:
-        value = {"int": int, "float": float, "json": json.loads}.get(option.kind, str)(text)  # type: ignore[operator]
+        value = _CONVERTERS.get(option.kind, str)(text)
         if option.kind == "size" and not _SIZE.fullmatch(text.replace("_", "")):
             raise ValueError
     except (ValueError, RecursionError):
-        raise argparse.ArgumentTypeError(f"invalid {option.kind} value: {text!r}") from None
+        kind = option.kind.replace("object", "JSON object")
+        raise argparse.ArgumentTypeError(f"invalid {kind} value: {text!r}") from None
     spelled = (lambda each: each.lower().replace("-", "_")) if option.folds else str
     if option.choices and spelled(str(value)) not in map(spelled, option.choices):
         raise argparse.ArgumentTypeError(
@@ -88,11 +92,7 @@ def _checked(option: Option, text: str) -> str:
 
 def server_parser(source: Source, sources: RecipeSources) -> ServerParser:
     """Returns the parser that a source builds. No file of a shipped or cached source is read."""
-    key = flags_key(source.key, sources)
-    cached = f"{key} {code_checksum('surface/*.py')}"
-    flags = _shipped(key) or _READ.get(cached)
-    if flags is None:
-        _READ.put(cached, flags := ParserReader(Names(source), sources).read())
+    flags = kept(Flags, flags_key(source.key, sources), lambda: ParserReader(Names(source), sources).read())
     return ServerParser(source.name, flags, sources)
 
 
@@ -108,13 +108,4 @@ def top_module(sources: RecipeSources) -> str:
 
 
 def flags_key(source_key: str, sources: RecipeSources) -> str:
-    return key_of(source_key, sources.parser, sources.parser_class, sources.parser_hooks)
-
-
-def _shipped(key: str) -> Flags | None:
-    return Flags.model_validate(found) if (found := _shipped_entries().get(key)) else None
-
-
-@cache
-def _shipped_entries() -> dict[str, Any]:
-    return dict(json.loads(lzma.decompress((packaged_constraints() / SHIPPED).read_bytes())))
+    return key_of(source_key, sources.parser, sources.parser_class, sources.parser_hooks, sources.resolvers)

@@ -138,7 +138,6 @@ CALLS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
         ["dataclasses.field", "pydantic.Field", "pydantic.fields.Field", "msgspec.field"], _field
     ),
-    **dict.fromkeys(["dataclasses.fields", "msgspec.structs.fields"], lambda cls: list(cls.fields)),
     **dict.fromkeys(["os.getenv", "os.environ.get", "sys.modules.get"], lambda _, default=None: default),
     **{f"{module}.match": _matcher(re.match) for module in ("re", "regex")},
     **{f"{module}.fullmatch": _matcher(re.fullmatch) for module in ("re", "regex")},

@@ -7,6 +7,7 @@ import ast
 import importlib.util
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -130,6 +131,19 @@ def parse(source: Source, path: str) -> ast.Module:
         raise BadInput(
             f"{source.name}: {path} cannot be parsed: {error}", ways_out=["run gpubake on a newer Python"]
         ) from None
+
+
+def parse_text(text: str) -> ast.Module | None:
+    with (
+        suppress(SyntaxError, ValueError, MemoryError, RecursionError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return ast.parse(text)
+    return None
+
+
+def is_test(path: str) -> bool:
+    return "/test/" in path or "/tests/" in path
 
 
 def statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -1,42 +1,50 @@
-"""`python -m builder.surface.ship` writes the flags of every committed lock's stack into constraints/."""
+"""`python -m builder.surface.ship` writes what every committed lock's stack offers into constraints/."""
 
 import hashlib
 import json
 import lzma
-from itertools import product
 from typing import Any
 
 from builder.files import write_atomic
 from builder.index.indexes import Indexes
-from builder.spec.folder import packaged_constraints, stacks_in
+from builder.spec.folder import packaged_constraints
 from builder.spec.load import load_spec
 from builder.spec.lock import read_lock
 from builder.spec.support import RecipeSources
 from builder.surface.argparse_model import ParserReader
-from builder.surface.flags import SHIPPED, flags_key, top_module
+from builder.surface.flags import flags_key, top_module
+from builder.surface.imports import find_modules, modules_key
+from builder.surface.kept import SHIPPED
 from builder.surface.names import Names
 from builder.surface.source import Source, files_key, from_wheel
+from builder.surface.variables import find_variables, variables_key
 
 
-def entries(wheel: Source, sources: RecipeSources) -> dict[str, Any]:
-    """Returns a wheel's flags under two keys: that of the wheel, and that of its installed files."""
-    flags = ParserReader(Names(wheel), sources).read().model_dump(exclude_defaults=True)
-    own = (
-        path for path in wheel.paths if path.startswith(f"{top_module(sources)}/") and path.endswith(".py")
-    )
-    installed = files_key({path: hashlib.sha256(wheel.read(path)).hexdigest() for path in own})
-    return {flags_key(key, sources): flags for key in (wheel.key, installed)}
+def entries(wheel: Source, hashes: list[str], sources: RecipeSources) -> dict[str, Any]:
+    """Returns a release's flags, variables and modules, under its wheels' hashes and that of its files."""
+    own = (p for p in wheel.paths if p.startswith(f"{top_module(sources)}/") and p.endswith(".py"))
+    keys = [*hashes, files_key({path: hashlib.sha256(wheel.read(path)).hexdigest() for path in own})]
+    flags, variables = ParserReader(Names(wheel), sources).read(), find_variables(wheel, sources)
+    return {
+        " ".join(flags_key(key, sources) for key in keys): flags.model_dump(exclude_defaults=True),
+        " ".join(variables_key(key, sources) for key in keys): variables.model_dump(exclude_defaults=True),
+        " ".join(map(modules_key, keys)): find_modules(wheel),
+    }
 
 
 def main() -> None:
     folder = packaged_constraints()
-    specs = [load_spec(folder, stack) for stack in stacks_in(folder)]
+    releases: dict[tuple[str, str], dict[str, Any]] = {}
+    for lock in map(read_lock, sorted(folder.glob("locks/*.toml"))):
+        if locked := lock.package(lock.target.stack):
+            releases.setdefault((locked.name, locked.version), {})[locked.sha256] = lock, locked
     found: dict[str, Any] = {}
-    for spec, lock in product(specs, map(read_lock, sorted(folder.glob("locks/*.toml")))):
-        locked, sources = lock.package(spec.stack.name), spec.support.recipe
-        if locked and flags_key(locked.sha256, sources) not in found:
-            found |= entries(from_wheel(locked.name, Indexes(spec, lock.target).fetch(locked)), sources)
-    write_atomic(folder / SHIPPED, lzma.compress(json.dumps(found).encode()))
+    for (stack, _), wheels in releases.items():
+        # A release's wheels for the two CPUs declare the same, so one is read.
+        spec, (lock, locked) = load_spec(folder, stack), next(iter(wheels.values()))
+        wheel = from_wheel(stack, Indexes(spec, lock.target).fetch(locked))
+        found |= entries(wheel, list(wheels), spec.support.recipe)
+    write_atomic(folder / SHIPPED, lzma.compress(json.dumps(found, allow_nan=False).encode()))
 
 
 if __name__ == "__main__":

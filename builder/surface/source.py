@@ -15,7 +15,6 @@ from builder.files import sha256_of
 from builder.images.contents import read_contents
 from builder.index.client import IndexClient
 from builder.index.listing import IndexFile
-from builder.inventory.python import Distribution
 from builder.inventory.subject import ImageOrFolder
 
 
@@ -83,7 +82,7 @@ def from_index(client: IndexClient, file: IndexFile) -> Source:
 def from_installed(subject: ImageOrFolder, package: str, module: str) -> Source:
     """Returns the files under an installed package's top-level `module`, with any patches."""
     distribution, tree = subject.distributions[package], subject.tree
-    folder = _folder_of(distribution, module)
+    folder = folder_of(subject, package, module)
     files = {
         module + path.removeprefix(folder or ""): path
         for path, _ in (tree.walk(folder) if folder else ())
@@ -92,7 +91,9 @@ def from_installed(subject: ImageOrFolder, package: str, module: str) -> Source:
     contents = cache(lambda: read_contents(subject.image, tree, folder) if subject.image and folder else {})
 
     def read(path: str) -> bytes:
-        data = contents().get(tree.sha256(files[path]) or "") if subject.image else tree.read(files[path])
+        data, node = tree.read(files[path]), tree.node(files[path])
+        if data is None and node and node.sha256:
+            data = contents().get(node.sha256)
         if data is None and path.endswith(".py"):
             raise BadInput(f"{files[path]} cannot be read from {subject.name}")
         return data or b""
@@ -101,10 +102,11 @@ def from_installed(subject: ImageOrFolder, package: str, module: str) -> Source:
     return Source(str(distribution), files_key(hashes), files.keys, read)
 
 
-def _folder_of(distribution: Distribution, module: str) -> str | None:
-    """Returns the real path of a top-level package. An editable install has it in its checkout."""
-    tree, checkout = distribution.tree, distribution.checkout
+def folder_of(subject: ImageOrFolder, package: str, module: str) -> str | None:
+    """Returns the real path of a top-level module: on PYTHONPATH, in a checkout, or as installed."""
+    tree, distribution = subject.tree, subject.distributions[package]
+    checkout, first = distribution.checkout, filter(None, subject.env.get("PYTHONPATH", "").split(":"))
     parents = [checkout, f"{checkout}/src", f"{checkout}/python"] if checkout else []
-    folders = [posixpath.join(parent, module) for parent in (*parents, distribution.site)]
+    folders = [posixpath.join(parent, module) for parent in (*first, *parents, distribution.site)]
     regular = [folder for folder in folders if tree.exists(f"{folder}/__init__.py")]
     return next(filter(None, map(tree.real, regular or folders)), None)

@@ -1,6 +1,7 @@
 """The values of code that is read and not run: plain data, stand-ins for everything else, and UNKNOWN."""
 
 import ast
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -167,3 +168,12 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     return value is None or isinstance(value, str | int | float)
+
+
+def as_data(value: Any) -> tuple[Any, bool]:
+    """Returns a default as JSON holds it, and whether it is computed instead: an object, or unknown."""
+    if isinstance(value, Instance) and getattr(value.cls, "members", None):
+        value = value.attributes["value"]
+    if isinstance(value, set | frozenset) and is_plain(list(value)):
+        value = sorted(value, key=str)
+    return (json.loads(json.dumps(value), parse_constant=str), False) if is_plain(value) else (None, True)

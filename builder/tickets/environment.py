@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -10,14 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from builder.errors import BadInput
 from builder.files import read_stream, read_text
-from builder.inventory.harmless import shareable_variables
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
-from builder.inventory.opening import is_subject_path, open_subject
+from builder.inventory.opening import inventory_of, is_text_input, open_subject
 from builder.inventory.subject import ImageOrFolder
-from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME
 from builder.spec.fields import Arch
 from builder.spec.lock import parse_lock
 from builder.spec.model import Spec
@@ -30,7 +26,6 @@ log = logging.getLogger(__name__)
 STANDARD_INPUT = "-"
 
 _LOCK = re.compile(r"^inputs *= *\"", re.MULTILINE)
-_FILE_SUFFIXES = (".toml", ".txt", ".json", ".log", ".md", ".lock", ".freeze")
 
 
 @dataclass(frozen=True)
@@ -42,18 +37,10 @@ class OpenedEnvironment:
 
     @cached_property
     def inventory(self) -> Inventory:
-        """What is installed. For an unmodified gpubake image, only the lock in its last layer is read."""
-        subject = self.subject
-        if subject is None:
-            assert self.paste
-            return self.paste.inventory
-        if lock := subject.untouched_lock():
-            inventory = replace(from_lock(lock, subject.name), kind="image", layers=dict(subject.layers))
-        else:
-            inventory = subject.inventory
-        base = "@".join(filter(None, map(subject.labels.get, (LABEL_BASE_NAME, LABEL_BASE_DIGEST))))
-        env, hidden = shareable_variables(dict(subject.env))
-        return replace(inventory, base=base or None, env=env, hidden=hidden)
+        if self.subject:
+            return inventory_of(self.subject)
+        assert self.paste
+        return self.paste.inventory
 
     def as_paste(self) -> Paste:
         """Returns the environment as a paste that identifies each package's build.
@@ -98,12 +85,8 @@ def read_paste_or_lock(name: str, spec: Spec, *, allow_empty: bool = False) -> P
 
 @contextlib.contextmanager
 def open_environment(name: str, spec: Spec, *, arch: Arch | None = None) -> Iterator[OpenedEnvironment]:
-    exists = os.path.exists(name)  # noqa: PTH110  Path raises on a name that is too long.
-    if name == STANDARD_INPUT or (exists and not is_subject_path(Path(name))):
+    if is_text_input(name):
         yield OpenedEnvironment(paste=read_paste_or_lock(name, spec))
-    elif not exists and name.lower().endswith(_FILE_SUFFIXES):
-        # Otherwise a mistyped file name would be sent to a registry as an image's name.
-        raise BadInput(f"{name} does not exist")
     else:
         with open_subject(name, arch=arch) as subject:
             yield OpenedEnvironment(subject=subject)

@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from builder.deploy.pins.edits import rewrite
 from builder.deploy.pins.image_files import ImageFile, find_images
-from builder.deploy.pins.mentions import LeftAlone
+from builder.deploy.pins.mentions import LeftAlone, rewrite
 from builder.deploy.pins.pin import plan_bump, plan_moves, plan_pins
 from builder.registry.reference import Reference
 
@@ -26,9 +25,14 @@ def read(name, text):
     return ImageFile(Path(name), b"", text, tuple(find_images(Path(name), text, KEYS)))
 
 
+def edited(text, wanted):
+    edits = (mention.edits(new.pinned(DIGEST)) for mention, new in wanted.items())
+    return rewrite(text, {span: new for each in edits for span, new in each.items()})
+
+
 def pinned(name, text):
     wanted, _ = plan_pins(read(name, text))
-    return rewrite(text, {mention: new.pinned(DIGEST) for mention, new in wanted.items()})
+    return edited(text, wanted)
 
 
 def unpinned(name, text):
@@ -56,5 +60,5 @@ def assert_bumps(name, marked, old, new):
     file = read(name, text)
     wanted, obstacles = plan_bump(file, plan_moves([file], to, Reference.parse(old), lambda _: ["1"]))
     assert not obstacles
-    assert rewrite(text, {mention: to.pinned(DIGEST) for mention in wanted}) == after(marked)
+    assert edited(text, dict.fromkeys(wanted, to)) == after(marked)
     assert to.full_name in [mention.reference.full_name for mention in read(name, after(marked)).mentions]

@@ -14,7 +14,9 @@ from builder.spec.load import load_spec
 from builder.spec.lock import read_lock
 from builder.spec.support import RecipeSources
 from builder.surface.flags import server_parser
+from builder.surface.imports import Exports
 from builder.surface.source import Source, from_wheel
+from builder.surface.variables import read_variables
 
 CONFIG = '''
 import enum
@@ -192,3 +194,6 @@ def test_the_flags_of_every_committed_lock_are_shipped(stack):
     parsers = [server_parser(Source("", each, list, None), spec.support.recipe) for each in hashes]
     assert parsers
     assert all(takes(each, "--port", "80") and not each.gaps for each in parsers)
+    for source in (Source("", each, list, None) for each in hashes):
+        assert len(read_variables(source, spec.support.recipe).table) > 100
+        assert stack in Exports(source).modules

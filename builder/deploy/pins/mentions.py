@@ -1,8 +1,11 @@
 """What is found where a file names an image, and the edits that make it name another."""
 
+import hashlib
 import os.path
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
@@ -155,3 +158,39 @@ def has_host(value: str) -> bool:
     """Returns whether a name starts with a registry's host. Those of git hosting do not count."""
     host = r"(?!git(hub|lab)\.com/)([\w-]+(\.[\w-]+)+|localhost)(:\d+)?"
     return bool(re.match(rf"(docker://)?{host}[/#]\w", value))
+
+
+def find_obstacles(mentions: Sequence[Mention], wanted: Mapping[Mention, Reference]) -> dict[Mention, str]:
+    """Returns why each mention cannot become the wanted image. No digest needs to be known for that."""
+    obstacles: dict[Mention, str] = {}
+    edits: dict[Mention, Edits] = {}
+    for mention, new in wanted.items():
+        stand_in = hashlib.sha256(f"{new.full_name}:{new.version}".encode()).hexdigest()
+        try:
+            edits[mention] = mention.edits(new.pinned(new.digest or f"sha256:{stand_in}"))
+        except CannotEdit as error:
+            obstacles[mention] = str(error)
+    users: defaultdict[Span, list[Mention]] = defaultdict(list)
+    for mention in mentions:
+        for span in (*mention.spans, *mention.anchors(edits.get(mention, {}))):
+            users[span].append(mention)
+    while clashing := {
+        mention
+        for span, group in users.items()
+        if len(group) > 1 and len({edits.get(each, {}).get(span) for each in group}) > 1
+        for mention in group
+        if span in edits.get(mention, {})
+    }:
+        for mention in clashing:
+            del edits[mention]
+            obstacles[mention] = "another image shares the part that would change"
+    return obstacles
+
+
+def rewrite(text: str, edits: Edits) -> str:
+    parts, done = [], 0
+    for span, new in sorted(edits.items()):
+        if span.start >= done:
+            parts += [text[done : span.start], new]
+            done = span.end
+    return "".join([*parts, text[done:]])

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from builder.deploy.pins.edits import find_obstacles, rewrite
 from builder.deploy.pins.image_files import CHECK, IGNORE, ImageFile, read_files
-from builder.deploy.pins.mentions import LeftAlone, Mention, WholeMention
+from builder.deploy.pins.mentions import Edits, LeftAlone, Mention, WholeMention, find_obstacles, rewrite
 from builder.deploy.pins.variants import TagParts
 from builder.errors import BadInput, Refused
 from builder.files import read_bytes, write_atomic
@@ -29,6 +28,8 @@ class Pin:
     before: str
     after: str
     reference: Reference
+    old: Reference | None
+    """The image that it replaces or pins, if it is one of those that were to be changed."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class PinReport:
             new = changes.get(mention, mention.reference)
             after = mention.respelled(new) if mention in changes else mention.written
             line = file.line(mention.start)
-            pins[mention.start, new] = Pin(file.path, line, mention.written, after, new)
+            old = mention.reference if mention in changes else None
+            pins[mention.start, new] = Pin(file.path, line, mention.written, after, new, old)
         self.pins.extend(pins.values())
         if not file.found:
             message, fix = f"{file.path} names no image", "name the key that holds it with --key"
@@ -139,20 +141,25 @@ def pin(
 
     If a file is saved while the registry answers, the files are read and planned again.
     """
-    lookup = _Lookup()
+    lookup = Lookup()
     for _ in range(_ATTEMPTS):
         files = read_files(paths, keys)
-        report, texts = _plan(files, lookup, to, replacing, update, enroot_version)
-        changed = [file for file in files if write and texts[file.path] != file.text]
-        saved = [file.path for file in changed if read_bytes(file.path) != file.encode(file.text)]
-        if not saved:
-            for file in changed:
-                write_atomic(file.path, file.encode(texts[file.path]))
+        report, edits = plan(files, lookup, to, replacing, update=update, enroot_version=enroot_version)
+        if not (saved := write and write_edits(files, edits)):
             return report
-    raise Refused(f"{saved[0]} keeps changing", details=["no file was changed"], ways_out=["run it again"])
+    raise Refused(f"{saved} keeps changing", details=["no file was changed"], ways_out=["run it again"])
 
 
-class _Lookup:
+def write_edits(files: list[ImageFile], edits: Mapping[Path, Edits]) -> Path | None:
+    """Writes all files or, if one was saved since it was read, writes none and returns that one."""
+    changed = [file for file in files if edits[file.path]]
+    saved = next((file.path for file in changed if read_bytes(file.path) != file.encode(file.text)), None)
+    for file in () if saved else changed:
+        write_atomic(file.path, file.encode(rewrite(file.text, edits[file.path])))
+    return saved
+
+
+class Lookup:
     """Asks the registry about each reference once."""
 
     def __init__(self) -> None:
@@ -167,15 +174,16 @@ class _Lookup:
         return [t for t, m in found.items() if image.digest in (m.digest, *(e.digest for e in m.manifests))]
 
 
-def _plan(
+def plan(
     files: list[ImageFile],
-    lookup: _Lookup,
+    lookup: Lookup,
     to: Reference | None,
     replacing: Reference | None,
-    update: bool,
+    *,
+    update: bool = False,
     enroot_version: int | None,
-) -> tuple[PinReport, dict[Path, str]]:
-    """Returns the report, and each file's new text."""
+) -> tuple[PinReport, dict[Path, Edits]]:
+    """Returns the report, and each file's edits."""
 
     def resolved(file: ImageFile, mention: Mention, reference: Reference) -> Reference:
         try:
@@ -200,19 +208,19 @@ def _plan(
             raise _nothing_to_bump(files, [obstacles for _, obstacles in plans], str(replacing or to.name))
     else:
         plans = [plan_pins(file, update=update) for file in files]
-    report, texts = PinReport(), {}
+    report, edits = PinReport(), {}
     for file, (wanted, obstacles) in zip(files, plans, strict=True):
         changes = {mention: resolved(file, mention, new) for mention, new in wanted.items()}
         if enroot_version == 3 and not to:
             pinned = [m for m in file.mentions if m.consumer == "enroot" and m.reference.digest]
             respelt = {m: m.reference for m in pinned if m not in changes}
             changes |= {m: respelt[m] for m in respelt.keys() - find_obstacles(file.mentions, respelt)}
-        texts[file.path] = rewrite(file.text, changes)
+        edits[file.path] = {span: new for each in changes for span, new in each.edits(changes[each]).items()}
         report.add(file, changes, obstacles, "warning")
         report.findings.extend(_left_behind(file, changes) if to else ())
         report.findings.extend(_needs_enroot_4(file, changes) if enroot_version is None else ())
     report.findings.extend(_disagreements(report.pins))
-    return report, texts
+    return report, edits
 
 
 def _selector(image: Reference) -> Reference:

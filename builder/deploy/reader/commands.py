@@ -21,6 +21,8 @@ from builder.deploy.reader.python import read_python
 from builder.deploy.reader.reading import FLAG, CommandContext, Reading
 from builder.deploy.reader.text import UNKNOWN, LocatedText, join
 from builder.inventory.builds import matches_any
+from builder.surface.flags import top_module
+from builder.surface.imports import Import
 
 if TYPE_CHECKING:
     from builder.deploy.reader.shell import Shell
@@ -117,18 +119,19 @@ def _server(reading: Reading, words: Sequence[LocatedText], context: CommandCont
     is_python = bool(_PYTHON.fullmatch(name)) or not words[0].known
     module, rest = _python_target(words) if is_python else (None, [])
     for command in reading.sources.commands:
-        parts = command.split()
+        parts, has_model = command.split(), False
         if module and (module.value == command or module.value.endswith(command.replace(".", "/") + ".py")):
             reading.need("path" if "/" in module.value else "module", module, context)
             start, arguments = module, rest
         elif "." not in name and [name, *(word.value for word in words[1 : len(parts)])] == parts:
             start, arguments = words[0], list(words[len(parts) :])
             if arguments and not arguments[0].value.startswith("-") and not reading.is_list(arguments[0]):
-                del arguments[0]  # The model.
+                has_model = bool(arguments.pop(0).value)
         else:
             continue
         if not any(word.value in ("-h", "--help") for word in arguments):
-            reading.command_line(reading.server(start.place, context), arguments)
+            reading.command_line(server := reading.server(start.place, context), arguments)
+            server.flags = [replace(flag, after_model=has_model) for flag in server.flags]
             note_effects(reading, [start, *arguments], context, None)
         return True
     return False
@@ -165,12 +168,16 @@ def _python(
             reading.need("path", target, context)
         elif reading.mentions_server(text.value):
             read_python(shell, text, context)
+        elif reading.sources.parser and top_module(reading.sources) in text.value:
+            read_python(shell, text, context, only_imports=True)
         note_effects(reading, [target, *rest], context, None)
         _other(shell, [target, *rest], context, None)
     else:
         if not target.known and rest:
             reading.note_unread(target.place, f"cannot tell whether {target.value} is the server")
         reading.need("module", target, context)
+        if target.known:
+            reading.note_import(Import(target.value, "", *target.place), context)
         note_effects(reading, [target, *rest], context, None)
         _wrapped_server(shell, [target, *rest], context)
 

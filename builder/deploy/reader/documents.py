@@ -130,8 +130,8 @@ class _Reader:
         name, equals, _ = value.partition("=")
         reading.variable(text.cut(0, len(name)), text.cut(len(name) + 1) if equals else None)
         for at, package in self.sources.versions.items():
-            if _ends_in(keys, at):
-                reading.recipe.versions[package] = (reading.shown(value), text.place)
+            if _ends_in(keys, at) and value not in ("", "null", "~"):
+                reading.recipe.versions.setdefault((package, reading.shown(value)), text.place)
         for at, engine in self.sources.engines.items():
             if _ends_in(keys, at):
                 self.engines.append((keys[: -1 - at.count(".")], fnmatchcase(value, engine)))
@@ -280,6 +280,7 @@ class _Reader:
                 self.flags(self.reading.server(node.written.place, context), own, keys, context)
 
     def flags(self, server: Server, pairs: Sequence[Pair], keys: KeyPath, context: CommandContext) -> None:
+        server.is_override = any("override" in key for key in keys)
         swept = any(matches_any(key, self.sources.sweeps) for key in keys)
         for pair in pairs:
             for node in (pair.value.items if swept else None) or [pair.value]:

@@ -88,8 +88,8 @@ def note_version(reading: Reading, requirement: LocatedText) -> str | None:
     if not (match := _REQUIREMENT.fullmatch(requirement.value)):
         return None
     name = canonicalize_name(match[1])
-    if match[2] and name in reading.sources.versions.values():
-        reading.recipe.versions[name] = (match[2], requirement.place)
+    if match[2] and name in (*reading.sources.versions.values(), *reading.sources.companions):
+        reading.recipe.versions.setdefault((name, match[2]), requirement.place)
     return name
 
 

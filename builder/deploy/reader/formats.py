@@ -1,18 +1,29 @@
 """Reading a file in the format that its name or its first line shows."""
 
 import re
-from pathlib import PurePath
+from collections.abc import Collection
+from pathlib import Path, PurePath
 
 from builder.deploy.reader.dockerfile import read_dockerfile
 from builder.deploy.reader.documents import read_documents
 from builder.deploy.reader.python import read_python
-from builder.deploy.reader.reading import CommandContext, Reading
+from builder.deploy.reader.reading import CommandContext, Reading, load
 from builder.deploy.reader.shell import Shell
 from builder.deploy.reader.text import LocatedText
+from builder.deploy.recipes.recipe import Recipe
 from builder.errors import BadInput
+from builder.spec.support import RecipeSources
 
 _YAML_START = re.compile(r"""---|(- +)?["']?[\w./-]+["']?:(\s|$)|[{[]\s*($|["{]|\w+:)|\{[{%]|%YAML""")
 _SHELL_NAME = re.compile(r"(?i)\.(sh|bash|sbatch|slurm|env)(\.|$)")
+
+
+def read_recipe(
+    path: Path, sources: RecipeSources, keys: Collection[str] = ("image", "container", "container-image")
+) -> Recipe:
+    """Returns what the file sets and uses. Raises BadInput for binary data, broken YAML, or past a limit."""
+    read_file(reading := Reading(load(path), sources, keys))
+    return reading.finish()
 
 
 def read_file(reading: Reading) -> None:

@@ -3,12 +3,14 @@
 import ast
 import re
 import textwrap
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from builder.deploy.reader.reading import CommandContext
 from builder.deploy.reader.text import UNKNOWN, LocatedText, join
+from builder.surface.flags import top_module
+from builder.surface.imports import imports_in
+from builder.surface.names import parse_text
 
 if TYPE_CHECKING:
     from builder.deploy.reader.shell import Shell
@@ -17,17 +19,23 @@ Value = LocatedText | list[LocatedText]
 _RUNNERS = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|Popen|os\.system")
 
 
-def read_python(shell: "Shell", text: LocatedText, context: CommandContext) -> None:
+def read_python(
+    shell: "Shell", text: LocatedText, context: CommandContext, *, only_imports: bool = False
+) -> None:
     # An unknown part of a shell string becomes a name, so that the code around it still parses.
     source = textwrap.dedent(UNKNOWN.sub(lambda match: f"_unknown{ord(match[0])}_", text.value))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError, MemoryError):
+    if (tree := parse_text(source)) is None:
         only_in = None if shell.reading.mentions_server(source) else context
         shell.reading.note_unread(text.place, "this cannot be parsed as Python", only_in)
         return
     reader = _Reader(shell, text, context)
+    sources = shell.reading.sources
+    for each in imports_in(tree, top_module(sources), "") if sources.parser else ():
+        file, line = reader.lines[each.line - 1].strip().place
+        if "_unknown" not in str(each):
+            shell.reading.note_import(replace(each, file=file, line=line), context)
+    if only_imports:
+        return
     reader.visit(tree)
     for value in reader.names.values():
         reader.run(value)

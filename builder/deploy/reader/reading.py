@@ -13,6 +13,8 @@ from builder.errors import BadInput
 from builder.files import read_text
 from builder.inventory.builds import matches_any
 from builder.spec.support import RecipeSources
+from builder.surface.flags import top_module
+from builder.surface.imports import Import
 
 MAX_RECIPE_BYTES = 2**20
 MAX_STEPS = 100_000
@@ -63,6 +65,7 @@ class Reading:
         self.open_files = [text]
         self._needs: dict[tuple[str, Need], None] = {}
         self._unread: dict[tuple[str | None, UnreadPart], None] = {}
+        self._imports: dict[tuple[str, Import], None] = {}
         self._servers: dict[tuple[Location, str], Server] = {}
         self._serving: set[str] = set()
         self._unknowns: dict[str, str] = {}
@@ -150,6 +153,12 @@ class Reading:
         need = Need(kind, value, name.place, caveat, guarded, after, image=self._image(context))
         self._needs[context.container, need] = None
 
+    def note_import(self, wanted: Import, context: CommandContext) -> None:
+        """Records an import from the stack. A command whose failure the recipe goes on after is a guard."""
+        if self.sources.parser and wanted.module.partition(".")[0] == top_module(self.sources):
+            is_guard = not wanted.guard and (context.testing or context.caveat)
+            self._imports[context.container, replace(wanted, guard=-1) if is_guard else wanted] = None
+
     def note_tested(self, kind: Kind, name: LocatedText, context: CommandContext) -> None:
         """Records that the recipe tests for something. It is a need only if the recipe exits without it."""
         if not context.required:
@@ -228,6 +237,7 @@ class Reading:
         recipe.needs = list(dict.fromkeys(need for container, need in self._needs if container in ours))
         recipe.unread = list(dict.fromkeys(each for where, each in self._unread if where in (None, *ours)))
         recipe.assignments = list({(a.name.place, a): a for a in recipe.assignments}.values())
+        recipe.imports = [wanted for container, wanted in self._imports if container in ours]
         recipe.installs = {name for container in ours for name in self.installs.get(container, ())}
         return recipe
 

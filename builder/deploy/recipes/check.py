@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from builder.deploy.reader.formats import read_recipe
 from builder.deploy.recipes.flags import judge_flags, no_server
 from builder.deploy.recipes.needs import backend_needs, has_module, judge_needs
-from builder.deploy.recipes.read import read_recipe
 from builder.deploy.recipes.recipe import Recipe, counted
 from builder.errors import BadInput
 from builder.findings import Finding

@@ -1,14 +1,16 @@
-"""What the stack's parser would say of a recipe's flags, for both `check` and `diff`."""
+"""What the stack's parser would say of a recipe's flags, for `check`, `diff` and `bump` alike."""
 
 import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from builder.checks.report import first_few
 from builder.deploy.recipes.recipe import Flag
 from builder.findings import Finding, Severity
 from builder.inventory.builds import matches_any
+from builder.inventory.harmless import HIDDEN, shareable
 from builder.spec.model import Spec
 from builder.surface.flags import ServerParser
 
@@ -93,7 +95,7 @@ def _problem(
         why = f"not all of its flags could be read: {first_few(parser.gaps, 3)}"
         return "skipped", f"cannot tell whether {parser.name} takes {flag.name}", why, ""
     if len(meanings) != 1:
-        close = meanings or _replacements(flag.name, parser)
+        close = _replacements(flag.name, parser, before)
         fix = f"did you mean {' or '.join(close[:4])}?" if close else "take it out"
         verb = "is ambiguous in" if meanings else "is gone from" if knew else "is unknown to"
         message = f"{flag.name} {verb} {parser.name}"
@@ -109,12 +111,13 @@ def _problem(
         close = difflib.get_close_matches(" ".join(flag.values), option.choices, n=2)
         took = before is not None and knew and not _refusal(flag, before)
         why = error + history(took, before.name if before else None, parser.name)
-        return (
-            "error",
-            f"{parser.name} refuses {flag}",
-            why,
-            f"did you mean {' or '.join(close)}?" if close else "",
-        )
+        fix = f"did you mean {' or '.join(close)}?" if close else ""
+        # A flag that takes any text, or none, may have been given a credential.
+        is_open = option.nargs == 0 or not (option.choices or option.kind in ("int", "float", "size"))
+        values = [shareable(flag.name, each) if is_open else each for each in flag.values]
+        for value in set(flag.values) - set(values):
+            why = why.replace(repr(value), HIDDEN).replace(f" {value}", f" {HIDDEN}")
+        return "error", f"{parser.name} refuses {' '.join([flag.name, *values])}", why, fix
     if option.deprecation and not flag.off:
         return "warning", f"{flag.name} is deprecated in {parser.name}", option.deprecation, ""
     return None
@@ -126,7 +129,7 @@ def _refusal(flag: Flag, parser: ServerParser) -> str:
 
 def _may_end_in_positional(flag: Flag, parser: ServerParser) -> bool:
     """Returns whether a word too many may be the model. A number or a truth value is meant for the flag."""
-    if not (parser.positional and flag.values) or flag.attached:
+    if not (parser.positional and flag.values) or flag.attached or flag.after_model:
         return False
     is_value = re.fullmatch(r"(?i)true|false|[\d.]+", flag.values[-1])
     return not is_value and not parser.refusal(flag.name, flag.values[:-1])
@@ -138,11 +141,15 @@ def history(knew: bool, before: str | None, after: str) -> str:
     return f"; {before} knew it" if knew else f"; {before} did not know it either"
 
 
-def _replacements(flag: str, parser: ServerParser) -> list[str]:
-    """Returns the flags whose help names this flag or, failing that, those that are spelled like it."""
+@cache
+def _replacements(flag: str, parser: ServerParser, before: ServerParser | None) -> list[str]:
+    """Returns the flags that the old parser gave for this one, those whose help names it, or similar ones."""
+    was = before.option(flag) if before else None
+    given = [*was.names, *re.findall(r"--\w[\w-]*", was.deprecation)] if was else []
     naming = [
         name
         for name, option in parser.options.items()
         if name == option.names[0] and flag in option.help.replace(",", " ").replace(".", " ").split()
     ]
-    return naming or difflib.get_close_matches(flag, parser.options, n=2, cutoff=0.8)
+    kept = [name for name in dict.fromkeys(given) if name in parser.options]
+    return kept or parser.meanings(flag) or naming or difflib.get_close_matches(flag, parser.options, 2, 0.8)

@@ -1,14 +1,16 @@
 """What a recipe sets and uses. It is read, never run."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from builder.checks.report import first_few
 from builder.deploy.reader.text import LocatedText, Location
 from builder.errors import BadInput
 from builder.inventory.harmless import shareable
 from builder.registry.reference import Reference
+from builder.surface.imports import Import
 
 Kind = Literal["program", "path", "module"]
 
@@ -25,6 +27,8 @@ class Flag:
     """Whether it is written as --name=value, or as a key."""
     off: bool = False
     """Whether it is a key set to false or null, which launchers leave out of the command."""
+    after_model: bool = False
+    """Whether its command has the model before the flags."""
 
     def __str__(self) -> str:
         return " ".join([self.name, *self.values])
@@ -43,6 +47,8 @@ class Server:
     """Those of every branch."""
     image: str = ""
     """The image that it runs in, as written. Empty if the file does not say."""
+    is_override: bool = False
+    """Whether it only changes some flags of another server in the file."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,12 @@ class Recipe:
     """Variables that the recipe itself reads, which may be no concern of the server's."""
     inherited: dict[str, Location] = field(default_factory=dict)
     """Variables that it reads without setting them or giving a default."""
-    versions: dict[str, tuple[str, Location]] = field(default_factory=dict)
+    versions: dict[tuple[str, str], Location] = field(default_factory=dict)
+    """The companions that it installs, each with a version or a commit."""
+    imports: list[Import] = field(default_factory=list)
+    """What its Python code imports from the stack."""
+    has_other_servers: bool = False
+    """Whether some of its servers run in an image that is not the one in question."""
 
     @property
     def flags(self) -> list[Flag]:
@@ -117,7 +128,10 @@ class Recipe:
         Servers are chosen by digest or tag, and failing that by repository. If the file names the image for
         no server, the image is taken for a replacement, and all servers count.
         """
-        images, wanted = _parsed(server.image for server in self.servers), _parsed(names).values()
+        images, wanted = (
+            parse_references(server.image for server in self.servers),
+            parse_references(names).values(),
+        )
         related = {name for name, ref in images.items() if any(ref.full_name == w.full_name for w in wanted)}
         tags = {(each.full_name, each.tag or "latest") for each in wanted if each.tag or not each.digest}
         same = {name for name, ref in images.items() if ref.digest and ref.digest == digest}
@@ -125,20 +139,23 @@ class Recipe:
         if not images:
             return self
         others = images.keys() - (same or related or images.keys())
-        servers = [server for server in self.servers if server.image not in others]
-        used = {"", *(server.image for server in servers)}
         passed = [
             UnreadPart(each.place, f"this server was not judged: it runs in {each.image}", hides_flags=False)
             for each in self.servers
             if each.image in others
         ]
-        needs = [need for need in self.needs if need.image in used]
-        return replace(self, servers=servers, needs=needs, unread=[*self.unread, *passed])
+        return replace(self.without(others), unread=[*self.unread, *passed])
+
+    def without(self, images: Container[str]) -> "Recipe":
+        """Returns the recipe without the servers of these images, and without what only those use."""
+        servers = [server for server in self.servers if server.image not in images]
+        used = {"", *(server.image for server in servers)}
+        return replace(self, servers=servers, needs=[need for need in self.needs if need.image in used])
 
     def summary(self) -> str:
         """Returns a phrase such as "1 server command (line 4) with 12 flags"."""
         places = [server.place for server in self.servers]
-        lines = ", ".join(str(each.line if each.file == self.source else each) for each in places)
+        lines = first_few((str(each.line if each.file == self.source else each) for each in places), 8)
         where = f" (line{'s' * (len(places) > 1)} {lines})" if places else ""
         flags = sum(len({flag.name for flag in server.flags}) for server in self.servers)
         return f"{counted(len(places), 'server command')}{where} with {counted(flags, 'flag')}"
@@ -150,7 +167,7 @@ class Recipe:
         ]
 
 
-def _parsed(names: Iterable[str]) -> dict[str, Reference]:
+def parse_references(names: Iterable[str]) -> dict[str, Reference]:
     references = {}
     for name in names:
         with suppress(BadInput):  # An image that is made of unknown variables may be any.

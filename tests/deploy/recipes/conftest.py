@@ -1,6 +1,6 @@
 import pytest
 
-from builder.deploy.recipes.read import read_recipe
+from builder.deploy.reader.formats import read_recipe
 from builder.spec.folder import packaged_constraints
 from builder.spec.load import load_spec
 

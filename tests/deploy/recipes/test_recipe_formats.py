@@ -240,7 +240,7 @@ def test_flags_under_roles(read, engine):
     text = ROLES.replace("ENGINE", engine)
     recipe = read(text, "r.yaml")
     assert flags(recipe) == ["10 --a-b 2", "10 --extra {...}", "10 --gone", "12 --c 3"]
-    assert (recipe.versions["ai-dynamo"][0], recipe.servers[0].image) == ("1.2.3", "team/server:1")
+    assert (*recipe.versions, recipe.servers[0].image) == (("ai-dynamo", "1.2.3"), "team/server:1")
     [setting] = recipe.assignments
     assert [text[slice(*each.span)] for each in (setting.name, setting.value)] == ["SGLANG_A", "0"]
 

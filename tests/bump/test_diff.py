@@ -51,7 +51,8 @@ def test_a_release_bump_leads_with_the_gpu_stack(diff):
         ["sgl-deep-gemm", "0.2.0", "->", "0.2.2"],
         ["mooncake-transfer-engine-cuda13", "0.3.13", "->", "0.3.13.post1"],
     ]
-    assert "MiB of wheels" in lines[-1]
+    assert any("MiB of wheels" in line for line in lines)
+    assert ["SGLANG_HACK_FLASHMLA_BACKEND", "tilelang", "->", "auto"] in map(str.split, lines)
 
 
 def test_a_lock_is_the_same_as_itself(diff):

@@ -15,7 +15,7 @@ class ServerArgs:
         parser.add_argument("--old-flag")
         parser.add_argument("--attention", choices=["nsa_v1", "triton"])
 """,
-    "sglang/srt/environ.py": "SGLANG_KEPT = SGLANG_SPLIT = SGLANG_OLD_TREE = 1",
+    "sglang/srt/run.py": 'os.getenv("SGLANG_KEPT"), os.getenv("SGLANG_SPLIT"), os.getenv("SGLANG_OLD_TREE")',
 }
 NEW = {
     "sglang/srt/server_args.py": """
@@ -32,13 +32,14 @@ class ServerArgs:
             parser.add_argument("--" + name.replace("_", "-"))
 """,
     "sglang/srt/choices.py": 'ATTENTION = ["dsa_v1", "triton"]',
-    "sglang/srt/environ.py": """
-# SGLANG_SPLIT was taken out.
-class Envs:
+    "sglang/srt/run.py": """
+# "SGLANG_SPLIT" was taken out.
+def run():
     "SGLANG_SPLIT is no more."
-    SGLANG_KEPT = 1
-    SGLANG_SPLIT_MORE = 1
-GONE = {"SGLANG_OLD_TREE": _DeprecatedEnv(note="Unset it.")}
+    if "SGLANG_OLD_TREE" in os.environ:
+        logger.warning("Unset SGLANG_OLD_TREE.")
+    os.environ["SGLANG_SPLIT"] = "1"
+    return os.getenv("SGLANG_KEPT"), os.getenv("SGLANG_SPLIT_MORE")
 """,
     "sglang/jit/kernel.cuh": 'getenv("SGLANG_NATIVE")',
 }
@@ -73,6 +74,8 @@ NO_SERVER = ("error", "1: no server command was found")
 def bump(index, tmp_path):
     index.add("sglang", "0.5.21", files=OLD)
     index.add("sglang", "0.5.22", files=NEW)
+    for version in ("1.5.0", "1.10"):
+        index.add("ai-dynamo", version)
     for version in ("0.5.21", "0.5.22"):
         (tmp_path / version).write_text(f"sglang=={version}\n")
 
@@ -100,8 +103,8 @@ def test_a_yaml_recipe(bump, saved):
         ("warning", "17: --enable-dp-attention is deprecated in sglang 0.5.22"),
         ("error", "18: --graph-size is ambiguous in sglang 0.5.22"),
         ("error", "21: --old-flag is gone from sglang 0.5.22"),
-        ("error", "5: SGLANG_SPLIT is gone from sglang 0.5.22"),
-        ("warning", "12: SGLANG_OLD_TREE is deprecated in sglang 0.5.22"),
+        ("warning", "5: SGLANG_SPLIT is gone from sglang 0.5.22"),
+        ("warning", "12: SGLANG_OLD_TREE does nothing in sglang 0.5.22, which only warns of it"),
     ]
     assert passed == {
         "--tp": "short for --tp-size",
@@ -129,7 +132,7 @@ python3 -m sglang.bench_serving --num-prompts 5
     assert [message for _, message in findings] == [
         "4: --old-flag is gone from sglang 0.5.22",
         "7: SGLANG_SPLIT is gone from sglang 0.5.22",
-        "1: ai-dynamo 1.5.0 is outside >=1.6.0.dev0",
+        "1: ai-dynamo 1.5.0 is outside >=1.6.0.dev20261013",
     ]
     assert list(passed) == ["--tp-size", "--no-overlap"]
 
@@ -168,7 +171,7 @@ def test_settings_with_no_section_or_command_around_them(bump):
 
 def test_a_folder_is_read_in_place(bump, index, tmp_path):
     shutil.unpack_archive(next(index.folder.glob("sglang-0.5.22*")), tmp_path / "site", "zip")
-    (tmp_path / "site" / "sglang" / "srt" / "environ.py").write_text("SGLANG_SPLIT = 1")
+    (tmp_path / "site" / "sglang" / "srt" / "run.py").write_text("envs.SGLANG_SPLIT.get()")
     assert bump("env.sh", "export SGLANG_SPLIT=1", tmp_path / "site") == ([NO_SERVER], {"SGLANG_SPLIT": ""})
 
 
@@ -215,3 +218,12 @@ def test_the_json_shows_only_harmless_values_of_flags(bump, tmp_path):
     result = gpubake("-C", tmp_path, "diff", *sides, "--recipe", tmp_path / "run.sh", "--json")
     (command,) = json.loads(result.stdout)["recipe"]["commands"]
     assert [flag["values"] for flag in command["flags"]] == [["4"], ["(hidden)"]]
+
+
+def test_a_refused_value_that_may_be_a_credential_is_hidden(bump, tmp_path):
+    bump("run.sh", "sglang serve m --model-overrides hunter2 hunter3")
+    result = gpubake(
+        "-C", tmp_path, "diff", "sglang==0.5.21", "sglang==0.5.22", "--recipe", tmp_path / "run.sh"
+    )
+    assert "refuses --model-overrides (hidden) (hidden)" in " ".join(result.stdout.split())
+    assert "hunter" not in result.stdout
