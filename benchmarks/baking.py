@@ -4,7 +4,7 @@ import dataclasses
 
 from benchmarks.measure import Figure, measured
 from builder.checks.live import kernels
-from builder.checks.live.session import open_session
+from builder.checks.live.session import ProbeSession
 from builder.engine import containers
 from builder.engine.engine import Engine
 from builder.errors import CannotRun
@@ -20,7 +20,7 @@ def first_start(engine: Engine, spec: Spec, lock: Lock, image: str) -> Figure:
 
     def seconds(env: dict[str, str]) -> float:
         smoke = spec.smoke.model_copy(update={"env": spec.smoke.env | env, "seconds": 1800})
-        session = open_session(
+        session = ProbeSession(
             engine, image, dataclasses.replace(spec, smoke=smoke), lock.target, inventory, symbols
         )
         with containers.volume(engine, 7200) as volume, measured() as usage:

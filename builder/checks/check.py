@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,6 +30,7 @@ from builder.spec.select import named_gpu
 from builder.spec.target import parse_arch
 
 if TYPE_CHECKING:
+    from builder.checks.live.session import ProbeSession
     from builder.engine.engine import Engine
 
 # The files alone settle `cudart`; a container only confirms it.
@@ -168,25 +169,13 @@ class _LiveRun:
             deferred = tuple(name for name in DEEP if name in ids and depth == "quick")
             if cacheable and depth != "full" and (cached := self.cache.get(depth, target, ids)):
                 return _LiveResult(cached.findings, deferred)
-            reference = self._reference
+            session = replace(self._session(), deep=depth != "quick", slow=depth == "full")
         except CannotRun as error:
             if self.given_engine:
                 raise
             return self._skipped(error.message, ", or ".join(error.ways_out))
-        found = run_live(
-            self._engine,
-            reference,
-            spec=self.spec,
-            target=target,
-            inventory=self.subject.inventory,
-            driver_symbols=self.subject.driver_symbols(),
-            only=ids,
-            deep=depth != "quick",
-            slow=depth == "full",
-            gpus="all" if options.gpus else None,
-            model=self.weights,
-            known=self.static.findings,
-        )
+        gpus = "all" if options.gpus else None
+        found = run_live(session, only=ids, gpus=gpus, model=self.weights, known=self.static.findings)
         # An error or an unexpected skip may be transient, as on a busy machine.
         lasting = not (has_errors(found) or any(f.severity == "skipped" and not f.expected for f in found))
         skipped = {finding.check for finding in found if finding.severity == "skipped"}
@@ -199,14 +188,17 @@ class _LiveRun:
     def recipes(self) -> list[Finding]:
         if not self.options.recipes:
             return []
-        from builder.checks.live.session import open_session
-
-        subject, session = self.subject, None
+        session = None
         if not self._why_no_container:
             with contextlib.suppress(CannotRun):
-                facts = (self.static.checked.target, subject.inventory, subject.driver_symbols())
-                session = open_session(self._engine, self._reference, self.spec, *facts)
-        return self.options.recipes(subject, session)
+                session = self._session()
+        return self.options.recipes(self.subject, session)
+
+    def _session(self) -> "ProbeSession":
+        from builder.checks.live.session import ProbeSession
+
+        facts = (self.static.checked.target, self.subject.inventory, self.subject.driver_symbols())
+        return ProbeSession(self._engine, self._reference, self.spec, *facts)
 
     @property
     def _why_no_container(self) -> str:

@@ -7,6 +7,7 @@ import tarfile
 
 import pytest
 
+from builder.checks.live.session import ProbeSession
 from builder.checks.live.suite import run_live
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Installed
@@ -61,8 +62,10 @@ class Sample:
         inventory = from_lock(self.lock)
         extra = {name: Installed(name=name, version="1.0") for name in self.extra}
         inventory = dataclasses.replace(inventory, packages={**inventory.packages, **extra})
-        options = {"target": self.lock.target, "inventory": inventory, **options}
-        return run_live(self.engine, self.image, spec=spec, **({"only": only} if only else {}), **options)
+        facts = {"target": self.lock.target, "inventory": inventory, "driver_symbols": {}, **options}
+        running = {name: facts.pop(name) for name in ("gpus", "model", "known") if name in facts}
+        session = ProbeSession(self.engine, self.image, spec, **facts)
+        return run_live(session, **({"only": only} if only else {}), **running)
 
 
 @pytest.fixture(scope="session")

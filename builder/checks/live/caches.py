@@ -2,10 +2,11 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from builder.checks.live.session import ProbeSession, TaskResult, is_under
+from builder.checks.live import kernels
+from builder.checks.live.session import UNKNOWN_UID, ProbeSession, TaskResult, is_under
 from builder.checks.report import first_few
 from builder.findings import Finding
 
@@ -50,11 +51,11 @@ def judge_second(
     first: Mapping[str, TaskResult],
     second: Mapping[str, TaskResult],
     token: str,
-    kernels: Sequence[str],
+    names: Sequence[str],
 ) -> Iterator[Finding]:
-    """Yields what is wrong with the caches, as two containers on one volume saw. Both compiled `kernels`."""
+    """Yields what is wrong with the caches, as two containers on one volume saw. Both compiled `names`."""
     stack = first["stack"]
-    paths = {name: first[f"compile {name}"].seen["artefact"]["path"] for name in kernels}
+    paths = {name: first[f"compile {name}"].seen["artefact"]["path"] for name in names}
     compiled = [posixpath.dirname(path) for path in paths.values()]
     found = list(_judge(session, first["survey"], stack, token, second["read"], compiled))
     yield from found
@@ -62,7 +63,7 @@ def judge_second(
         # A cache that is already known to be lost needs no second finding.
         if not any(path.startswith(f"{folder}/") for each in found for folder in each.files):
             task, mount = f"compile {name}", stack.seen["mount"]["folder"]
-            yield from reuse(session, name, first[task], second[task], mount)
+            yield from _reuse(session, name, first[task], second[task], mount)
 
 
 def _judge(
@@ -73,7 +74,7 @@ def _judge(
     read: TaskResult,
     compiled: Sequence[str],
 ) -> Iterator[Finding]:
-    """`compiled` is the folders that the check's own kernels went to. `reuse` reports on those."""
+    """`compiled` is the folders that the check's own kernels went to. `_reuse` reports on those."""
     yield from _venv(session, survey)
     if "strays" not in stack.seen:
         message = f"the process that was to find the caches {stack.ending or 'ended early'}"
@@ -152,7 +153,7 @@ def _closed_mount(session: ProbeSession, stack: TaskResult) -> str | None:
     return stack.seen["mount"].get("unwritable") if session.venv else None
 
 
-def reuse(
+def _reuse(
     session: ProbeSession, name: str, first: TaskResult, second: TaskResult, mount: str
 ) -> Iterator[Finding]:
     """Yields a finding if the second container did not reuse the kernel that the first compiled."""
@@ -201,4 +202,40 @@ def _venv(session: ProbeSession, survey: TaskResult) -> Iterator[Finding]:
             files=(f"{session.venv}/bin/python3",),
             why="commands in the container do not see the stack",
             fix=f"put {session.venv}/bin first on PATH",
+        )
+
+
+def judge_baked(session: ProbeSession) -> Iterator[Finding]:
+    """Yields findings unless an unknown UID finds the baked kernels under an empty volume."""
+    lock = session.inventory.lock
+    if lock is None or not session.spec.bakes(lock.target):
+        return
+    baked_for = session.spec.gpus.get(lock.target.gpu or "")
+    if baked_for is None or baked_for.sm != session.sm:
+        yield Finding(
+            check="caches",
+            severity="warning",
+            message=f"its kernels are baked for {lock.target.gpu}, so {session.gpu} compiles its own",
+            fix=f"build it with --gpu {session.gpu}",
+        )
+        return
+    tasks = {
+        name: replace(
+            task, call="toolkit.without_compiling", arguments={**task.arguments, "mount": session.mount}
+        )
+        for name, task in kernels.tasks(session, "baked").items()
+    }
+    with session.volume(len(tasks) + 2) as volume:
+        results = session.run(tasks, volume=volume, user=UNKNOWN_UID)
+    for name, result in sorted(results.items()):
+        yield from (replace(each, check="caches") for each in kernels.judge(session, name, result, "baked"))
+    if compiled := sorted({path for result in results.values() for path in result.seen.get("compiled", ())}):
+        yield Finding(
+            check="caches",
+            severity="error",
+            message="baked kernels were compiled again under an empty volume: "
+            + first_few(path.rpartition("/")[2] for path in compiled),
+            files=tuple(compiled),
+            why="the first start takes as long as if nothing were baked",
+            fix="build the image again, and keep the cache variables as it sets them",
         )

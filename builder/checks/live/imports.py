@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from builder.binary.cuda import cuda_major
-from builder.checks.live.command import HOME
-from builder.checks.live.session import ProbeSession, Task, TaskResult
+from builder.checks.live.session import HOME, ProbeSession, Task, TaskResult
 from builder.checks.report import first_few
 from builder.findings import Finding
 
@@ -46,7 +45,7 @@ def judge(
     failures += _scripts(session, stack)
     yield from findings(session, failures)
     if on_gpu and not failures:
-        yield from map(session.unless_untried, _on_gpu(session, on_gpu))
+        yield from map(session.warn_if_untried, _on_gpu(session, on_gpu))
     yield from _cpu_builds(session, stack)
     yield from _orphaned_scripts(survey)
 

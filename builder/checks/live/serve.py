@@ -9,9 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from builder.checks.live import user
-from builder.checks.live.command import HOME
-from builder.checks.live.session import ProbeSession, Task, TaskResult
+from builder.checks.live.session import HOME, OWN_HOME, UNKNOWN_UID, ProbeSession, Task, TaskResult
 from builder.engine import containers
 from builder.findings import Finding, Severity
 from builder.inventory.harmless import shareable_line
@@ -43,7 +41,7 @@ def started(
         return
 
     def finding() -> Finding:
-        found = as_other_uid() if gpus else session.unless_untried(as_other_uid())
+        found = as_other_uid() if gpus else session.warn_if_untried(as_other_uid())
         if found.severity != "error" or session.venv:
             return found
         # Only an image of gpubake's promises to work for any UID on a read-only root.
@@ -94,7 +92,7 @@ def _attempt(
             volume=volume,
             user=uid,
             gpus=gpus,
-            home=user.OWN_HOME if session.venv else None,
+            home=OWN_HOME if session.venv else None,
             env={"LD_LIBRARY_PATH": ":".join(session.spec.checks.driver_mounts)} if session.venv else {},
             files=files,
             binds={f"{_MODEL}/{name}": path for name, path in (model or {}).items()},
@@ -106,7 +104,7 @@ def _attempt(
 def _reader_of(model: Mapping[str, Path]) -> str:
     """Returns the user to serve as: the unknown UID, or the owner of weights that others cannot read."""
     private = (status for path in model.values() if not (status := path.stat()).st_mode & 0o004)
-    return next((f"{status.st_uid}:{status.st_gid}" for status in private), user.UID)
+    return next((f"{status.st_uid}:{status.st_gid}" for status in private), UNKNOWN_UID)
 
 
 def _judge(

@@ -1,11 +1,14 @@
-"""Sending tasks to the probe in a container, and reading what it saw."""
+"""Carries the probe and its tasks into a container, and reads what the probe saw."""
 
+import base64
 import contextlib
+import io
 import json
 import logging
 import re
 import signal
 import threading
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,7 +20,7 @@ from docker.models.containers import Container
 from urllib3.exceptions import HTTPError
 
 from builder import progress
-from builder.checks.live.command import HOME, probe_command
+from builder.checks.live import probe
 from builder.checks.live.probe.runner import MARK
 from builder.engine import containers
 from builder.engine.engine import Engine
@@ -28,14 +31,36 @@ from builder.layers.finish import LIBCUDA, driver_stub
 from builder.spec.embedded import LABEL_CACHE_MOUNT, LABEL_VENV
 from builder.spec.fields import MACHINES
 from builder.spec.model import Spec
-from builder.spec.smoke import simulation_env
+from builder.spec.smoke import Smoke, program_file, simulation_env
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
 
+HOME = "/.gpubake"
+"""The folder in the container that the probe and its files are unpacked into."""
+UNKNOWN_UID = "54321:54321"
+OWN_HOME = "/home/stranger"
+
 _EMULATION_SLOWDOWN = 4
 # Libraries look these functions up by name before they decide that there is no GPU.
 _LOOKED_UP = ("cuInit", "cuDriverGetVersion", "cuDeviceGetCount", "cuGetProcAddress", "cuGetProcAddress_v2")
+_ARGUMENT_BYTES = 100_000  # The kernel's limit on one argument is 128 KiB.
+
+# Everything travels on the command line and lands in memory. So it works on a remote engine and on a
+# read-only root, and the driver's stub is never in any image.
+_UNPACK = f"""\
+import base64, io, os, sys, zipfile
+zipfile.ZipFile(io.BytesIO(base64.b64decode("".join(sys.argv[1:])))).extractall("{HOME}")
+os.execv(sys.executable, [sys.executable, "{HOME}/start.py"])
+"""
+_FIND_PYTHON = f"""\
+cd {HOME}
+for python in "$0" python3 python; do
+    if command -v "$python" >/dev/null; then exec "$python" -c "$@"; fi
+done
+echo "it has no python3" >&2
+exit 127
+"""
 
 
 class ProbeUnavailable(Exception):
@@ -78,21 +103,30 @@ class TaskResult:
         return tuple(sorted({self.owners[file] for file in files if file and file in self.owners}))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ProbeSession:
     """An image in an engine, with the constraints and the target that its live checks need."""
 
     engine: Engine
-    image: str
-    labels: Mapping[str, str]
+    reference: str
     spec: Spec
     target: Target
     inventory: Inventory
     driver_symbols: Mapping[str, Iterable[str]]
-    deep: bool
+    deep: bool = True
     """Whether to do more than import the stack. That is slow under emulation."""
     slow: bool = True
     """Whether to compile the slow kernels and import whole packages too."""
+
+    @cached_property
+    def _image(self) -> dict[str, Any]:
+        if (image := self.engine.image(self.reference)) is None:
+            raise BadInput(f"the engine at {self.engine.host} has no image {self.reference}")
+        return image
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self._image["Config"].get("Labels") or self.inventory.labels  # The engine may not show them.
 
     @property
     def venv(self) -> str | None:
@@ -118,7 +152,7 @@ class ProbeSession:
     def seconds(self) -> int:
         return self.spec.smoke.seconds * (1 if self.target.arch == self.engine.arch else _EMULATION_SLOWDOWN)
 
-    def unless_untried(self, finding: Finding) -> Finding:
+    def warn_if_untried(self, finding: Finding) -> Finding:
         """Returns an error as a warning, if the target is not known to run without a GPU."""
         if finding.severity != "error" or self.spec.smoke.tried.matches(self.target):
             return finding
@@ -156,17 +190,9 @@ class ProbeSession:
         """Yields an empty volume, for containers that take up to `steps` times one import's time limit."""
         return containers.volume(self.engine, self.seconds * steps)
 
-    def run(
-        self,
-        tasks: Mapping[str, Task],
-        *,
-        volume: str | None = None,
-        user: str | None = None,
-        gpus: str | None = None,
-        home: str | None = None,
-    ) -> dict[str, TaskResult]:
-        """Runs the tasks in one new container, in order, a few at a time. `user` gets a read-only root."""
-        with self.started(tasks, volume=volume, user=user, gpus=gpus, home=home) as results:
+    def run(self, tasks: Mapping[str, Task], **options: Any) -> dict[str, TaskResult]:
+        """Returns each task's result. The options are those of `started`."""
+        with self.started(tasks, **options) as results:
             return results()
 
     @contextlib.contextmanager
@@ -182,10 +208,10 @@ class ProbeSession:
         files: Mapping[str, str] | None = None,
         binds: Mapping[str, Path] | None = None,
     ) -> Iterator[Callable[[], dict[str, TaskResult]]]:
-        """As `run`, but the tasks go on during the block. It gets a function that waits for their results.
+        """Runs the tasks in one new container, a few at a time. Yields a function that waits for the results.
 
-        `home` becomes an empty, writable $HOME. `files` are written under HOME. `binds` shows files of
-        this machine.
+        A `user` gets a read-only root. `home` becomes an empty, writable $HOME. `files` are written under
+        HOME. `binds` shows files of this machine.
         """
         request = {
             name: {"call": task.call, "arguments": task.arguments, "seconds": self.seconds * task.steps}
@@ -194,9 +220,9 @@ class ProbeSession:
         stubs = {} if gpus else self._driver_stubs
         env = {**(env or {}), **({"HOME": home} if home else {})}
         config = containers.ContainerConfig(
-            image=self.image,
+            image=self._image["Id"],
             arch=self.target.arch,
-            command=probe_command(self._python, request, self.spec.smoke, files or {}, stubs),
+            command=_probe_command(self._python, request, self.spec.smoke, files or {}, stubs),
             seconds=self.seconds * (1 + sum(task.steps for task in tasks.values())),
             env={**self.spec.smoke.env, **simulation_env(self.gpu, self.sm), **env},
             user=user,
@@ -254,37 +280,40 @@ def _follow(container: Container, tasks: list[str], bar: progress.Bar) -> None:
             bar.update(done=len(tasks) - len(pending), detail=next(iter(pending), ""))
 
 
-def open_session(
-    engine: Engine,
-    reference: str,
-    spec: Spec,
-    target: Target,
-    inventory: Inventory,
-    driver_symbols: Mapping[str, Iterable[str]],
-    *,
-    deep: bool = True,
-    slow: bool = True,
-) -> ProbeSession:
-    """Returns a session for an image in the engine's store."""
-    image = engine.image(reference)
-    if image is None:
-        raise BadInput(f"the engine at {engine.host} has no image {reference}")
-    return ProbeSession(
-        engine=engine,
-        image=image["Id"],
-        labels=image["Config"].get("Labels") or inventory.labels,  # The engine may not show them.
-        spec=spec,
-        target=target,
-        inventory=inventory,
-        driver_symbols=driver_symbols,
-        deep=deep,
-        slow=slow,
-    )
-
-
 def is_under(path: str, folder: str) -> bool:
     return PurePosixPath(path).is_relative_to(folder)
 
 
 def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()[:300]
+
+
+def _probe_command(
+    python: str,
+    tasks: Mapping[str, object],
+    smoke: Smoke,
+    extra_files: Mapping[str, str],
+    driver_stubs: Mapping[str, bytes],
+) -> list[str]:
+    """Returns the command that unpacks the probe under HOME, and runs the tasks with the image's Python."""
+    files: dict[str, str | bytes] = {
+        "start.py": "from gpubake_probe.runner import main\n\nmain()\n",
+        "request.json": json.dumps({"tasks": tasks}),
+        **extra_files,
+    }
+    files |= {f"gpubake_probe/{p.name}": p.read_bytes() for p in Path(probe.__file__).parent.glob("*.py")}
+    files |= {f"driver/{soname}": data for soname, data in driver_stubs.items()}
+    for kind in ("kernels", "baked", "launches"):
+        files |= {f"{kind}/{name}": code for name, code in smoke.program_files(getattr(smoke, kind)).items()}
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    text = base64.b64encode(packed.getvalue()).decode()
+    pieces = [text[start : start + _ARGUMENT_BYTES] for start in range(0, len(text), _ARGUMENT_BYTES)]
+    return ["sh", "-c", _FIND_PYTHON, python, _UNPACK, *pieces]
+
+
+def program_path(kind: str, name: str) -> str:
+    """Returns the path in the container of the program [smoke.KIND.NAME]."""
+    return f"{HOME}/{kind}/{program_file(name)}"

@@ -2,17 +2,15 @@
 
 import logging
 import uuid
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
-from builder.checks.live import baked, caches, cudart, gpu, imports, jit, kernels, serve, sharing, user
-from builder.checks.live.session import ProbeSession, ProbeUnavailable, Task, TaskResult, open_session
-from builder.engine.engine import Engine
+from builder.checks.live import caches, cudart, gpu, imports, kernels, serve, user
+from builder.checks.live.session import UNKNOWN_UID, ProbeSession, ProbeUnavailable, Task, TaskResult
 from builder.findings import Finding
-from builder.inventory.model import Inventory
-from builder.spec.model import Spec
-from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -24,25 +22,15 @@ _VOLUME_STEPS = 50  # How many imports' time a volume may live before a later ru
 
 
 def run_live(
-    engine: Engine,
-    reference: str,
+    session: ProbeSession,
     *,
-    spec: Spec,
-    target: Target,
-    inventory: Inventory,
-    driver_symbols: Mapping[str, Iterable[str]] | None = None,
     only: Collection[str] = LIVE,
-    deep: bool = True,
-    slow: bool = True,
     gpus: str | None = None,
     model: Mapping[str, Path] | None = None,
     known: Iterable[Finding] = (),
 ) -> list[Finding]:
     """Returns the live checks' findings for an image in the engine. `known` has the static ones."""
-    session = open_session(
-        engine, reference, spec, target, inventory, driver_symbols or {}, deep=deep, slow=slow
-    )
-    asked = [name for name in LIVE if name in only and (deep or name not in DEEP)]
+    asked = [name for name in LIVE if name in only and (session.deep or name not in DEEP)]
     no_toolkit = any((each.check, each.severity) == ("jit", "error") for each in known)
     try:
         found = list(gpu.run(session, gpus)) if gpus else []
@@ -56,7 +44,7 @@ def run_live(
         return [
             Finding(
                 check=name,
-                severity="error" if name == "imports" and inventory.packages else "skipped",
+                severity="error" if name == "imports" and session.inventory.packages else "skipped",
                 message=f"the image cannot run Python: {problem}",
                 fix="run `python3 -c pass` in it; a venv needs the Python that it was made with",
             )
@@ -67,9 +55,9 @@ def run_live(
 def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iterator[Finding]:
     token = _token()
     compiling = session.deep and {"jit", "caches", "user"}.intersection(asked)
-    compilers = jit.tasks(session) if compiling else {}
+    compilers = kernels.compiler_tasks(session) if compiling else {}
     if no_toolkit or asked == ["user"]:
-        compilers.pop(jit.NVCC, None)
+        compilers.pop(kernels.NVCC, None)
     on_gpu = imports.on_gpu_task(session) if session.deep and "imports" in asked else None
     sources = kernels.sources_task(session) if "jit" in asked and not no_toolkit else None
 
@@ -86,7 +74,7 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
     emulated = " under emulation" * (session.target.arch != session.engine.arch)
     log.info("Running %s in containers%s", ", ".join(asked), emulated)
     with session.volume(_VOLUME_STEPS) as volume:
-        results = sharing.run(session, tasks, volume=volume)
+        results = _run_grouped(session, tasks, volume=volume)
         survey = results["survey"]
         if "cudart" in asked:
             yield from cudart.judge(session, survey, results["stack"])
@@ -96,7 +84,7 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
             yield from imports.judge(session, survey, fresh, stack, results.get("on gpu"))
         if "jit" in asked:
             for name in compilers:
-                yield from jit.judge(session, name, results[f"compile {name}"])
+                yield from kernels.judge(session, name, results[f"compile {name}"])
             yield from kernels.judge_sources(session, results["sources"]) if sources else ()
             yield from kernels.not_run(session)
             if not compilers and not no_toolkit:
@@ -104,7 +92,7 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
                 yield Finding(check="jit", severity="skipped", message=message, expected=True)
         yield from _later_containers(session, asked, results, compilers, volume, token)
     if "caches" in asked and session.deep:
-        yield from baked.run(session)
+        yield from caches.judge_baked(session)
 
 
 def _token() -> str:
@@ -141,8 +129,8 @@ def _later_containers(
         return
     made = {name: found for name in compilers if (found := first[f"compile {name}"].seen.get("artefact"))}
     again = {f"compile {name}": compilers[name] for name in made}
-    if jit.NVCC in made:
-        again[f"compile {jit.NVCC}"] = Task("toolkit.reload", {"library": made[jit.NVCC]["path"]})
+    if kernels.NVCC in made:
+        again[f"compile {kernels.NVCC}"] = Task("toolkit.reload", {"library": made[kernels.NVCC]["path"]})
     files = [f"{folder.path}/{token}" for folder in caches.folders(session, first["stack"])]
     again["read"] = Task("survey.read_back", {"paths": files})
 
@@ -153,14 +141,44 @@ def _later_containers(
     if "user" in asked:
         # Only constraints that share the caches promise that another UID can use what is in them.
         with nullcontext(volume) if shared else session.volume(_VOLUME_STEPS) as its:
-            other_uid = sharing.run(
-                session, {"stack": _stack_task(session, _token()), **again}, volume=its, user=user.UID
+            other_uid = _run_grouped(
+                session, {"stack": _stack_task(session, _token()), **again}, volume=its, user=UNKNOWN_UID
             )
     if "caches" in asked:
         # What even another UID found again, the image's own user would. That saves importing it all again.
         found = lost_by(other_uid) if other_uid and shared else None
         if found != []:
-            found = lost_by(sharing.run(session, again, volume=volume))
+            found = lost_by(_run_grouped(session, again, volume=volume))
         yield from found
     if other_uid:
         yield from user.run(session, first, other_uid, compilers)
+
+
+def _run_grouped(
+    session: ProbeSession, tasks: Mapping[str, Task], *, volume: str, user: str | None = None
+) -> dict[str, TaskResult]:
+    """As `session.run`, but a group's programs share a process: importing can take as long as compiling.
+
+    A program that does not succeed in a shared process runs again alone, so a fault is never another's.
+    """
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, task in tasks.items():
+        groups[f"programs of {task.group}" if task.group else name].append(name)
+    shared = {label: names for label, names in groups.items() if names[1:]}
+    merged = {
+        label if label in shared else names[0]: _merged(tasks, names) if label in shared else tasks[names[0]]
+        for label, names in groups.items()
+    }
+    results = session.run(merged, volume=volume, user=user)
+    for label, names in shared.items():
+        whole = results.pop(label)
+        done = (name for name in names if name in whole.seen)
+        results |= {name: replace(whole, task=name, status=0, seen=whole.seen[name]) for name in done}
+    if unfinished := {name: task for name, task in tasks.items() if name not in results}:
+        results |= session.run(unfinished, volume=volume, user=user)
+    return results
+
+
+def _merged(tasks: Mapping[str, Task], names: list[str]) -> Task:
+    programs = {name: tasks[name].arguments for name in names}
+    return Task("toolkit.programs_in_turn", {"programs": programs}, sum(tasks[name].steps for name in names))

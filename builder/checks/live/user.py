@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from builder.checks.live import caches, imports, jit
-from builder.checks.live.session import ProbeSession, Task, TaskResult, is_under
+from builder.checks.live import caches, imports, kernels
+from builder.checks.live.session import OWN_HOME, UNKNOWN_UID, ProbeSession, Task, TaskResult, is_under
 from builder.checks.report import first_few
 from builder.findings import Finding
 
-UID = "54321:54321"
-OWN_HOME = "/home/stranger"
 _ROOTS_HOME = "/root"
 _WHO = "as an unknown UID on a read-only root"
 _WHY = "Kubernetes, OpenShift and Slurm often run containers that way"
@@ -68,7 +66,7 @@ def _cache_folders(session: ProbeSession, home: str, uid: str | None) -> TaskRes
 
 
 def _without_volume(session: ProbeSession) -> Iterator[Finding]:
-    result = _cache_folders(session, OWN_HOME, UID)
+    result = _cache_folders(session, OWN_HOME, UNKNOWN_UID)
     if "variables" not in result.seen:
         message = f"{_WHO}, the process that was to find the caches {result.ending}"
         yield Finding(check="user", severity="skipped", message=message)
@@ -79,7 +77,7 @@ def _without_volume(session: ProbeSession) -> Iterator[Finding]:
             message=f"{_WHO}, with a home of its own and no volume, "
             f"{first_few(each.name for each in stuck)} cannot be written: {stuck[0].unwritable}",
             files=tuple(dict.fromkeys(each.path for each in stuck)),
-            why="Apptainer and enroot run images that way, and FlashInfer writes to its cache at import",
+            why="Apptainer and enroot run images that way, and some libraries write to a cache at import",
             fix=f"build the image again, with its caches under {session.mount}"
             if session.venv
             else "leave those variables unset, so that the caches follow HOME",
@@ -120,7 +118,7 @@ def _kernels(
     shared = session.spec.image.share_caches
     for name in (name for name in seconds if f"compile {name}" in other_uid):
         first, second = usual[f"compile {name}"], other_uid[f"compile {name}"]
-        if failed := list(jit.judge(session, name, second)):
+        if failed := list(kernels.judge(session, name, second)):
             found += failed
         elif (made := first.seen["artefact"]) != second.seen.get("artefact") and shared and session.venv:
             yield Finding(
@@ -134,6 +132,6 @@ def _kernels(
     if seconds and not found:
         name = min(seconds, key=seconds.__getitem__)
         with session.volume(3) as volume:
-            result = session.run({name: compilers[name]}, volume=volume, user=UID)[name]
-        found += jit.judge(session, name, result)
+            result = session.run({name: compilers[name]}, volume=volume, user=UNKNOWN_UID)[name]
+        found += kernels.judge(session, name, result)
     yield from found

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from builder import progress
-from builder.checks.live.session import Task, open_session
+from builder.checks.live.session import ProbeSession, Task
 from builder.inventory.lock import from_lock
 from tests.helpers.runs import wait_until
 
@@ -23,7 +23,7 @@ def test_a_terminal_shows_how_many_tasks_are_done_and_which_is_running(sample, m
     monkeypatch.setattr(progress, "_enabled", True)
     monkeypatch.setenv("TERM", "xterm")
     facts = (sample.stack.project.spec, sample.lock.target, from_lock(sample.lock), {})
-    session = open_session(sample.engine, sample.image, *facts)
+    session = ProbeSession(sample.engine, sample.image, *facts)
     tasks = {
         "survey": Task("survey.survey"),
         "sleeper": Task("toolkit.program", {"path": "/.gpubake/sleep.py", "sm": 90}),

@@ -1,11 +1,13 @@
-"""Runs each task in a fresh process, and prints one line of JSON for each."""
+"""Runs each task in a fresh process, and prints one line of JSON for each, with the owners of its files."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -34,8 +36,6 @@ def main() -> None:
     if len(sys.argv) > 1:
         _perform(request["tasks"][sys.argv[1]], HOME / f"{sys.argv[1]}.jsonl")
     from concurrent.futures import ThreadPoolExecutor, as_completed
-
-    from .owners import owners
 
     # A driver that the host mounts must win, and so must the image's own folders.
     folders = [os.environ.get("LD_LIBRARY_PATH"), str(HOME / "driver")]
@@ -79,3 +79,39 @@ def _perform(task: dict[str, Any], path: Path) -> None:
         for observation in observe(**task["arguments"]):
             print(json.dumps(observation), file=seen, flush=True)
     os._exit(0)  # Libraries' exit handlers may wait for a GPU.
+
+
+def records() -> dict[str, tuple[Path, set[str]]]:
+    """Returns each distribution's site folder and the paths in its RECORD. The first on sys.path counts."""
+    found: dict[str, tuple[Path, set[str]]] = {}
+    for record in (each for folder in sys.path for each in Path(folder).glob("*.dist-info/RECORD")):
+        if os.access(record, os.R_OK):
+            name = re.sub(r"[-_.]+", "-", record.parent.name.partition("-")[0]).lower()
+            # Only a row's path can hold a comma. The csv module raises on a damaged file.
+            rows = record.read_text("utf-8", "replace").splitlines()
+            found.setdefault(name, (record.parent.parent, {row.rsplit(",", 2)[0].strip('"') for row in rows}))
+    return found
+
+
+_records = functools.lru_cache(records)
+
+
+def owners(value: Any) -> dict[str, str]:
+    """Returns the owner of each path that stands under a `file` or `files` key, at any depth."""
+    found: dict[str, str] = {}
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        paths = [inner] if key == "file" else inner if key == "files" else []
+        found.update((path, owner) for path in paths if path for owner in [_owner(path)] if owner)
+        found.update(owners(inner))
+    return found
+
+
+def _owner(path: str) -> str | None:
+    for spelling in (path, os.path.realpath(path)):
+        for name, (site, files) in _records().items():
+            if os.path.relpath(spelling, site.resolve()) in files:
+                return name
+    for listing in Path("/var/lib/dpkg/info").glob("*.list"):
+        if os.fsencode(f"\n{path}\n") in listing.read_bytes():
+            return listing.stem.partition(":")[0]
+    return None

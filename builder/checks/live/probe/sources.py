@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .owners import records
+from .runner import records
 from .toolkit import cuda_home
 
 if TYPE_CHECKING:

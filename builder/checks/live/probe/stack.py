@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import runtimes
+from .survey import loadable_runtimes, mapped_runtimes
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -35,14 +35,14 @@ def import_all(
     at_home = _home_files(mount)
     for module in modules:
         yield from import_one(module)
-    yield "mapped", {"files": runtimes.mapped()}
+    yield "mapped", {"files": mapped_runtimes()}
     yield "builds", {name: _ask(**question) for name, question in builds.items()}
     told = {name: {"answer": os.environ.get(name)} for name in variables}
     for kind, answers in (("variables", told), ("caches", {n: _ask(**q) for n, q in caches.items()})):
         yield kind, {name: _try_folder(answer, token) for name, answer in answers.items()}
     yield "mount", _try_folder({"answer": mount}, token)
     yield "strays", sorted(path for path in _home_files(mount) - at_home if not path.endswith(token))
-    yield "loadable", runtimes.loadable()
+    yield "loadable", loadable_runtimes()
     yield from _scripts(scripts)
 
 

@@ -47,28 +47,23 @@ def compile_and_link(
     """Compiles, links and loads a kernel with nvcc. Yields each step's result, up to the first that fails."""
     home = cuda_home()
     search = os.pathsep.join([f"{home}/bin", os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+
+    def run_tool(name: str, *arguments: str) -> dict[str, Any]:
+        return _run([shutil.which(name, path=search) or name, *arguments])
+
     yield "home", home
-    yield "tools", {name: _run([shutil.which(name, path=search) or name, "--version"]) for name in tools}
+    yield "tools", {name: run_tool(name, "--version") for name in tools}
     header = Path(sysconfig.get_path("include"), "Python.h")
     yield "python header", None if header.exists() else str(header)
 
     work = Path(tempfile.mkdtemp())
     (work / "kernel.cu").write_text(source)
     nvcc, compiled, linked = f"{home}/bin/nvcc", str(work / "kernel.o"), str(work / "kernel.so")
-    generate = f"-gencode=arch=compute_{code},code=sm_{code}"
+    options = [f"-gencode=arch=compute_{code},code=sm_{code}", "-std=c++17", "-Xcompiler=-fPIC"]
     link = [os.environ.get("CXX", "g++"), "-shared", compiled, f"-L{home}/lib64", "-Wl,--no-undefined"]
     steps = {
         "nvcc": [nvcc, "--version"],
-        "compile": [
-            nvcc,
-            generate,
-            "-std=c++17",
-            "-Xcompiler=-fPIC",
-            "-c",
-            f"{work}/kernel.cu",
-            "-o",
-            compiled,
-        ],
+        "compile": [nvcc, *options, "-c", f"{work}/kernel.cu", "-o", compiled],
         "link": [*link, *(f"-l{name}" for name in libraries), "-o", linked],
     }
     for step, command in steps.items():
@@ -76,10 +71,7 @@ def compile_and_link(
         yield step, outcome
         if outcome["status"]:
             return
-    yield (
-        "inspectors",
-        [_run([shutil.which(n, path=search) or n, *rest, compiled]) for n, *rest in inspectors],
-    )
+    yield "inspectors", [run_tool(*command, compiled) for command in inspectors]
     yield from load(linked)
     try:
         Path(keep).parent.mkdir(parents=True, exist_ok=True)
