@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from builder.bump.sides import Side
 from builder.checks.report import first_few
 from builder.checks.rules.judge import judge
+from builder.deploy.reader.text import Location
 from builder.deploy.recipes.needs import backend_needs
 from builder.deploy.recipes.recipe import Recipe
 from builder.errors import GpubakeError
@@ -17,11 +19,18 @@ from builder.findings import Finding, Severity, has_errors
 from builder.inventory.model import Installed
 from builder.spec.model import Spec
 from builder.spec.versions import parsed
-from builder.surface.flags import ServerParser, top_module
+from builder.surface.flags import ServerParser, launcher_flags, top_module
 from builder.surface.imports import Exports, Miss, imports_of
 from builder.surface.source import Source
 
 MAX_TRIED = 10
+
+
+class Companion(NamedTuple):
+    name: str
+    version: str
+    installed: bool
+    """Whether it is the new side's own copy, and not a published wheel."""
 
 
 class CompanionJudge:
@@ -29,49 +38,53 @@ class CompanionJudge:
         self._side, self._old, self._new, self._parser = side, old, new, parser
         self._spec, self._sources = side.wheels.spec, side.wheels.spec.support.recipe
         self.moved = new.gone_since(old) if old else {}
-        self._version = cache(self._judge_version)
+        self.judge = cache(self._judge)
 
-    def judge(self, recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
-        """Returns the findings, and the companions that fit."""
-        findings = [
-            replace(each, message=f"{miss.wanted.file}:{miss.wanted.line}: {each.message}")
-            for miss in self._new.misses(recipe.imports)
-            for each in self._findings("the recipe", [miss], self._spec.stack.name)
-        ]
-        used = {key: (place, False) for key, place in recipe.versions.items()}
-        in_image = self._sources.companions.keys() & self._side.inventory.packages.keys()
+    def used_by(self, recipe: Recipe) -> dict[Companion, Location]:
+        """Returns the companions that a recipe installs or, failing that, takes from the image."""
+        used = {Companion(*key, installed=False): place for key, place in recipe.versions.items()}
+        packages = self._side.inventory.packages
+        in_image = (self._sources.companions.keys() & packages.keys()) - {each.name for each in used}
         for need in (*recipe.needs, *backend_needs(recipe, self._sources)) if in_image else ():
-            name = self._sources.modules.get(need.name.partition(".")[0], "") if need.kind == "module" else ""
-            if name in in_image and all(name != each for each, _ in used):
-                used[name, self._side.inventory.packages[name].version] = need.place, True
-        passed = {}
-        for (name, version), (place, installed) in used.items():
-            found = self._version(name, version, installed)
-            findings += (replace(each, message=f"{place}: {each.message}") for each in found)
-            if all(each.severity == "note" for each in found):
-                passed[f"{name} {version}"] = "no rule is against it"
-        return findings, passed
+            name = self._sources.modules.get(need.name.partition(".")[0], "")
+            if need.kind == "module" and name in in_image:
+                used.setdefault(Companion(name, packages[name].version, installed=True), need.place)
+        return used
 
-    def unused(self, used: Iterable[str]) -> Iterator[Finding]:
+    def flags_of(self, companions: Iterable[Companion]) -> set[str]:
+        """Returns the flags that those which start the server take for themselves."""
+        flags: set[str] = set()
+        for each in companions:
+            with suppress(GpubakeError):  # `judge` says that it could not be read.
+                if (module := self._sources.companions.get(each.name, "")) in self._sources.commands:
+                    flags |= launcher_flags(self._source(each), module)
+        return flags
+
+    def scripts(self, recipe: Recipe) -> Iterator[Finding]:
+        for miss in self._new.misses(recipe.imports):
+            for each in self._findings("the recipe", [miss], self._spec.stack.name):
+                yield replace(each, message=f"{miss.wanted.file}:{miss.wanted.line}: {each.message}")
+
+    def unused(self, used: Iterable[Companion]) -> Iterator[Finding]:
         """Yields a warning for each broken companion in the image that no recipe was seen to use."""
-        for name in sorted(self._sources.companions.keys() - set(used)) if self._side.subject else ():
-            if package := self._side.inventory.packages.get(name):
-                errors = (
-                    each for each in self._version(name, package.version, True) if each.severity == "error"
-                )
-                yield from (replace(each, severity="warning") for each in errors)
+        names = self._sources.companions.keys() - {each.name for each in used} if self._side.subject else ()
+        for package in filter(None, map(self._side.inventory.packages.get, sorted(names))):
+            findings = self.judge(Companion(package.name, package.version, installed=True))
+            yield from (replace(each, severity="warning") for each in findings if each.severity == "error")
 
-    def _judge_version(self, name: str, version: str, installed: bool) -> list[Finding]:
-        if not (parsed(version) or installed) or len(version) >= 40:
+    def _source(self, companion: Companion) -> Source:
+        name, version, installed = companion
+        top = self._sources.companions[name].partition(".")[0]
+        return self._side.source(name, top) if installed else self._side.wheels.source(name, version)
+
+    def _judge(self, companion: Companion) -> list[Finding]:
+        name, version, installed = companion
+        if not (parsed(version) or installed):
             message = f"cannot tell whether {name} {version[:12]} fits: it is no version"
             return [Finding(check="recipe", severity="skipped", message=message, packages=(name,))]
         findings = self._rules(name, version)
         try:
-            top = self._sources.companions.get(name, "").partition(".")[0]
-            source = (
-                self._side.source(name, top) if installed else top and self._side.wheels.source(name, version)
-            )
-            findings += self._imports(name, source) if source else []
+            findings += self._imports(companion)
         except GpubakeError as error:
             message = f"the imports of {name} {version} were not checked: {error.message}"
             findings.append(Finding(check="recipe", severity="skipped", message=message, packages=(name,)))
@@ -101,9 +114,11 @@ class CompanionJudge:
         found = judge(replace(inventory, packages=pair, complete=False), self._with_rules_by_flag)
         return [replace(each, check="recipe") for each in found if name in each.packages]
 
-    def _imports(self, name: str, source: Source) -> list[Finding]:
+    def _imports(self, companion: Companion) -> list[Finding]:
         """A miss outside the module that is run, as in an optional front end, counts as guarded."""
-        folder = self._sources.companions[name].replace(".", "/")
+        if (name := companion.name) not in self._sources.companions:
+            return []
+        folder, source = self._sources.companions[name].replace(".", "/"), self._source(companion)
         misses = [
             miss
             if miss.wanted.file.startswith((f"{folder}/", f"{folder}.py"))
@@ -155,9 +170,7 @@ class CompanionJudge:
                 if each.is_prerelease and not (now and now.is_prerelease and tried < MAX_TRIED // 2):
                     continue
                 if not has_errors(self._rules(name, str(each))):
-                    if name not in self._sources.companions:
-                        return each
-                    if not has_errors(self._imports(name, self._side.wheels.source(name, str(each)))):
+                    if not has_errors(self._imports(Companion(name, str(each), installed=False))):
                         return each
                     if (tried := tried + 1) == MAX_TRIED:
                         break

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from builder.bump.companions import CompanionJudge
+from builder.bump.companions import Companion, CompanionJudge
 from builder.bump.defaults import ChangedDefault, flag_defaults, variable_defaults
 from builder.bump.sides import Side, Wheels, open_side
 from builder.bump.variables import Edit, VariableJudge
 from builder.cache import key_of
 from builder.deploy.reader.formats import read_recipe
+from builder.deploy.reader.text import Location
 from builder.deploy.recipes.flags import judge_flags, no_server
 from builder.deploy.recipes.recipe import Flag, Recipe
 from builder.errors import BadInput, GpubakeError
@@ -40,7 +41,7 @@ class Verdict:
     """The flags, variables and companions that still work, each with a remark or none."""
     edits: list[Edit] = field(default_factory=list)
 
-    def add(self, severity: Severity, place: object, message: str, why: str = "") -> None:
+    def add(self, severity: Severity, place: Location, message: str, why: str = "") -> None:
         self.findings.append(
             Finding(check="recipe", severity=severity, message=f"{place}: {message}", why=why)
         )
@@ -147,19 +148,22 @@ def _judge(result: Comparison, spec: Spec, old: Source | None, new: Source) -> N
             *flag_defaults(old_parser, parser),
             *variable_defaults(variables.before, variables.after),
         ]
-    result.modules, used = companions.moved, set()
+    result.modules, used = companions.moved, dict[Companion, Location]()
     for verdict in result.verdicts:
         recipe = verdict.recipe
-        _flags(verdict, old_parser, parser, spec)
+        used |= (beside := companions.used_by(recipe))
+        _flags(verdict, old_parser, parser, spec, companions.flags_of(beside))
         for name in recipe.variables:
             finding, edits = variables.judge(name, recipe)
             verdict.findings += filter(None, [finding])
             verdict.edits += edits
             verdict.passed |= {name: ""} if not finding and variables.is_read(name) else {}
-        findings, fitting = companions.judge(recipe)
-        verdict.findings += findings
-        verdict.passed |= fitting
-        used |= {name for each in findings for name in each.packages} | {name for name, _ in recipe.versions}
+        verdict.findings += companions.scripts(recipe)
+        for companion, place in beside.items():
+            findings = companions.judge(companion)
+            verdict.findings += (replace(each, message=f"{place}: {each.message}") for each in findings)
+            if all(each.severity == "note" for each in findings):
+                verdict.passed[f"{companion.name} {companion.version}"] = "no rule is against it"
         for default in (each for each in result.defaults if not each.moved and recipe.servers):
             default.unset_in += [] if default.is_set_by(recipe, parser) else [recipe.source]
             _new_meaning(verdict, default, parser)
@@ -167,11 +171,13 @@ def _judge(result: Comparison, spec: Spec, old: Source | None, new: Source) -> N
             verdict.add("skipped", unread.place, unread.message)
         if not recipe.servers:
             why = f"a server command is one of: {', '.join(sources.commands)}"
-            verdict.add("error", f"{recipe.source}:1", NO_SERVER, why)
+            verdict.add("error", Location(recipe.source, 1), NO_SERVER, why)
     result.findings += companions.unused(used)
 
 
-def _flags(verdict: Verdict, before: ServerParser | None, after: ServerParser, spec: Spec) -> None:
+def _flags(
+    verdict: Verdict, before: ServerParser | None, after: ServerParser, spec: Spec, launcher: set[str]
+) -> None:
     recipe, flags = verdict.recipe, verdict.recipe.flags
     if not recipe.servers:
         # With no server command or section to go by, a flag is the server's if either side knows it.
@@ -183,7 +189,7 @@ def _flags(verdict: Verdict, before: ServerParser | None, after: ServerParser, s
             verdict.add(
                 "warning", min(others.values()), f"{after.name} does not know {', '.join(others)}", why
             )
-    judged = judge_flags(recipe.source, flags, after, spec, before)
+    judged = judge_flags(recipe.source, flags, after, spec, before, launcher)
     verdict.findings += judged.findings
     verdict.passed |= judged.passed
 

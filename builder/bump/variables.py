@@ -80,7 +80,9 @@ class VariableJudge:
                 "read it" if was.read else "read it only to warn" if was.warning else "did not read it either"
             )
             why += f"; {self._old.name} {before}" + (f": {was.warning}" if was.warning else "")
-        fix = f"it reads {close[0]}; did you mean that?" if close else fix
+        for other in close[:1]:
+            is_opposite = ("DISABLE" in name) != ("DISABLE" in other)
+            fix = f"it reads {other}{', which has the opposite sense' * is_opposite}; did you mean that?"
         if now.declared:
             return "warning", f"is declared in {new}, but never read", why, fix
         known = was.read or was.declared or was.warning or was.refusal

@@ -14,10 +14,11 @@ from builder.spec.model import Spec
 from builder.spec.support import RecipeSources
 from builder.surface.argparse_model import Flags, Option, ParserReader, json_object
 from builder.surface.kept import kept
-from builder.surface.names import Names
+from builder.surface.names import Names, is_test
 from builder.surface.source import Source, from_installed
 
 _CONVERTERS: dict[str, Any] = {"int": int, "float": float, "json": json.loads, "object": json_object}
+_DECLARED = re.compile(rb"""(?:add_argument\(\s*|flag\w* ?= ?)["']--([\w-]+)""")
 _SIZE = re.compile(r"\s*(-?\d+|\d+(\.\d+)?[A-Za-z]+)\s*")
 
 
@@ -94,6 +95,20 @@ def server_parser(source: Source, sources: RecipeSources) -> ServerParser:
     """Returns the parser that a source builds. No file of a shipped or cached source is read."""
     flags = kept(Flags, flags_key(source.key, sources), lambda: ParserReader(Names(source), sources).read())
     return ServerParser(source.name, flags, sources)
+
+
+def launcher_flags(source: Source, module: str) -> frozenset[str]:
+    """Returns the flags that a launcher such as Dynamo declares in `module` or in what that imports."""
+
+    def read() -> frozenset[str]:
+        files = {name: path for name, path in Names(source).modules.items() if path and not is_test(path)}
+        own = [source.read(path) for name, path in files.items() if f"{name}.".startswith(f"{module}.")]
+        imported = {each.decode() for text in own for each in re.findall(rb"from ([\w.]+) import", text)}
+        texts = [*own, *(source.read(files[name]) for name in imported & files.keys())]
+        names = (each.decode() for text in texts for each in _DECLARED.findall(text))
+        return frozenset(f"--{no}{name}" for name in names for no in ("", "no-"))
+
+    return kept(frozenset[str], key_of("launcher", source.key, module), read)
 
 
 def installed_server(subject: ImageOrFolder, spec: Spec) -> Source:

@@ -150,6 +150,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "typing.is_typeddict": _known(
         lambda cls: isinstance(cls, Class) and cls.derives_from("typing.TypedDict")
     ),
+    "decimal.Decimal": float,
     "copy.deepcopy": copy,
     "json.loads": json.loads,
 }

@@ -78,6 +78,7 @@ def test_a_default_is_marked_where_any_server_leaves_it_unset(diff):
         ("SGLANG_IDLE=1", "warning", "but never read", "did not read it either"),
         ("SGLANG_COMPILER=1", "warning", "but never read", "it reads SGL_COMPILER"),
         ("SGLANG_MASK=1", "error", "is refused at start", "Use --mask."),
+        ("SGLANG_DISABLE_FAST_PATH_FOR_LONG_PROMPTS=1", "warning", "does nothing in", "the opposite sense"),
         ("SGLANG_TREEE=1", "warning", "does nothing in", "it reads SGLANG_TREE;"),
     ],
 )
@@ -179,3 +180,19 @@ def test_vllm_declares_its_variables_in_another_way(diff, index):
         "run.sh:1: VLLM_OLD is refused at start by vllm 2",
         "run.sh:1: VLLM_FAST is declared in vllm 2, but never read",
     ]
+
+
+def test_dynamos_own_flags_are_not_the_servers(diff, index):
+    files = {
+        "dynamo/sglang/args.py": "from dynamo.common.runtime import add\nparser.add_argument('--rejoin')",
+        "dynamo/common/runtime.py": "add(flag_name='--discovery')",
+        "dynamo/frontend/main.py": "parser.add_argument('--router-mode')",
+    }
+    index.add("ai-dynamo", "1.6", files=files)
+    command = "python3 -m dynamo.sglang --rejoin 1 --discovery file --router-mode kv"
+    (finding,) = diff(f"pip install ai-dynamo==1.6\n{command}")["findings"]
+    assert finding["message"] == "run.sh:2: --router-mode is unknown to sglang 0.5.21"
+
+
+def test_a_variable_that_only_one_branch_unsets_may_still_have_a_value(diff):
+    assert diff('if [ "$A" ]; then unset TP; fi\nsglang serve m --tp $TP')["findings"] == []

@@ -54,7 +54,7 @@ def start():
         raise ValueError("Use --mask.")
     envs.SGLANG_IDLE.set(1)
     return envs.SGLANG_CHECK_MEMORY.get(), envs.SGLANG_FUSE.get(), envs.SGLANG_TREE.get()
-COMPILER = os.getenv("SGL_COMPILER")
+OTHERS = os.getenv("SGL_COMPILER"), os.getenv("SGLANG_ENABLE_FAST_PATH_FOR_LONG_PROMPTS")
 """
 
 

@@ -197,3 +197,20 @@ def test_the_flags_of_every_committed_lock_are_shipped(stack):
     for source in (Source("", each, list, None) for each in hashes):
         assert len(read_variables(source, spec.support.recipe).table) > 100
         assert stack in Exports(source).modules
+
+
+def test_a_record_is_given_as_a_json_object_and_its_fields_have_defaults(read):
+    parser = read(
+        "import dataclasses, pydantic\n"
+        "@dataclasses.dataclass\nclass Kernels:\n    tune: bool = False\n"
+        "def build(parser):\n"
+        "    parse = pydantic.TypeAdapter(Kernels).validate_json\n"
+        "    parser.add_argument('--kernels', type=parse, default=Kernels())\n",
+        RecipeSources(parser="toy.cli:build"),
+    )
+    assert [takes(parser, "--kernels", each) for each in ('{"tune": true}', "{tune}", "7")] == [
+        True,
+        False,
+        False,
+    ]
+    assert parser.options["--kernels"].keys == {"tune": (False, False)}

@@ -187,7 +187,9 @@ class Shell:
             before = self.variables.get(name, ())
             values = [changed.get(name, before) for changed in changes]
             self.reading.step(sum(len(text.value) for value in values for text in value) // 100)
-            self.variables[name] = either(values)
+            # A variable of the environment that only some branches empty is still unknown.
+            if all(values) or any(text.value for value in values for text in value):
+                self.variables[name] = either(values)
 
     def _block(self, script: Script, nodes: Sequence[Node], context: CommandContext) -> None:
         for node in nodes:

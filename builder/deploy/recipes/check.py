@@ -12,7 +12,8 @@ from builder.errors import BadInput
 from builder.findings import Finding
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.model import Spec
-from builder.surface.flags import installed_server, server_parser
+from builder.surface.flags import installed_server, launcher_flags, server_parser
+from builder.surface.source import from_installed
 
 if TYPE_CHECKING:
     from builder.checks.live.session import ProbeSession
@@ -63,15 +64,19 @@ def check_recipes(
 
 
 def _flags(recipe: Recipe, subject: ImageOrFolder, spec: Spec) -> list[Finding]:
+    sources, launcher = spec.support.recipe, set[str]()
     try:
-        parser = server_parser(installed_server(subject, spec), spec.support.recipe)
+        parser = server_parser(installed_server(subject, spec), sources)
+        for name, module in sources.companions.items():
+            if name in subject.distributions and any(need.name == module for need in recipe.needs):
+                launcher |= launcher_flags(from_installed(subject, name, module.partition(".")[0]), module)
     except BadInput as error:
         number = counted(len({flag.name for flag in recipe.flags}), "flag")
         message = f"{recipe.source}: {number} not checked: {error.message}"
         return [
             Finding(check="recipe", severity="skipped", message=message, fix=", or ".join(error.ways_out))
         ]
-    return judge_flags(recipe.source, recipe.flags, parser, spec).findings
+    return judge_flags(recipe.source, recipe.flags, parser, spec, launcher=launcher).findings
 
 
 def _importable(session: "ProbeSession", modules: list[str]) -> dict[str, bool] | None:

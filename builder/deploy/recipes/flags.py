@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -42,9 +42,18 @@ def no_server(source: str, spec: Spec) -> Finding | None:
 
 
 def judge_flags(
-    source: str, flags: Iterable[Flag], parser: ServerParser, spec: Spec, before: ServerParser | None = None
+    source: str,
+    flags: Iterable[Flag],
+    parser: ServerParser,
+    spec: Spec,
+    before: ServerParser | None = None,
+    launcher: Container[str] = (),
 ) -> FlagVerdicts:
-    """Judges each flag alone. `before` is the parser that the recipe was written for, if that is known."""
+    """Judges each flag alone.
+
+    `before` is the parser that the recipe was written for, if that is known. `launcher` has the flags that a
+    companion takes before it hands the rest to the server.
+    """
     verdicts, flags = FlagVerdicts(spec.stack.name), list(flags)
     given = {flag.name for flag in flags if not flag.off}
     problems: dict[tuple[str, str], None] = {}
@@ -53,7 +62,11 @@ def judge_flags(
     for flag in flags:
         meanings = parser.meanings(flag.name)
         is_foreign = len(meanings) != 1 and matches_any(flag.name, spec.support.recipe.foreign_flags)
-        if is_foreign or (flag.off and flag.name in given):
+        if (
+            is_foreign
+            or (flag.name in launcher and flag.name not in parser.options)
+            or (flag.off and flag.name in given)
+        ):
             continue
         if problem := _problem(flag, parser, before):
             severity, message, why, fix = problem
@@ -102,7 +115,12 @@ def _problem(
         if flag.off:
             return "warning", message, "it is switched off, so the launcher does not pass it", fix
         why = "the server refuses to start with a flag that it does not know"
-        return "error", message, why + history(knew, before.name if before else None, parser.name), fix
+        return (
+            "error",
+            message,
+            why + _history(before, parser, "knew it" if knew else "did not know it either"),
+            fix,
+        )
     option = parser.options[meanings[0]]
     if not flag.off and (error := _refusal(flag, parser) if flag.known else option.refusal):
         if _may_end_in_positional(flag, parser):
@@ -110,7 +128,7 @@ def _problem(
             return "skipped", message, "the flag does not take that word", "put it before the flags"
         close = difflib.get_close_matches(" ".join(flag.values), option.choices, n=2)
         took = before is not None and knew and not _refusal(flag, before)
-        why = error + history(took, before.name if before else None, parser.name)
+        why = error + _history(before, parser, "took it" if took else "refused it too")
         fix = f"did you mean {' or '.join(close)}?" if close else ""
         # A flag that takes any text, or none, may have been given a credential.
         is_open = option.nargs == 0 or not (option.choices or option.kind in ("int", "float", "size"))
@@ -135,10 +153,8 @@ def _may_end_in_positional(flag: Flag, parser: ServerParser) -> bool:
     return not is_value and not parser.refusal(flag.name, flag.values[:-1])
 
 
-def history(knew: bool, before: str | None, after: str) -> str:
-    if before in (None, after):
-        return ""
-    return f"; {before} knew it" if knew else f"; {before} did not know it either"
+def _history(before: ServerParser | None, after: ServerParser, what: str) -> str:
+    return f"; {before.name} {what}" if before and before.name != after.name else ""
 
 
 @cache
