@@ -75,6 +75,7 @@ def test_every_shipped_program_is_python():
         for programs in (smoke.kernels, smoke.baked, smoke.launches):
             for name, code in smoke.program_files(programs).items():
                 assert ast.parse(code, name).body
+        ast.parse(smoke.serve.cpu.launcher or "")
 
 
 def test_with_no_constraints_the_packaged_locks_are_read_in_place(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +70,12 @@ def test_vllm_is_locked_and_has_no_word_of_sglang(tmp_path, index, parent):
     result = gpubake("-C", tmp_path, "render", "--stack", "vllm", "--arch", "amd64", "--stdout")
     assert (result.exit_code, index.requests) == (0, [])
     assert "vllm" in result.stdout and "sgl" not in result.stdout.lower()
+
+
+def test_no_file_of_a_committed_vllm_dockerfile_names_sglang():
+    files = [path for path in Path(__file__).parents[2].glob("dockerfiles/vllm-*/**/*") if path.is_file()]
+    assert {"amd64", "arm64"} <= {path.parent.name for path in files}
+    assert [path for path in files if "sglang" in path.read_text().lower()] == []
 
 
 @pytest.mark.parametrize("full", [False, True])
