@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from builder.engine.engine import Engine
 from builder.errors import BadInput
-from builder.images import blobs, layer, local, stream
+from builder.images import layer, local, stream
 from builder.images.layer_cache import LAYERS
 from builder.inventory.opening import is_subject_path, open_subject
 from builder.spec.embedded import LOCK_PATH
@@ -112,7 +112,7 @@ def test_a_local_image_is_read_from_the_engine(tmp_path, engine, monkeypatch, ar
     if way == "export":
         monkeypatch.setattr(Engine, "containerd_store", False)
     elif way == "get_image":
-        monkeypatch.setattr(blobs, "_BLOBS", "where-containerd-keeps-nothing")
+        monkeypatch.setattr(local, "_BLOBS", "where-containerd-keeps-nothing")
     for other in {"get_archive", "get_image", "export"} - {way}:
         monkeypatch.setattr(engine.client.api, other, None)
     try:
