@@ -5,9 +5,10 @@ Each function takes the TARGET options of the command line as keywords, in the s
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from builder.errors import BadInput, CannotRun, GpubakeError, NoSolution
 from builder.findings import Finding
@@ -84,6 +85,7 @@ def resolve(
         require=_many(require), wheels=tuple(map(Path, _many(wheels))), offline=offline, follow_gpubake=True
     )
     choice, trees = _choice(target), _many(sources)
+    options = replace(options, ask_backend=partial(_ask_backend, folder, choice.base))
     if trees or editable:
         from builder.build.sources import with_sources
 
@@ -94,6 +96,12 @@ def resolve(
         for p in locked.lock.packages
     }
     return Resolution(path=locked.path, packages=packages)
+
+
+def _ask_backend(*asked: Any) -> Any:
+    from builder.build.sources import ask_backend  # Slow to import, and most locks need no engine.
+
+    return ask_backend(*asked)
 
 
 def render(project: _Path = ".", *, stack: str | None = None, **target: Unpack[_Target]) -> Path:

@@ -1,24 +1,38 @@
 """`init --from`: read another tool's file, and write the project."""
 
-from dataclasses import dataclass
+import logging
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from packaging.pylock import PylockValidationError
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
-from builder.adopt.constraints import constraints_for
+from builder.adopt.constraints import NewConstraints, Trial, constraints_for, detect_cuda
 from builder.adopt.locks import read_pylock, read_uv_lock
-from builder.adopt.pyproject import read_pyproject
+from builder.adopt.pyproject import preferred_python, read_project
 from builder.adopt.requirements import read_requirements
 from builder.adopt.stack import ExistingStack
-from builder.errors import BadInput
+from builder.errors import BadInput, GpubakeError
 from builder.files import read_text, write_atomic
+from builder.index.indexes import Indexes
+from builder.resolve.request import Request
+from builder.resolve.solve import cuda_with_solution, find_solution
+from builder.resolve.sources.reader import SourceReader
 from builder.spec.document import parse_toml
+from builder.spec.fields import ARCHES, Arch
 from builder.spec.folder import packaged_constraints
 from builder.spec.init import HEADER, OWN_FILE, new_constraints
 from builder.spec.load import load_spec
-from builder.spec.model import FORMAT
+from builder.spec.model import FORMAT, Spec
+from builder.spec.select import NO_GPU, Choice, select_target
+from builder.spec.target import host_arch
+
+log = logging.getLogger(__name__)
 
 PINS_FILE = "pins.toml"
 _KINDS = "a requirements.txt, pyproject.toml, uv.lock or pylock.toml"
@@ -33,42 +47,87 @@ class Adopted:
     """Whether it can be locked as it is."""
 
 
-def adopt(source: Path, root: Path) -> Adopted:
-    """Writes a project in `root` with the stack that `source` describes. It asks no index."""
-    stack = _read(source)
-    if not stack.requires:
+def adopt(source: Path, root: Path, extras: Collection[str] = (), groups: Collection[str] = ()) -> Adopted:
+    """Writes a project in `root` with the stack that `source` describes."""
+    chosen = [list(map(canonicalize_name, each)) for each in (extras, groups)]
+    stack = ExistingStack(root, load_spec(packaged_constraints()), chosen[0], chosen[1])
+    _read(stack, source)
+    if not (stack.requires or any(each.package for each in stack.unsettled if not each.optional)):
         raise BadInput(
             f"{source} names no package to install", details=stack.left_out[:10], ways_out=[f"give {_KINDS}"]
         )
-    new = constraints_for(stack, load_spec(packaged_constraints()), root, source.name)
     with new_constraints(root) as draft:
-        write_atomic(draft / OWN_FILE, HEADER + _text(new.own))
-        if new.pins:
-            write_atomic(draft / PINS_FILE, HEADER + _text({"format": FORMAT, "rules": new.pins}))
-        try:
-            load_spec(draft)
-        except BadInput as error:
-            details = [error.message, *error.details]
-            raise BadInput(f"{source} does not make a valid project", details=details) from None
-    settled = all(each.optional for each in stack.unsettled)
+        new, trials = constraints_for(stack, source.name, None), {}
+        settled = all(each.optional for each in stack.unsettled)
+        if settled and not (new.is_sure or stack.is_lock):
+            # Paths in the constraints start at the folder above them.
+            with tempfile.TemporaryDirectory(dir=root, prefix=".gpubake-") as folder:
+                spec = _write(new, Path(folder), source)
+                trials = {
+                    arch: _trial(spec, arch) for arch in (ARCHES if stack.differs_by_arch else [host_arch()])
+                }
+        new = constraints_for(stack, source.name, trials)
+        _write(new, draft, source)
     return Adopted(root / "constraints", new.choices, list(dict.fromkeys(stack.left_out)), settled)
 
 
-def _read(path: Path) -> ExistingStack:
+def _write(new: NewConstraints, folder: Path, source: Path) -> Spec:
+    write_atomic(folder / OWN_FILE, HEADER + _text(new.own))
+    if new.pins:
+        write_atomic(folder / PINS_FILE, HEADER + _text({"format": FORMAT, "rules": new.pins}))
+    try:
+        return load_spec(folder)
+    except BadInput as error:
+        raise BadInput(
+            f"{source} does not make a valid project", details=[error.message, *error.details]
+        ) from None
+
+
+def _trial(spec: Spec, arch: Arch) -> Trial:
+    """Solves as an installer that ignores CUDA would, to see which CUDA and release the file means."""
+    free = replace(
+        spec,
+        rules=tuple(rule for rule in spec.rules if not rule.when.cuda),
+        indexes={name: index for name, index in spec.indexes.items() if not index.fallback},
+        cuda={name: each.model_copy(update={"toolkit": ()}) for name, each in spec.cuda.items()},
+    )
+    target = select_target(spec, Choice(arch=arch, gpu=NO_GPU))
+    indexes = Indexes(free, target)
+    reader = SourceReader(indexes, {})
+    try:
+        finder, solution = find_solution(free, target, indexes, Request(any_cuda=True), reader, explain=False)
+    except GpubakeError as error:
+        log.warning("Only the file itself tells CUDA on %s, since a trial failed: %s", arch, error.message)
+        return Trial()
+    versions = {name: each.dist.version for name, each in solution.items()}
+    facts = ((str(each.dist), finder.facts(each.dist)) for each in solution.values())
+    majors = {dist: each.majors for dist, each in facts if each and each.majors}
+    cuda = detect_cuda(spec, versions, []) or next(((str(max(m)), dist) for dist, m in majors.items()), None)
+    if cuda and any(int(cuda[0].partition(".")[0]) not in each for each in majors.values()):
+        order = sorted(spec.cuda, key=lambda each: (each != cuda[0], Version(each)))
+        fitting = cuda_with_solution(Indexes(spec, target, client=indexes.client), Request(), reader, order)
+        if fitting and fitting != cuda[0]:
+            return Trial({}, (fitting, "the wheels that there are"))
+    return Trial(versions, cuda)
+
+
+def _read(stack: ExistingStack, path: Path) -> None:
     name = path.name.lower()
+    stack.python = preferred_python(path.parent)
     if not name.endswith((".toml", ".lock")) or name.startswith("requirements"):
-        return read_requirements(path)
+        return read_requirements(stack, path)
     data = parse_toml(read_text(path), str(path), FORMAT)
     if "lock-version" in data:
         reader = read_pylock
     elif "version" in data and "package" in data:
         reader = read_uv_lock
-    elif "project" in data or "tool" in data:
-        reader = read_pyproject
+    elif data.keys() & {"project", "tool", "dependency-groups"}:
+        reader = read_project
     else:
         raise BadInput(f"{path} is not {_KINDS}", ways_out=["export it as one, with the tool that wrote it"])
+    stack.is_lock = reader is not read_project
     try:
-        return reader(data, path.resolve())
+        return reader(stack, data, path.resolve())
     except KeyError as error:
         raise BadInput(f"{path} is not valid: {error} is missing") from None
     except (PylockValidationError, ValueError, TypeError, AttributeError) as error:

@@ -1,145 +1,256 @@
 """Reading a uv.lock or a pylock.toml."""
 
+import re
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from packaging.markers import Marker
-from packaging.pylock import Pylock
+from packaging.pylock import Package, PackageSdist, PackageWheel, Pylock
 from packaging.specifiers import SpecifierSet
 
-from builder.adopt.pyproject import leave_out_optional
-from builder.adopt.stack import NOT_FROM_AN_INDEX, PYTHONS, ExistingStack, holds_on_linux
+from builder.adopt.pyproject import add_build_settings, add_metadata, add_modifiers, choose, name_and_version
+from builder.adopt.stack import SUPPLY_IT, Environment, ExistingStack, Tables, holds, written
 from builder.errors import BadInput
+from builder.resolve.sources import uv
+from builder.resolve.sources.metadata import read_pyproject
 from builder.spec.environment import marker_values
 from builder.spec.fields import MACHINES
 
 _UV_FORMAT = 1
+_FORK = re.compile(r"""extra (==|!=) ['"]([^'"]+)['"]""")
 
-_Table = dict[str, Any]
 
-
-def read_uv_lock(data: _Table, path: Path) -> ExistingStack:
-    """Returns a stack with the project's dependencies as roots, and a pin for all that they reach."""
+def read_uv_lock(stack: ExistingStack, data: Tables, path: Path) -> None:
+    """The project's dependencies become roots, and all that they reach is pinned."""
     if data["version"] != _UV_FORMAT:
         raise BadInput(f"{path} is in uv's format {data['version']}, and gpubake reads format {_UV_FORMAT}")
-    packages, manifest = data.get("package", []), data.get("manifest", {})
-    by_name = defaultdict(list)
-    for package in packages:
-        by_name[package["name"]].append(package)
-    top = [p for p in packages if "." in (p["source"].get("editable"), p["source"].get("virtual"))]
-    roots = top or [p for name in manifest.get("members", []) for p in by_name[name]]
-    stack = ExistingStack(requires_python=SpecifierSet(data.get("requires-python", "")))
+    stack.requires_python = SpecifierSet(data.get("requires-python", ""))
+    lock, manifest = _UvLock(data["package"], path), data.get("manifest", {})
+    top = [p for p in lock.packages if "." in (p["source"].get("editable"), p["source"].get("virtual"))]
+    members = top or [p for name in manifest.get("members", []) for p in lock.by_name[name]]
     for project in top:
-        stack.name, stack.version = str(project["name"]), str(project.get("version", "0"))
-        leave_out_optional(
-            stack, project.get("optional-dependencies", {}), project.get("dev-dependencies", {})
-        )
+        name_and_version(stack, project)
+    # A workspace whose root is no project keeps that root's groups in the manifest.
+    owners = [
+        *members,
+        {"name": "", "source": {"virtual": "."}, "dev-dependencies": manifest.get("dependency-groups", {})},
+    ]
+    known = [{name for p in owners for name in _declared(p, *keys)} for keys in _OPTIONAL]
+    settings = read_pyproject(path.parent).setting("uv") or {}
+    groups = choose(stack, sorted(known[0]), sorted(known[1]), settings, data.get("conflicts", ()))
+    parts = ["", *(f"extra-{each}" for each in stack.extras), *(f"group-{each}" for each in groups)]
 
-    queue = [(package, "") for package in roots]
-    seen = {(id(package), extra) for package, extra in queue}
-    for package, extra in queue:
-        if not extra:
-            if "registry" in package["source"]:
-                _add_uv_package(stack, package, path.parent, forked=len(by_name[package["name"]]) > 1)
-            elif "virtual" not in package["source"]:
-                name = package["name"]
-                stack.leave_out(name, NOT_FROM_AN_INDEX, package=name, optional=package in roots)
-        edges = (
-            package.get("optional-dependencies", {}).get(extra, [])
-            if extra
-            else package.get("dependencies", [])
-        )
-        for edge in (each for each in edges if holds_on_linux(_marker(each.get("marker")))):
-            fits = (
-                p
-                for p in by_name[edge["name"]]
-                if all(edge.get(k, p.get(k)) == p.get(k) for k in ("version", "source"))
-            )
-            needed = next(fits, None)
-            if needed is None:
-                raise BadInput(f"{path}: {package['name']} requires {edge['name']}, which is not in the lock")
-            if "registry" not in package["source"] and "registry" in needed["source"]:
-                stack.add(
-                    stack.requires, _requirement(edge["name"], edge.get("extra"), "", edge.get("marker"))
+    reached: dict[int, tuple[Tables, dict[Environment, list[str]]]] = {}
+    for environment in stack.environments:
+        for package, part, edge in lock.walk(owners, parts, environment):
+            lines = reached.setdefault(id(package), (package, {}))[1].setdefault(environment, [])
+            if edge:
+                extra = part.startswith("extra-") and package not in owners and f"extra == '{part[6:]}'"
+                lines.append(written(edge["name"], edge.get("extra", ()), marker=extra))
+    for package, requires in reached.values():
+        is_installed = _add_uv_package(stack, package, requires, path.parent, own=package in owners)
+        if package in owners or not is_installed:
+            texts = (line.partition(" ;")[0] for lines in requires.values() for line in lines)
+            for text in dict.fromkeys(texts):
+                where = [
+                    each for each, lines in requires.items() if text in (n.partition(" ;")[0] for n in lines)
+                ]
+                stack.add(stack.requires, written(text, marker=stack.marker_for(where)))
+    # The project's extras may ask for one another, and the walk has followed those already.
+    names = {each["name"] for each, _ in reached.values() if "virtual" in each["source"] or each in owners}
+    stack.requires = [each for each in stack.requires if each.url or each.name not in names]
+    add_modifiers(stack, manifest.get("overrides", ()), manifest.get("excludes", ()), path.parent)
+    add_metadata(stack, manifest.get("dependency-metadata", ()))
+    add_build_settings(stack, settings)
+
+
+_OPTIONAL = (("optional-dependencies", "provides-extras"), ("dev-dependencies", "requires-dev"))
+
+
+def _declared(package: Tables, table: str, metadata_key: str) -> list[str]:
+    """Returns the names of a package's extras or groups. Only its metadata has the empty ones."""
+    return [*package.get(table, ()), *package.get("metadata", {}).get(metadata_key, ())]
+
+
+class _UvLock:
+    def __init__(self, packages: list[Tables], path: Path) -> None:
+        self.packages, self._path = packages, path
+        self.by_name: dict[str, list[Tables]] = defaultdict(list)
+        for package in packages:
+            self.by_name[package["name"]].append(package)
+
+    def walk(
+        self, roots: list[Tables], parts: list[str], environment: Environment
+    ) -> list[tuple[Tables, str, Tables | None]]:
+        """Returns each package that uv would install with each of its edges, and once with None.
+
+        A part is "", "extra-NAME" or "group-NAME". Where extras conflict, markers ask which parts are in
+        use, and so the walk is repeated until it has found no further one.
+        """
+        active = frozenset(_fork_name(package, part) for package in roots for part in parts)
+        while True:
+            found = list(self._edges(roots, parts, environment, active))
+            in_use = active | {_fork_name(package, part) for package, part, _ in found}
+            if in_use == active:
+                return found
+            active = in_use
+
+    def _edges(
+        self, roots: list[Tables], parts: list[str], environment: Environment, active: Collection[str]
+    ) -> Iterator[tuple[Tables, str, Tables | None]]:
+        queue = [(package, part) for package in roots for part in parts]
+        seen = {(id(package), part) for package, part in queue}
+        for package, part in queue:
+            yield package, part, None
+            kind, _, name = part.partition("-")
+            table = package.get("optional-dependencies" if kind == "extra" else "dev-dependencies", {})
+            for edge in table.get(name, ()) if part else package.get("dependencies", ()):
+                marker = _FORK.sub(
+                    lambda m: f"os_name {'==' if (m[2] in active) == (m[1] == '==') else '!='} 'posix'",
+                    edge.get("marker", ""),
                 )
-            for each in ("", *edge.get("extra", [])):
-                if (id(needed), each) not in seen:
-                    seen.add((id(needed), each))
-                    queue.append((needed, each))
-    for each in manifest.get("overrides", []):
-        text = _requirement(each["name"], each.get("extras"), each.get("specifier", ""), each.get("marker"))
-        stack.add(stack.overrides, text)
-    return stack
+                if marker and not _holds(marker, environment):
+                    continue
+                yield package, part, edge
+                fits = (
+                    p
+                    for p in self.by_name[edge["name"]]
+                    if all(edge.get(k, p.get(k)) == p.get(k) for k in ("version", "source"))
+                )
+                if (needed := next(fits, None)) is None:
+                    raise BadInput(
+                        f"{self._path}: {package['name']} requires {edge['name']}, which is not in the lock"
+                    )
+                for each in ("", *(f"extra-{extra}" for extra in edge.get("extra", ()))):
+                    if (id(needed), each) not in seen:
+                        seen.add((id(needed), each))
+                        queue.append((needed, each))
 
 
-def _add_uv_package(stack: ExistingStack, package: _Table, folder: Path, *, forked: bool) -> None:
-    name, source = package["name"], package["source"]
-    marker = " or ".join(f"({each})" for each in package.get("resolution-markers", []) if forked)
-    if pin := stack.add(stack.pins, _requirement(name, None, f"=={package['version']}", marker)):
-        stack.add_index(source["registry"], folder, name)
-        wheels = {
-            _file_name(wheel.get("filename") or wheel.get("url") or wheel["path"]): [wheel["hash"]]
-            if "hash" in wheel
-            else []
-            for wheel in package.get("wheels", [])
-        }
-        stack.add_wheels(name, pin.marker, wheels)
+def _fork_name(package: Tables, part: str) -> str:
+    """Returns the made-up extra by which uv's markers ask whether a package's part is in use."""
+    kind, _, name = (part or "project").partition("-")
+    return f"{kind}-{len(package['name'])}-{package['name']}-{name}".rstrip("-")
 
 
-def read_pylock(data: _Table, path: Path) -> ExistingStack:
-    """Returns a stack with every package as a root, since the format does not say which were asked for."""
+_marker = cache(Marker)
+
+
+@cache
+def _holds(marker: str, environment: Environment) -> bool:
+    return holds(_marker(marker), environment)
+
+
+def _add_uv_package(
+    stack: ExistingStack, package: Tables, requires: dict[Environment, list[str]], folder: Path, own: bool
+) -> bool:
+    """Pins a package wherever it is reached. Returns whether the project will install it."""
+    name, source, marker = package["name"], package["source"], stack.marker_for(requires)
+    if "virtual" in source:
+        if own and name:
+            stack.leave_out(
+                f"{name} itself", f"uv does not install it; {SUPPLY_IT}", package=name, optional=True
+            )
+        return False
+    listed = [*package.get("wheels", ()), *filter(None, [package.get("sdist")])]
+    files = {
+        _file_name(each.get("filename") or each.get("url") or each.get("path") or "sdist"): [each["hash"]]
+        if "hash" in each
+        else []
+        for each in listed
+    }
+    tags = stack.add_files(name, requires, files) if files else []
+    if "registry" in source:
+        stack.add(stack.pins, written(name, (), f"=={package['version']}", marker))
+        stack.add_index(source["registry"], folder, name, environments=requires)
+    else:
+        text = written(name, (), f" @ {_uv_reference(source, next(iter(files.values()), []))}", marker)
+        if not stack.add(stack.requires if own else stack.pins, text, name, folder, own):
+            return False
+    # uv has asked the back ends already. A folder's own files stay the truth, since they may change.
+    if "version" in package and ("git" in source or "sdist" in package):
+        answers: dict[tuple[str, ...], list[Environment]] = {}
+        for environment in (each for each in requires if not stack.has_wheel(tags, each)):
+            answers.setdefault(tuple(dict.fromkeys(requires[environment])), []).append(environment)
+        for lines, where in answers.items():
+            stack.actions.append(
+                (where, "metadata", {"package": f"{name}=={package['version']}", "requires": list(lines)})
+            )
+    return True
+
+
+def _uv_reference(source: Tables, hashes: list[str]) -> str:
+    if "git" in source:
+        url = urlsplit(source["git"])
+        inner = dict(parse_qsl(url.query)).get("subdirectory")
+        address = source["git"].partition("#")[0].partition("?")[0]
+        return uv.reference({"git": address, "rev": url.fragment, "subdirectory": inner}, Path())
+    if "url" in source:
+        return _with_hash(uv.reference(source, Path()), hashes)
+    return quote(source.get("editable") or source.get("directory") or source["path"])
+
+
+def _with_hash(url: str, hashes: list[str]) -> str:
+    """Returns the URL with the file's sha256, so that locking need not download all of the file."""
+    sha256 = next((each for each in hashes if each.startswith("sha256:")), None)
+    return f"{url}{'&' if '#' in url else '#'}{sha256.replace(':', '=')}" if sha256 else url
+
+
+def read_pylock(stack: ExistingStack, data: Tables, path: Path) -> None:
+    """Every package becomes a root, since the format does not say which were asked for."""
     lock = Pylock.from_dict(data)
-    stack = ExistingStack(requires_python=lock.requires_python or SpecifierSet())
-    groups = frozenset(lock.default_groups or ())
-    leave_out_optional(
-        stack,
-        dict.fromkeys(lock.extras or ()),
-        {g: 1 for g in lock.dependency_groups or () if g not in groups},
-    )
+    stack.requires_python = lock.requires_python or SpecifierSet()
+    stack.choose(lock.extras or (), lock.dependency_groups or (), lock.default_groups or ())
+    groups = frozenset((*(lock.default_groups or ()), *stack.groups))
+    chosen = {"extras": frozenset(stack.extras), "dependency_groups": groups}
     for package in lock.packages:
-        marker = _for_default_groups(package.marker, groups)
-        if marker is None:
-            continue
-        if package.is_direct or package.version is None:
-            why = NOT_FROM_AN_INDEX if package.is_direct else "it has no version; add one to `requires`"
-            own = package.directory is not None and Path(package.directory.path) == Path()
-            stack.leave_out(package.name, why, package=package.name, optional=own)
-        elif root := stack.add(
-            stack.requires, _requirement(package.name, None, f"=={package.version}", marker)
-        ):
-            if package.index:
-                stack.add_index(package.index, path.parent, package.name)
-            wheels = {}
-            for wheel in package.wheels or ():
-                name = _file_name(wheel.name or wheel.url or wheel.path or "")
-                wheels[name] = [f"{kind}:{digits}" for kind, digits in wheel.hashes.items()]
-                if wheel.path and not (wheel.url or package.index):
-                    stack.add_index(str(Path(wheel.path).parent), path.parent, package.name)
-            stack.add_wheels(package.name, root.marker, wheels)
-    return stack
+        where = [
+            (arch, python)
+            for arch, python in stack.environments
+            if not package.marker
+            or package.marker.evaluate({**marker_values(MACHINES[arch], python), **chosen}, "lock_file")
+        ]
+        if where:
+            _add_pylock_package(stack, package, where, path.parent)
 
 
-def _for_default_groups(marker: Marker | None, groups: frozenset[str]) -> str | None:
-    """Returns the marker without the variables that only a lock has, or None if no default install has it."""
-    text = str(marker or "")
-    if marker is None or not ("extras" in text or "dependency_groups" in text):
-        return text
-    chosen = {"extras": frozenset[str](), "dependency_groups": groups}
-    everywhere = [(machine, python) for machine in MACHINES.values() for python in PYTHONS]
-    found = [each for each in everywhere if marker.evaluate({**marker_values(*each), **chosen}, "lock_file")]
-    if found == everywhere:
-        return ""
-    return " or ".join(f"platform_machine == '{m}' and python_version == '{p}'" for m, p in found) or None
-
-
-def _requirement(name: str, extras: list[str] | None, specifier: str, marker: str | None) -> str:
-    return name + (f"[{','.join(extras)}]" if extras else "") + specifier + (f"; {marker}" if marker else "")
-
-
-def _marker(text: str | None) -> Marker | None:
-    return Marker(text) if text else None
+def _add_pylock_package(
+    stack: ExistingStack, package: Package, where: list[Environment], folder: Path
+) -> None:
+    name, wanted, own = package.name, f"=={package.version}", False
+    if vcs := package.vcs:
+        repository = vcs.url or (folder / str(vcs.path)).as_uri()
+        source = {"git": repository, "rev": vcs.commit_id, "subdirectory": vcs.subdirectory}
+        wanted = f" @ {uv.reference(source, folder)}"
+    elif directory := package.directory:
+        wanted, own = (
+            f" @ {quote(str(Path(directory.path, directory.subdirectory or '')))}",
+            Path(directory.path) == Path(),
+        )
+    elif archive := package.archive:
+        url = uv.reference(
+            {"url": archive.url or quote(str(archive.path)), "subdirectory": archive.subdirectory}, folder
+        )
+        wanted = f" @ {_with_hash(url, [f'{kind}:{digits}' for kind, digits in archive.hashes.items()])}"
+    elif package.version is None:
+        stack.leave_out(name, "it has no version; add one to `requires`", package=name)
+        return
+    if stack.add(stack.requires, written(name, (), wanted, stack.marker_for(where)), name, folder, own):
+        files = {}
+        listed: list[PackageWheel | PackageSdist | None] = [*(package.wheels or ()), package.sdist]
+        for file in filter(None, listed):
+            files[_file_name(file.name or file.url or file.path or "")] = [
+                f"{k}:{v}" for k, v in file.hashes.items()
+            ]
+            if file.path and not (file.url or package.index):
+                stack.add_index(str(Path(file.path).parent), folder, name, environments=where)
+        if package.index:
+            stack.add_index(package.index, folder, name, environments=where)
+        if files:
+            stack.add_files(name, where, files)
 
 
 def _file_name(location: str) -> str:

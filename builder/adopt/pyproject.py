@@ -1,39 +1,35 @@
-"""Reading a pyproject.toml: its [project] table, and what [tool.uv] says about versions and indexes."""
+"""Reading a pyproject.toml as uv does: [project], [dependency-groups] and [tool.uv]."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from packaging.markers import Marker
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from builder.adopt.stack import NOT_FROM_AN_INDEX, ExistingStack, holds_on_linux
+from builder.adopt.stack import SUPPLY_IT, Environment, ExistingStack, Tables, holds, written
 from builder.errors import BadInput
 from builder.files import read_text
+from builder.resolve.options import parse_date
+from builder.resolve.sources import uv
+from builder.resolve.sources.metadata import read_declared, read_pyproject
 
-_UV_KEYS = (
-    "constraint-dependencies",
-    "override-dependencies",
-    "index",
-    "sources",
-    "index-url",
-    "extra-index-url",
-)
-_UV_KEYS_WITHOUT_EFFECT = (
-    "cache-dir",
-    "cache-keys",
-    "compile-bytecode",
-    "conflicts",
-    "default-groups",
-    "dev-dependencies",
-    "link-mode",
-    "managed",
-    "package",
-    "required-version",
-    "workspace",
-)
+_READ = """
+    build-constraint-dependencies conflicts constraint-dependencies default-groups dependency-metadata
+    dev-dependencies exclude-dependencies extra-build-dependencies extra-build-variables extra-index-url index
+    index-strategy index-url no-binary-package no-build no-build-package override-dependencies package sources
+    workspace
+"""
+_WITHOUT_EFFECT = """
+    add-bounds build-backend cache-dir cache-keys compile-bytecode concurrent-builds concurrent-downloads
+    concurrent-installs dependency-groups environments link-mode managed no-build-isolation
+    no-build-isolation-package pip preview preview-features python-downloads python-preference
+    required-environments required-version
+"""
+_ABOUT_BUILDS = ("config-settings", "config-settings-package", "no-binary")
 _OTHER_TOOLS = {
     "pdm": ("source", "resolution"),
     "pixi": ("pypi-dependencies", "pypi-options"),
@@ -43,91 +39,265 @@ _OTHER_TOOLS = {
 """Settings that say where packages come from, and that are not read."""
 
 
-def read_pyproject(data: dict[str, Any], path: Path) -> ExistingStack:
-    project = data.get("project", {})
-    if "dependencies" not in project:
-        raise BadInput(
-            f"{path} lists no dependencies under [project]",
-            ways_out=["export them as a requirements.txt or pylock.toml with the tool that manages them"],
-        )
-    stack = ExistingStack(
-        project.get("name"), project.get("version"), SpecifierSet(project.get("requires-python", ""))
+def read_project(stack: ExistingStack, data: Tables, path: Path) -> None:
+    project, folder = data.get("project", {}), path.parent
+    dynamic = {"dependencies", "optional-dependencies"} & {*project.get("dynamic", ())}
+    if not (project or stack.groups) or not isinstance(project.get("dependencies", []), list):
+        problem = "its dependencies under [project] is not a list" if project else "it lists no dependencies"
+        ways_out = ["export them as a requirements.txt or pylock.toml with the tool that manages them"]
+        raise BadInput(f"{path}: {problem}", ways_out=ways_out)
+    name_and_version(stack, project)
+    stack.requires_python = SpecifierSet(project.get("requires-python", ""))
+    own = data.get("tool", {}).get("uv", {})
+    workspace = uv.workspace_of(folder)
+    settings = own if workspace == folder else read_pyproject(workspace).setting("uv")
+    extras = _by_name(project.get("optional-dependencies", {}))
+    groups = _by_name(data.get("dependency-groups", {}))
+    if "dev-dependencies" in own:
+        groups["dev"] = [*groups.get("dev", ()), *own["dev-dependencies"]]
+    chosen = choose(stack, extras or (stack.extras if dynamic else ()), groups, own, own.get("conflicts", ()))
+
+    is_built = stack.name and (dynamic or own.get("package", "build-system" in data))
+    if is_built:
+        stack.add(stack.requires, written(str(stack.name), stack.extras, " @ ."), folder=folder, own=True)
+    elif stack.name:
+        why = f"uv does not install it; {SUPPLY_IT}"
+        stack.leave_out(f"{stack.name} itself", why, package=stack.name, optional=True)
+    texts = [text for text in read_declared(folder).requires if "extra ==" not in text] if dynamic else []
+    texts += [*project.get("dependencies", ()), *(t for each in stack.extras for t in extras.get(each, ()))]
+    used = _add_roots(stack, stack.brought if is_built else stack.requires, texts, extras, folder)
+    in_groups = [text for each in chosen for text in _group(groups, each, ())]
+    used |= _add_roots(stack, stack.requires, in_groups, extras, folder)
+    for text in settings.get("constraint-dependencies", ()):
+        stack.add(stack.pins, text, folder=workspace)
+
+    indexes = [*own.get("index", ()), *(settings.get("index", ()) if workspace != folder else ())]
+    _add_indexes(stack, settings, indexes, folder)
+    _add_sources(
+        stack, folder, {each.get("name"): each["url"] for each in indexes}, {*stack.extras, *used}, chosen
     )
-    uv = data.get("tool", {}).get("uv", {})
-    for to, texts in (
-        (stack.requires, project["dependencies"]),
-        (stack.pins, uv.get("constraint-dependencies", [])),
-        (stack.overrides, uv.get("override-dependencies", [])),
+    add_modifiers(
+        stack, settings.get("override-dependencies", ()), settings.get("exclude-dependencies", ()), workspace
+    )
+    add_metadata(stack, settings.get("dependency-metadata", ()))
+    add_build_settings(stack, settings)
+    _leave_out_the_rest(stack, settings, data.get("tool", {}), path)
+
+
+def name_and_version(stack: ExistingStack, table: Tables) -> None:
+    stack.name, stack.version = table.get("name"), table.get("version")
+    if not all(isinstance(each, str | None) for each in (stack.name, stack.version)):
+        raise TypeError("the project's name and version must be texts")
+
+
+def choose(
+    stack: ExistingStack, extras: Collection[str], groups: Collection[str], settings: Tables, conflicts: Any
+) -> list[str]:
+    """Returns the groups to install: those asked for, and the default ones but for `dev`."""
+    listed = settings.get("default-groups", ())
+    defaults = {*(groups if listed == "all" else map(canonicalize_name, listed))} & {*groups} - {"dev"}
+    asked = {*(("extra", each) for each in stack.extras), *(("group", each) for each in stack.groups)}
+    for conflict in conflicts:
+        ours = (
+            each
+            for each in conflict
+            if canonicalize_name(each.get("package") or stack.name or "")
+            == canonicalize_name(stack.name or "")
+        )
+        members = {
+            (kind, str(canonicalize_name(each[kind])))
+            for each in ours
+            for kind in ("extra", "group")
+            if kind in each
+        }
+        if len(members & asked) > 1:
+            raise BadInput(
+                " and ".join(f"the {kind} {name}" for kind, name in sorted(members & asked)) + " conflict"
+            )
+        defaults -= {name for kind, name in members if kind == "group" and members & asked}
+    stack.choose(extras, groups, defaults)
+    return sorted({*stack.groups, *defaults})
+
+
+def _by_name(table: Tables) -> dict[str, list[Any]]:
+    return {canonicalize_name(name): listed for name, listed in table.items()}
+
+
+def _group(groups: Mapping[str, list[Any]], name: str, within: tuple[str, ...]) -> Iterator[str]:
+    if name in within:
+        raise ValueError(f"the group {name} includes itself")
+    for each in groups[name]:
+        included = isinstance(each, dict) and canonicalize_name(each["include-group"])
+        yield from _group(groups, included, (*within, name)) if included else [each]
+
+
+def _add_roots(
+    stack: ExistingStack,
+    to: list[Requirement],
+    texts: list[str],
+    extras: Mapping[str, list[str]],
+    folder: Path,
+) -> set[str]:
+    """Adds requirements, following those on the project's own extras. Returns these extras."""
+    queue, used = [(text, stack.environments) for text in texts], dict[str, set[Environment]]()
+    for text, limit in queue:
+        requirement = stack.add(to, text, folder=folder)
+        if requirement is None:
+            continue
+        where = [each for each in limit if holds(requirement.marker, each)]
+        if canonicalize_name(requirement.name) == canonicalize_name(stack.name or "") or not where:
+            to.pop()
+            for extra in map(canonicalize_name, requirement.extras):
+                if new := [each for each in where if each not in used.setdefault(extra, set())]:
+                    used[extra].update(new)
+                    queue += [(each, new) for each in extras.get(extra, ())]
+        elif limit != stack.environments:
+            requirement.marker = Marker(stack.marker_for(where))
+    return {name for name, where in used.items() if where}
+
+
+def _add_indexes(stack: ExistingStack, settings: Tables, indexes: list[Tables], folder: Path) -> None:
+    strategy = settings.get("index-strategy", "first-index")
+    general = [each for each in indexes if not each.get("explicit")]
+    for url in (
+        *(each["url"] for each in general if not each.get("default")),
+        *settings.get("extra-index-url", ()),
     ):
-        if not isinstance(texts, list):
-            raise BadInput(f"{path}: {texts!r} is not a list of requirements")
-        for text in texts:
-            stack.add(to, text)
-    _add_indexes(stack, uv, path.parent)
-    leave_out_optional(stack, project.get("optional-dependencies", {}), data.get("dependency-groups", {}))
-    for key in sorted(uv.keys() - _UV_KEYS):
-        report = stack.note if key in _UV_KEYS_WITHOUT_EFFECT else stack.leave_out
+        stack.add_index(url, folder, strategy=strategy)
+    if url := next((each["url"] for each in general if each.get("default")), settings.get("index-url")):
+        stack.add_index(url, folder)
+    if any(each.get("explicit") and each.get("default") for each in indexes):
+        stack.leave_out(
+            "an index that is both explicit and the default", "gpubake cannot do without a main index"
+        )
+
+
+def _add_sources(
+    stack: ExistingStack,
+    folder: Path,
+    urls: Mapping[str, str],
+    extras: Collection[str],
+    groups: Collection[str],
+) -> None:
+    """Adds the sources that hold. One for a chosen extra or group comes before one for any."""
+    for name, listed in uv.sources_of(folder).items():
+        left = stack.environments
+        for source in sorted(listed, key=lambda each: not each.keys() & {"extra", "group"}):
+            if any(
+                kind in source and canonicalize_name(source[kind]) not in chosen
+                for kind, chosen in (("extra", extras), ("group", groups))
+            ):
+                continue
+            where = [
+                each for each in left if holds(Marker(source["marker"]) if "marker" in source else None, each)
+            ]
+            left = [each for each in left if each not in where]
+            if where and "index" in source:
+                stack.add_index(urls[source["index"]], folder, name, environments=where)
+            elif where:
+                text = written(name, (), f" @ {uv.reference(source, folder)}", stack.marker_for(where))
+                stack.add(stack.pins, text, f"the source of {name}", folder)
+
+
+def add_modifiers(stack: ExistingStack, overrides: Any, excludes: Any, folder: Path) -> None:
+    """Adds uv's overrides and exclusions. Each is for everybody, or is a table that names whose it is."""
+
+    def by_owner(entries: Any) -> Iterator[tuple[str | None, Any]]:
+        for entry in entries:
+            if isinstance(entry, dict) and (owner := entry.get("package")):
+                of = owner["name"] + (f"=={owner['version']}" if "version" in owner else "")
+                yield from ((of, each) for each in entry["dependencies"])
+            else:
+                yield None, entry
+
+    dropped = [(of, canonicalize_name(name)) for of, name in by_owner(excludes)]
+    grouped: dict[tuple[str | None, str], list[Requirement]] = {each: [] for each in dropped}
+    for of, entry in by_owner(overrides):
+        requirement = Requirement(entry if isinstance(entry, str) else locked_requirement(entry))
+        name: str = canonicalize_name(requirement.name)
+        if not {(None, name), (of, name)} & {*dropped}:
+            grouped.setdefault((of, name), []).append(requirement)
+            if requirement.url:
+                stack.add(stack.pins, str(requirement), "an override", folder)
+    for (of, name), listed in grouped.items():
+        outcomes: dict[str, list[Environment]] = {}
+        for environment in stack.environments:
+            active = [each for each in listed if holds(each.marker, environment)]
+            wanted = SpecifierSet(",".join(str(each.specifier) for each in active))
+            text = (
+                written(name, {extra for each in active for extra in each.extras}, str(wanted))
+                if active
+                else ""
+            )
+            outcomes.setdefault(text, []).append(environment)
+        for text, where in outcomes.items():
+            action = ("override", {"with": text, "whole": True}) if text else ("drop", {"dependency": name})
+            stack.actions.append((where, action[0], action[1] | ({"of": of} if of else {})))
+        for roots in () if of or stack.is_lock else (stack.requires, stack.brought):
+            if replaced := [each for each in roots if canonicalize_name(each.name) == name]:
+                roots[:] = [each for each in roots if each not in replaced]
+                roots += [
+                    Requirement(written(t, marker=stack.marker_for(w))) for t, w in outcomes.items() if t
+                ]
+
+
+def locked_requirement(entry: Tables) -> str:
+    """Returns the text of a requirement that uv.lock has as a table."""
+    return written(entry["name"], entry.get("extras", ()), entry.get("specifier", ""), entry.get("marker"))
+
+
+def add_metadata(stack: ExistingStack, entries: Any) -> None:
+    for each in entries:
+        package = canonicalize_name(each["name"]) + (f"=={each['version']}" if "version" in each else "")
+        stack.actions.append(
+            (stack.environments, "metadata", {"package": package, "requires": each.get("requires-dist", [])})
+        )
+
+
+def add_build_settings(stack: ExistingStack, settings: Tables) -> None:
+    """Adds what uv.lock does not record."""
+    for name, listed in _by_name(settings.get("extra-build-dependencies", {})).items():
+        for each in listed:
+            text = each if isinstance(each, str) else each["requirement"]
+            build = stack.builds.setdefault(name, {})
+            build.setdefault("build-requires", []).append(text)
+            if isinstance(each, dict) and each.get("match-runtime"):
+                build.setdefault("locked", []).append(Requirement(text).name)
+    for name, variables in settings.get("extra-build-variables", {}).items():
+        stack.builds.setdefault(canonicalize_name(name), {})["env"] = variables
+    if pins := settings.get("build-constraint-dependencies"):
+        stack.builds["*"] = {"pin": pins}
+    never = ["*"] if settings.get("no-build") else settings.get("no-build-package", ())
+    stack.actions += [(stack.environments, "no-build", each) for each in never]
+    stack.actions += [(stack.environments, "build", each) for each in settings.get("no-binary-package", ())]
+    for key in filter(settings.get, _ABOUT_BUILDS):
+        stack.leave_out(
+            f"tool.uv.{key}", "gpubake has no such setting; a `tree-build` rule can set variables"
+        )
+
+
+def _leave_out_the_rest(stack: ExistingStack, settings: Tables, tools: Tables, path: Path) -> None:
+    rest = settings.keys() - {*_READ.split(), *_ABOUT_BUILDS}
+    if (
+        "exclude-newer" in rest
+        and "exclude-newer-package" not in rest
+        and settings["exclude-newer"][:4].isdigit()
+    ):
+        stack.as_of = parse_date(settings["exclude-newer"])
+        rest.remove("exclude-newer")
+    for key in sorted(rest):
+        report = stack.note if key in _WITHOUT_EFFECT.split() else stack.leave_out
         report(f"tool.uv.{key}", "gpubake has no such setting")
-    tools = data.get("tool", {})
     unread = [
         f"tool.{tool}.{k}" for tool, keys in _OTHER_TOOLS.items() for k in keys if k in tools.get(tool, ())
     ]
-    for what in (*unread, *_uv_settings_around(path)):
+    around = (folder / "uv.toml" for folder in path.parents)
+    for what in (*unread, *(os.path.relpath(each, path.parent) for each in around if each.is_file())):
         stack.leave_out(
             what, "init does not read it; start from a lock, or declare its indexes under [indexes]"
         )
-    stack.left_out.sort()
-    if stack.name:
-        stack.leave_out(f"{stack.name} itself", NOT_FROM_AN_INDEX, package=stack.name, optional=True)
-    return stack
 
 
-def _uv_settings_around(path: Path) -> Iterator[str]:
-    """Yields the relative paths of the other files from which uv may take this project's indexes."""
-    for folder in path.parents:
-        settings, workspace = folder / "uv.toml", folder / "pyproject.toml"
-        if settings.is_file():
-            yield os.path.relpath(settings, path.parent)
-        if (
-            workspace != path
-            and workspace.is_file()
-            and "tool.uv.workspace" in read_text(workspace, errors="replace")
-        ):
-            yield os.path.relpath(workspace, path.parent)
-
-
-def leave_out_optional(stack: ExistingStack, extras: dict[str, Any], groups: dict[str, Any]) -> None:
-    for kind, names in (("extra", extras), ("dependency group", groups)):
-        for name in names:
-            stack.note(f"the {kind} {name}", "it is optional; add its packages to `requires` or a feature")
-
-
-def _add_indexes(stack: ExistingStack, uv: dict[str, Any], folder: Path) -> None:
-    declared = uv.get("index", [])
-    for index in (each for each in declared if not each.get("explicit")):
-        stack.add_index(index["url"], folder, fallback=not index.get("default"))
-    if "index-url" in uv:
-        stack.add_index(uv["index-url"], folder)
-    for url in uv.get("extra-index-url", []):
-        stack.add_index(url, folder, fallback=True)
-    for first in (each for each in stack.indexes if each.fallback):
-        stack.leave_out(
-            f"the order of the index {first.name}",
-            "uv asks it before the main one; list its `packages`, and delete its `fallback`",
-        )
-    urls = {index.get("name"): index["url"] for index in declared}
-    for written, listed in uv.get("sources", {}).items():
-        name = canonicalize_name(written)
-        sources = [
-            each
-            for each in (listed if isinstance(listed, list) else [listed])
-            if not each.keys() & {"extra", "group"}
-            and holds_on_linux(Marker(each["marker"]) if "marker" in each else None)
-        ]
-        if all("index" in each for each in sources):
-            for each in sources:
-                stack.add_index(urls[each["index"]], folder, name)
-        else:
-            others = [each for each in stack.requires if canonicalize_name(each.name) != name]
-            stack.leave_out(written, NOT_FROM_AN_INDEX, package=name, optional=others == stack.requires)
-            stack.requires = others
+def preferred_python(folder: Path) -> str:
+    file = folder / ".python-version"
+    return ".".join(read_text(file, errors="replace").strip().split(".")[:2]) if file.is_file() else ""

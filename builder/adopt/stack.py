@@ -1,8 +1,11 @@
 """What the readers of other tools' files find."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +13,35 @@ from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
 from builder.address import Address, public_url, quotable, url_or_folder
 from builder.errors import BadInput
-from builder.spec.environment import marker_values
-from builder.spec.fields import MACHINES
-from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED, Unsettled
+from builder.index.settings import default_index_url
+from builder.resolve.sources.metadata import is_package
+from builder.resolve.sources.uv import relative
+from builder.spec.direct import Direct
+from builder.spec.document import suggest
+from builder.spec.environment import marker_values, tag_rank
+from builder.spec.fields import ARCHES, MACHINES, Arch
+from builder.spec.model import Spec
+from builder.spec.stack import MAIN_INDEX, NO_INDEX, Unsettled
 
-PYTHONS = tuple(f"3.{minor}" for minor in range(8, 20))
 EVERY_PACKAGE = "*"
-NOT_FROM_AN_INDEX = "it is not from an index; pass it with --wheel or --source, or give it a `build` rule"
+SUPPLY_IT = "pass it with --wheel or --source, or put it in `requires`"
+
+Tables = dict[str, Any]
+Environment = tuple[Arch, str]
+"""An architecture and a Python version."""
 
 
-def holds(marker: Marker | None, machine: str, python: str) -> bool:
-    return marker is None or marker.evaluate(marker_values(machine, python))
+def holds(marker: Marker | None, environment: Environment) -> bool:
+    return marker is None or marker.evaluate(marker_values(MACHINES[environment[0]], environment[1]))
 
 
-def holds_on_linux(marker: Marker | None) -> bool:
-    return any(holds(marker, machine, python) for machine in MACHINES.values() for python in PYTHONS)
+def written(name: str, extras: Iterable[str] = (), wanted: str = "", marker: object = None) -> str:
+    """Returns a requirement's text. `wanted` is a version range, or @ and a URL."""
+    listed = ",".join(sorted(extras))
+    return name + (f"[{listed}]" if listed else "") + wanted + (f" ; {marker}" if marker else "")
 
 
 def _whole(location: Address | Path) -> str:
@@ -40,31 +53,106 @@ def _whole(location: Address | Path) -> str:
 class ExistingIndex:
     name: str
     location: Address | Path
-    fallback: bool
+    strategy: str | None
+    when: Tables
     packages: list[str] = field(default_factory=list)
 
 
 @dataclass
 class ExistingStack:
+    root: Path
+    """The new project's folder, where its paths start."""
+    packaged: Spec
+    extras: Collection[str] = ()
+    groups: Collection[str] = ()
     name: str | None = None
     version: str | None = None
     requires_python: SpecifierSet = field(default_factory=SpecifierSet)
+    python: str = ""
+    """The version that a .python-version file prefers."""
+    is_lock: bool = False
     requires: list[Requirement] = field(default_factory=list)
+    brought: list[Requirement] = field(default_factory=list)
+    """What the project's own package requires. The lock reads that from the package itself."""
     pins: list[Requirement] = field(default_factory=list)
-    """Versions for packages that something else may bring in."""
-    overrides: list[Requirement] = field(default_factory=list)
+    """Versions, URLs and paths for packages that something else may bring in."""
+    actions: list[tuple[Collection[Environment], str, Any]] = field(default_factory=list)
+    """Further items for rules: where each holds, its action and its value."""
+    builds: dict[str, Tables] = field(default_factory=dict)
+    """The `tree-build` table of each package."""
+    as_of: datetime | None = None
     hashes: dict[str, list[str]] = field(default_factory=dict)
-    wheel_tags: list[tuple[Marker | None, list[str]]] = field(default_factory=list)
-    """For each locked package, its marker and its wheels' tags. They show which Python the lock is for."""
+    wheel_tags: list[tuple[Collection[Environment], list[str]]] = field(default_factory=list)
+    """Where each locked package is, and its wheels' tags. They show which Python the lock is for."""
     indexes: list[ExistingIndex] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """A line for each thing that the project cannot say."""
     unsettled: list[Unsettled] = field(default_factory=list)
     """Those of them that could change what is installed."""
 
-    def __post_init__(self) -> None:
-        if not all(isinstance(each, str | None) for each in (self.name, self.version)):
-            raise TypeError("the project's name and version must be texts")
+    @cached_property
+    def bases(self) -> list[str]:
+        """The bases without a toolkit whose Python the file allows, the default first."""
+        spec = self.packaged
+        names = dict.fromkeys(
+            [spec.stack.base, *(name for name, base in spec.bases.items() if not base.cuda)]
+        )
+        return [
+            n
+            for n in names
+            if any(f"{spec.bases[n].python}.{patch}" in self.requires_python for patch in range(40))
+        ]
+
+    @cached_property
+    def environments(self) -> list[Environment]:
+        bases = self.bases or [self.packaged.stack.base]
+        return list(product(ARCHES, dict.fromkeys(self.packaged.bases[name].python for name in bases)))
+
+    @property
+    def differs_by_arch(self) -> bool:
+        markers = (str(each.marker) for each in (*self.requires, *self.brought, *self.pins))
+        return any("platform_machine" in each for each in markers) or any(
+            "arch" in i.when for i in self.indexes
+        )
+
+    def where(self, marker: Marker | None) -> list[Environment]:
+        return [each for each in self.environments if holds(marker, each)]
+
+    def scopes(self, environments: Collection[Environment]) -> list[Tables]:
+        """Returns the `when` tables that together cover these environments."""
+        arches = {p: [a for a in ARCHES if (a, p) in environments] for _, p in self.environments}
+        if len(set(map(tuple, arches.values()))) == 1:
+            arches = {"": next(iter(arches.values()))}
+        return [
+            {key: value for key, value in (("python", python), ("arch", arch)) if value}
+            for python, listed in arches.items()
+            for arch in ([""] if len(listed) == len(ARCHES) else listed)
+        ]
+
+    def marker_for(self, environments: Collection[Environment]) -> str:
+        terms = {
+            "python": "python_version == '{}'".format,
+            "arch": lambda a: f"platform_machine == '{MACHINES[a]}'",
+        }
+        return " or ".join(
+            " and ".join(terms[k](v) for k, v in each.items()) for each in self.scopes(environments)
+        )
+
+    def has_wheel(self, tags: Iterable[str], environment: Environment) -> bool:
+        glibc, (arch, python) = self.packaged.bases[self.packaged.stack.base].glibc, environment
+        return any(tag_rank(each, MACHINES[arch], python, glibc) is not None for each in tags)
+
+    def choose(
+        self, extras: Collection[str], groups: Collection[str], defaults: Collection[str] = ()
+    ) -> None:
+        """Checks --extra and --group against those that the file has, and lists the others."""
+        for kind, asked, known in (("extra", self.extras, extras), ("group", self.groups, groups)):
+            for name in (each for each in asked if each not in known):
+                raise BadInput(f"the file has no {kind} {name}; {suggest(name, known)}")
+            for name in (
+                each for each in known if each not in (*asked, *(defaults if kind == "group" else ()))
+            ):
+                self.note(f"the {kind} {name}", f"it is optional; pass --{kind} {name} for it")
 
     def note(self, what: str, why: str) -> None:
         """Lists something whose loss cannot change what is installed."""
@@ -79,23 +167,45 @@ class ExistingStack:
         if entry not in self.unsettled:
             self.unsettled.append(entry)
 
-    def add(self, to: list[Requirement], text: str, where: str = "a requirement") -> Requirement | None:
-        """Appends a requirement and returns it, unless it is invalid, a URL, or never installed on Linux."""
+    def add(
+        self,
+        to: list[Requirement],
+        text: str,
+        where: str = "a requirement",
+        folder: Path = Path(),
+        own: bool = False,
+    ) -> Requirement | None:
+        """Appends a requirement and returns it, unless it is invalid or never installed on Linux.
+
+        A path starts at `folder`. `own` says that the image may lack the package.
+        """
         try:
             requirement = Requirement(text)
-            on_linux = holds_on_linux(requirement.marker)
+            on_linux = self.where(requirement.marker)
         except (InvalidRequirement, ValueError, KeyError):
             self.leave_out(where, "it is not a valid requirement; add a valid one to `requires`", line=text)
             return None
         if not on_linux:
             self.note(f"{where}: {text}", "its marker rules out Linux on amd64 and arm64")
-        elif requirement.url:
-            optional = to is not self.requires
-            self.leave_out(where, NOT_FROM_AN_INDEX, line=text, package=requirement.name, optional=optional)
-        else:
-            to.append(requirement)
-            return requirement
-        return None
+            return None
+        try:
+            requirement.url = requirement.url and self._carried(requirement.url, folder)
+        except ValueError as error:
+            settled_by = {"package": requirement.name, "optional": own or to is not self.requires}
+            self.leave_out(where, f"{error}; {SUPPLY_IT}", line=text, **settled_by)
+            return None
+        to.append(requirement)
+        return requirement
+
+    def _carried(self, url: str, folder: Path) -> str:
+        """Returns a URL as it is, and a path as the project sees it. Raises ValueError if it is of no use."""
+        direct = Direct.parse(url)
+        if not direct.is_path:
+            return url
+        path = folder / direct.location
+        if not (path.is_file() or is_package(path / direct.subdirectory)):
+            raise ValueError("its path holds no package")
+        return relative(path, self.root) + "".join(url.partition("#")[1:])
 
     def add_hashes(self, package: str, hashes: Iterable[str]) -> None:
         """Keeps the sha256 hashes among texts of the form ALGORITHM:HEX."""
@@ -107,20 +217,26 @@ class ExistingStack:
         elif hashes:
             self.leave_out(f"the hashes of {package}", "none is a sha256; give one in a `hashes` rule")
 
-    def add_wheels(self, package: str, marker: Marker | None, wheels: dict[str, list[str]]) -> None:
-        """Keeps the tags and hashes of a locked package's Linux wheels, which are given by file name."""
-        for_linux = {n: hashes for n, hashes in wheels.items() if re.search(r"(linux\w+|-any)\.whl$", n)}
-        if not for_linux:
-            why = "none is a wheel for Linux; pass one with --wheel, or add a `build` rule"
-            self.leave_out(f"the files of {package}", why, package=package)
-            return
-        self.wheel_tags.append(
-            (marker, ["-".join(n.removesuffix(".whl").split("-")[-3:]) for n in for_linux])
-        )
-        self.add_hashes(package, (each for hashes in for_linux.values() for each in hashes))
+    def add_files(
+        self, package: str, environments: Collection[Environment], files: dict[str, list[str]]
+    ) -> list[str]:
+        """Keeps the hashes of a locked package's sdist and Linux wheels. Returns the tags of those wheels."""
+        usable = {
+            n: hashes for n, hashes in files.items() if re.search(r"(linux\w+|-any)\.whl$|(?<!\.whl)$", n)
+        }
+        tags = ["-".join(n.removesuffix(".whl").split("-")[-3:]) for n in usable if n.endswith(".whl")]
+        self.wheel_tags.append((environments, tags))
+        self.add_hashes(package, (each for hashes in (usable or files).values() for each in hashes))
+        return tags
 
     def add_index(
-        self, url: str, folder: Path, package: str = EVERY_PACKAGE, *, fallback: bool = False
+        self,
+        url: str,
+        folder: Path,
+        package: str = EVERY_PACKAGE,
+        *,
+        strategy: str | None = None,
+        environments: Collection[Environment] | None = None,
     ) -> None:
         """Ties a package to an index, unless that is the default one. A relative path starts at `folder`."""
         try:
@@ -139,20 +255,27 @@ class ExistingStack:
             why = f"{fault}; declare the index under [indexes], with the packages that it serves"
             self.leave_out(what, why, line=quotable(url) if "://" in url else "")
             return
-        if str(found).rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/"):
+        if str(found).rstrip("/") == default_index_url().rstrip("/") and not any(
+            package != EVERY_PACKAGE and each.packages == [EVERY_PACKAGE] for each in self.indexes
+        ):
             return
         location = found if isinstance(found, Address) else folder / found
-        same = (i for i in self.indexes if (_whole(i.location), i.fallback) == (_whole(location), fallback))
-        index = next(same, None)
-        if index is None:
-            host = location.host if isinstance(location, Address) else "wheels"
-            index = ExistingIndex(self._index_name(host), location, fallback)
-            self.indexes.append(index)
-        if package not in index.packages:
-            index.packages.append(package)
+        for when in self.scopes(self.environments if environments is None else environments):
+            wanted = (_whole(location), strategy, when, package == EVERY_PACKAGE)
+            same = (
+                i
+                for i in self.indexes
+                if (_whole(i.location), i.strategy, i.when, EVERY_PACKAGE in i.packages) == wanted
+            )
+            index = next(same, None)
+            if index is None:
+                host = location.host if isinstance(location, Address) else "wheels"
+                self.indexes.append(index := ExistingIndex(self._index_name(host), location, strategy, when))
+            if package not in index.packages:
+                index.packages.append(package)
 
     def _index_name(self, host: str) -> str:
         stem = re.sub(r"[^a-z0-9]+", "-", host).strip("-") or "index"
-        taken = {MAIN_INDEX, SUPPLIED, GIT, *(index.name for index in self.indexes)}
+        taken = {MAIN_INDEX, *NO_INDEX, *self.packaged.indexes, *(index.name for index in self.indexes)}
         names = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2)))
         return next(name for name in names if name not in taken)

@@ -18,12 +18,11 @@ from packaging.version import Version
 from builder.build.jobs import Jobs
 from builder.cache import Cache, key_of, scratch, store
 from builder.dockerfile.baking import BAKED
-from builder.dockerfile.layers import METADATA
+from builder.dockerfile.layers import BUILT, METADATA, source_stage_name
 from builder.dockerfile.model import Copy, Env, Exec, Instruction, Label, Run, Stage, User, Workdir
 from builder.dockerfile.shell import Text, Var, parts
-from builder.dockerfile.sources import BUILT, source_stage_name
 from builder.engine.engine import Engine
-from builder.errors import BadInput, DiskError
+from builder.errors import BadInput, DiskError, EngineError
 from builder.files import sha256_of
 from builder.images import blob_cache, transfer
 from builder.images.stored import StoredImage
@@ -130,12 +129,12 @@ class Assembly:
             patched = (entry for entries in self._patched.values() for entry in entries)
             description = finish.describe(recipe.texts[embedded.IMAGE_PATH], patched).decode()
             recipe = replace(recipe, texts=recipe.texts | {embedded.IMAGE_PATH: description})
-        built = {package.name: self._wheel(package) for package in _built_from_source(recipe)}
+        built = {package.name: self.wheel(package) for package in _built_from_source(recipe)}
         wheels = tuple(built.get(each.name, each) for each in recipe.wheels)
         return self.writer.start(replace(recipe, wheels=wheels, keep_wheels=True)).result()
 
     def _baked(self) -> WrittenLayer:
-        key, kept = self._kept(stage := self._stage(BAKED))
+        key, kept = self._kept(stage := self._stage(BAKED), [self.image(BAKED).digest])
         if not (kept and kept.written and blob_cache.find(kept.written.layer.blob)):
             with self.files_of(stage, "/out") as folder:
                 written = WrittenLayer(layer=pack_folder(folder, self.jobs.options.compression))
@@ -144,22 +143,44 @@ class Assembly:
         self.buildkit = kept.buildkit
         return kept.written
 
-    def _wheel(self, package: LockedPackage) -> LockedFile:
-        key, kept = self._kept(stage := self._stage(source_stage_name(package)))
+    def wheel(self, package: LockedPackage) -> LockedFile:
+        """Returns the wheel of a source build, which is in the download cache."""
+        stage = self._stage(source_stage_name(package))
+        below = [each.sha256 for each in self.jobs.lock.built_with(package)]
+        key, kept = self._kept(
+            _on_given_layers(stage, BUILT)[0], [self.image(str(stage.parent)).digest, *below]
+        )
         if not (kept and kept.wheel and downloads.cached_file(kept.wheel.sha256, kept.wheel.filename)):
-            with self.files_of(stage, BUILT, [package]) as folder:
+            log.info("Building %s %s from source", package.name, package.version)
+            with explaining_failure(package), self.files_of(stage, BUILT, [package]) as folder:
                 wheel = _keep_wheel(package, next(folder.glob("*.whl")))
             _OUTPUTS.put(key, kept := _Output(buildkit=self.buildkit, wheel=wheel))
         assert kept.wheel
         self.buildkit = kept.buildkit
         return kept.wheel
 
-    def _kept(self, stage: Stage) -> tuple[str, _Output | None]:
+    def _kept(self, stage: Stage, below: Sequence[str]) -> tuple[str, _Output | None]:
         """Returns a checksum of all that a stage's output depends on, and that output if it is known."""
         mounted = self.jobs.context.mounted_by(stage, self.jobs.lock.target.arch)
-        key = key_of(self.image(stage.name).digest, str(stage), mounted)
+        key = key_of(*below, str(stage), mounted)
         options = self.jobs.options
         return key, None if options.no_cache or options.cache_to else _OUTPUTS.get(key)
+
+
+@contextmanager
+def explaining_failure(package: LockedPackage) -> Iterator[None]:
+    """Turns the failure of a package's own build into an error that says how to adjust it."""
+    try:
+        yield
+    except EngineError as error:
+        if f"(at {source_stage_name(package)})" not in error.message:
+            raise
+        rule = f'tree-build = {{ package = "{package.name}", … }}'
+        raise BadInput(
+            f"the build back end of {package.name} failed",
+            details=error.details,
+            ways_out=[f"give the build what it lacks in a rule with {rule}", "pass a wheel with --wheel"],
+        ) from None
 
 
 def _layer_names(stage: Stage) -> list[str]:
@@ -183,7 +204,7 @@ def _on_given_layers(stage: Stage, folder: str) -> tuple[Stage, Stage]:
 
 def _keep_wheel(package: LockedPackage, path: Path) -> LockedFile:
     name, version, _, _ = parse_wheel_filename(path.name)
-    if name != package.name or Version(package.version) not in (version, Version(version.public)):
+    if name != package.name or Version(package.version).public != version.public:
         raise BadInput(f"{package.name} was locked as version {package.version}, and built {path.name}")
     sha256, size = sha256_of(path), path.stat().st_size
     with scratch(index_cache_dir) as folder:

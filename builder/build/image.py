@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from builder.build.assembly import Assembly
+from builder.build.assembly import Assembly, explaining_failure
 from builder.build.bases import base_for, lent_tools, system_for, tools_arch
 from builder.build.jobs import Jobs
 from builder.build.options import BuildOptions, BuildResult
@@ -17,11 +17,11 @@ from builder.build.step_secrets import step_secrets
 from builder.build.system import SystemImage, SystemImages
 from builder.cache import Cache, key_of
 from builder.dockerfile.context import STACK, STEPS, Context
+from builder.dockerfile.layers import BUILT
 from builder.dockerfile.model import Copy, Stage
 from builder.dockerfile.render import IMAGE, render
-from builder.dockerfile.sources import BUILT
+from builder.dockerfile.sources import TOOLCHAIN, metadata_stage, toolchain_packages
 from builder.dockerfile.system import SYSTEM, TOOLS
-from builder.dockerfile.trees import TOOLCHAIN, metadata_stage, toolchain_packages
 from builder.errors import BadInput, EngineError
 from builder.files import code_checksum
 from builder.host.bases_lock import BasesLock
@@ -36,9 +36,10 @@ from builder.registry.manifest import Descriptor
 from builder.spec import embedded
 from builder.spec.bases import declared_base
 from builder.spec.fields import Table
-from builder.spec.lock import Lock
+from builder.spec.lock import Lock, LockedFile, LockedPackage
 from builder.spec.model import Spec
 from builder.spec.platform import Base
+from builder.spec.project import Project
 
 log = logging.getLogger(__name__)
 
@@ -89,28 +90,42 @@ def build_image(
     )
 
 
+def built_wheels(project: Project, lock: Lock) -> dict[str, LockedFile]:
+    """Returns a wheel for each package that the lock builds from source. `Indexes.fetch` gives its path.
+
+    A wheel is cached by its source, its recipe, the wheels that its build sees and the system image.
+    """
+    if not (packages := [each for each in lock.packages if each.source]):
+        return {}
+    spec = replace(project.spec, image=project.spec.image.model_copy(update={"steps": ()}))
+    options = BuildOptions(bootstrap=True, via="wheels")
+    build = _Build(spec, lock, Connection(), options, BasesLock.of(project), project.build / "logs")
+    with build.assembly() as assembly:
+        return {each.name: assembly.wheel(each) for each in packages}
+
+
 def export_metadata(
     spec: Spec,
     lock: Lock,
-    connection: Connection,
+    package: LockedPackage,
     options: BuildOptions,
     into: Path,
     *,
     bases: BasesLock,
     logs: Path,
 ) -> None:
-    """Writes `into`/METADATA, as the back end of the lock's one source tree gives it. No image is made."""
-    build = _Build(spec, lock, connection, options, bases, logs)
-    (package,) = (each for each in lock.packages if each.tree)
+    """Writes the answers of a package's build back end into a folder. No image is made."""
+    build = _Build(spec, lock, Connection(), options, bases, logs)
     asking, jobs = metadata_stage(build.context.dockerfile, package), build.jobs
-    if options.via == "wheels":
-        with build.assembly() as assembly, assembly.files_of(asking, BUILT, [package]) as folder:
-            shutil.move(folder / "METADATA", into)
-        return
-    stages = tuple(asking if each.name == asking.name else each for each in build.context.dockerfile.stages)
-    output = Stage("output", "scratch", (Copy(f"{BUILT}/METADATA", "/", stage=asking.name),))
-    with jobs.job((*stages, output), build.apt_stages(), lock.files, asking.name) as job:
-        jobs.buildkit("the tree's metadata").files(job, into)
+    with explaining_failure(package):
+        if options.via == "wheels":
+            with build.assembly() as assembly, assembly.files_of(asking, BUILT, [package]) as folder:
+                shutil.copytree(folder, into, dirs_exist_ok=True)
+            return
+        stages = [asking if each.name == asking.name else each for each in build.context.dockerfile.stages]
+        output = Stage("output", "scratch", (Copy(f"{BUILT}/", "/", stage=asking.name),))
+        with jobs.job((*stages, output), build.apt_stages(), lock.files, asking.name) as job:
+            jobs.buildkit(f"the metadata of {package.name}").files(job, into)
 
 
 def context_checksum(spec: Spec, lock: Lock) -> str:

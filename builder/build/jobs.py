@@ -20,6 +20,7 @@ from builder.host import emulation
 from builder.host.connect import Connection
 from builder.images.stored import StoredImage
 from builder.index.indexes import Indexes
+from builder.resolve.sources.reader import fetch
 from builder.spec.lock import Lock, LockedFile
 
 
@@ -57,7 +58,7 @@ class Jobs:
             for name, file in context.files.items():
                 if file in given:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(self.indexes.fetch(file), folder / name)
+                    shutil.copyfile(fetch(self.indexes, file), folder / name)
             loopback = uses_loopback(self.indexes, self.lock)
             request = BuildRequest(
                 context=folder,

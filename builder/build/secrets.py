@@ -10,8 +10,8 @@ from builder.dockerfile.layers import CERTIFICATE, MIRRORS
 from builder.dockerfile.shell import Export, script
 from builder.index import settings
 from builder.index.indexes import Indexes
-from builder.spec.lock import Lock, LockedFile
-from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+from builder.spec.lock import Lock, LockedFile, LockedPackage
+from builder.spec.stack import MAIN_INDEX, NO_INDEX
 
 
 def fetched_in_build(indexes: Indexes, file: LockedFile) -> bool:
@@ -19,8 +19,8 @@ def fetched_in_build(indexes: Indexes, file: LockedFile) -> bool:
 
     pip cannot use an index with a token in its query, and a client certificate's key stays on this machine.
     """
-    if file.index in (GIT, SUPPLIED):
-        return file.index == GIT
+    if file.index in NO_INDEX or (isinstance(file, LockedPackage) and file.source):
+        return False
     where = indexes.location(file.index)
     return (
         isinstance(where, Address)
@@ -59,7 +59,7 @@ def uses_loopback(indexes: Indexes, lock: Lock) -> bool:
 
 def _addresses(indexes: Indexes, lock: Lock) -> dict[str, Address]:
     """Returns the indexes that the build downloads from, by name."""
-    one_of_each = {file.index: file for file in lock.files if file.index != GIT}
+    one_of_each = {file.index: file for file in lock.files if file.filename.endswith(".whl")}
     names = sorted(name for name, file in one_of_each.items() if fetched_in_build(indexes, file))
     return {name: where for name in names if isinstance(where := indexes.location(name), Address)}
 

@@ -17,15 +17,26 @@ from builder.spec.project import Project
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Take the stack from a requirements.txt, pyproject.toml, uv.lock or pylock.toml.",
 )
+@click.option("--extra", "extras", metavar="NAME", multiple=True, help="With --from: include this extra.")
+@click.option("--group", "groups", metavar="NAME", multiple=True, help="With --from: include this group.")
 @click.option(
     "--full", is_flag=True, help="Copy all the packaged constraints and locks, and inherit nothing."
 )
 @click.option("--schema", is_flag=True, help="Only rewrite an existing project's JSON Schemas.")
-def command(folder: Path, source: Path | None, full: bool, schema: bool) -> None:
+def command(
+    folder: Path,
+    source: Path | None,
+    extras: tuple[str, ...],
+    groups: tuple[str, ...],
+    full: bool,
+    schema: bool,
+) -> None:
     """Start a project in FOLDER that extends one of gpubake's stacks."""
     stack = chosen_stack()
     if bool(source) + full + schema + bool(stack) > 1:
         raise BadInput("give only one of --from, --full, --schema and --stack")
+    if (extras or groups) and not source:
+        raise BadInput("--extra and --group choose from the file that --from names")
     root = click.get_current_context().find_root().obj / folder  # Never the project above.
     if schema:
         write_schemas(Project.find(root).root / "constraints")
@@ -33,7 +44,7 @@ def command(folder: Path, source: Path | None, full: bool, schema: bool) -> None
     if source:
         from builder.adopt.adopt import adopt
 
-        adopted = adopt(source, root)
+        adopted = adopt(source, root, extras, groups)
         for title, lines in (("Chosen:", adopted.choices), ("Not carried over:", adopted.left_out)):
             if lines:
                 click.echo("\n  ".join([title, *lines]))

@@ -6,7 +6,7 @@ import click
 
 from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
 from builder.errors import BadInput
-from builder.resolve.advice import advice, unused_rules
+from builder.resolve.advice import advice, applied_rules, stray_files, unused_rules
 from builder.resolve.locks import LockResult, check_locks, disagreements, ensure_locks
 from builder.resolve.options import LockOptions
 from builder.resolve.targets import all_targets
@@ -56,8 +56,9 @@ def command(
         targets = all_targets(project) if everything else [select_target(spec, choice)]
         found = (check_locks if check else ensure_locks)(project, targets, options)
         results += [(spec, result) for result in found]
-        locks = [result.lock for result in found]
+        locks = [result.stored for result in found]
         warnings += [*unused_rules(spec, locks), *disagreements(locks)]
+        warnings += dict.fromkeys(line for lock in locks for line in stray_files(lock))
     for warning in warnings:
         log.warning("%s", warning)
     if as_json:
@@ -73,12 +74,13 @@ def command(
 
 
 def _describe(spec: Spec, result: LockResult) -> dict[str, Any]:
-    extra = {"path": str(result.path), "changed": result.changed, "notes": advice(spec, result.lock)}
-    return result.lock.model_dump(mode="json") | extra
+    lock = result.stored
+    extra = {"path": str(result.path), "changed": result.changed, "notes": advice(spec, lock)}
+    return lock.model_dump(mode="json") | extra | {"applied": applied_rules(spec, lock)}
 
 
 def _print(spec: Spec, result: LockResult, brief: bool) -> None:
-    lock = result.lock
+    lock = result.stored
     size = sum(package.size for package in lock.packages) / 2**30
     state = "written" if result.changed else "up to date"
     click.echo(f"{result.path}: {state}; {len(lock.packages)} packages, {size:.1f} GiB to download")
@@ -93,5 +95,7 @@ def _print(spec: Spec, result: LockResult, brief: bool) -> None:
     for package in stack:
         cuda = f"  CUDA {package.cuda}" if package.cuda else ""
         click.echo(f"  {package.name:<32} {package.version:<14}{cuda}".rstrip())
-    for paragraph in advice(spec, lock):
+    if built := [f"{package.name} {package.version}" for package in lock.packages if package.source]:
+        click.echo(f"Built from source: {', '.join(built)}")
+    for paragraph in (*applied_rules(spec, lock), *advice(spec, lock)):
         click.echo(paragraph)

@@ -110,8 +110,14 @@ def lock_options(command: Command) -> Command:
     def with_options(
         *args: Any, as_of: str | None, sources: tuple[str, ...], editable: bool, **rest: Any
     ) -> None:
+        def ask_backend(*asked: Any) -> Any:
+            from builder.build import sources  # Slow to import, and most locks need no engine.
+
+            return sources.ask_backend(current_project(), rest["choice"].base, *asked)
+
         options = LockOptions(
             as_of=parse_date(as_of) if as_of else None,
+            ask_backend=ask_backend,
             **{name: rest.pop(name) for name in ("wheels", "require", "offline")},
         )
         if sources and rest.get("everything"):

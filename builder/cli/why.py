@@ -47,9 +47,8 @@ def command(package: str, choice: Choice, options: LockOptions, as_json: bool) -
         file = explanation.file
         cuda = f", for CUDA {file.cuda}" if isinstance(file, LockedPackage) and file.cuda else ""
         tree = file.tree if isinstance(file, LockedPackage) else None
-        click.echo(
-            f"{file.name} {file.version}, from {tree.describe(file.sha256) if tree else file.index}{cuda}"
-        )
+        origin = tree.describe(file.sha256) if tree else file.url or file.index
+        click.echo(f"{file.name} {file.version}, from {origin}{cuda}")
         quoted = [line for rule in explanation.rules for line in quote_rule(spec, rule)]
         chain = list(explanation.chain)
         if explanation.declared:

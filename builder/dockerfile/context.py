@@ -13,7 +13,7 @@ from builder.dockerfile.shell import Var, parts
 from builder.files import write_atomic
 from builder.layers.recipe import Recipe
 from builder.spec.fields import Arch
-from builder.spec.lock import LockedFile
+from builder.spec.lock import LockedFile, LockedPackage
 
 WORK = "/build"
 """The working folder of the steps, where they mount their files."""
@@ -73,17 +73,25 @@ class Context:
             file.copy_to(folder / name)
 
     @property
+    def copies_files(self) -> bool:
+        """Whether `render` puts `files` beside the Dockerfile, as it does where one is a source or a path."""
+        return any(
+            file.url or (isinstance(file, LockedPackage) and file.source) for file in self.files.values()
+        )
+
+    @property
     def checksum(self) -> str:
         contents = self.texts | {path: file.sha256 for path, file in self.files.items()}
         contents |= {path: file.fingerprint for path, file in self.copies.items()}
         return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 
 
-def requirements(files: Iterable[LockedFile]) -> str:
+def requirements(files: Iterable[LockedFile], *, by_url: bool = False) -> str:
     """Returns a hashed requirements file. Files of one version, for several platforms, share a line."""
     hashes: dict[str, list[str]] = {}
     for file in files:
-        hashes.setdefault(f"{file.name}=={file.version}", []).append(f"--hash=sha256:{file.sha256}")
+        wanted = f" @ {file.url.partition('#')[0]}" if by_url and file.url else f"=={file.version}"
+        hashes.setdefault(file.name + wanted, []).append(f"--hash=sha256:{file.sha256}")
     return "".join(f"{pin} {' '.join(sorted(set(each)))}\n" for pin, each in sorted(hashes.items()))
 
 

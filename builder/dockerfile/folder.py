@@ -1,6 +1,7 @@
 """The folders under dockerfiles/: rendering, writing and checking them. None of it needs an engine."""
 
 import logging
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ from builder.dockerfile.context import STEPS, Context
 from builder.dockerfile.ownership import GeneratedFolder
 from builder.dockerfile.render import render
 from builder.errors import BadInput, GpubakeError, Stale
-from builder.files import exclusive
+from builder.files import exclusive, sha256_of
 from builder.resolve.locks import check_locks, compute_lock, ensure_lock, ensure_locks, lock_paths
 from builder.resolve.options import LockOptions
 from builder.resolve.targets import NoTarget, target_today
 from builder.spec.bases import declared_base
 from builder.spec.fields import ARCHES
-from builder.spec.lock import Lock, LockedFile, read_lock
+from builder.spec.lock import Lock, LockedFile, LockedPackage, read_lock
 from builder.spec.model import Spec
 from builder.spec.platform import Base
 from builder.spec.project import Project
-from builder.spec.stack import SUPPLIED
+from builder.spec.stack import GIT, SUPPLIED
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,11 @@ def plan_folders(
     for family, members in families.items():
         members += [] if one_off else _other_architectures(project, members, lock_of, offline)
         path = parent / (project.spec.prefix + family)
-        folders.append(DockerfileFolder(path, render_family(project.spec, members, base, path)))
+        context = render_family(project.spec, members, base, path)
+        if context.copies_files and not one_off:  # Copies of the user's files are never to be committed.
+            path = project.build / "dockerfiles" / path.name
+            context = render_family(project.spec, members, base, path)
+        folders.append(DockerfileFolder(path, context))
     return folders
 
 
@@ -113,7 +118,23 @@ def _write_folders(
         )
         for folder in folders:
             folder.write()
+            if folder.context.copies_files:
+                _copy_files(project.spec, locks[0].target, folder, offline)
     return [folder.path for folder in folders]
+
+
+def _copy_files(spec: Spec, target: Target, folder: DockerfileFolder, offline: bool) -> None:
+    from builder.index.indexes import Indexes  # Both are slow to import.
+    from builder.resolve.sources.reader import fetch
+
+    for old in folder.path.glob("*/files/source-*.tar"):
+        if old.name == f"source-{sha256_of(old)[:12]}.tar":  # Its name proves that gpubake packed it.
+            old.unlink()
+    for name, file in folder.context.files.items():
+        indexes = Indexes(spec, target.model_copy(update={"arch": name.partition("/")[0]}), offline)
+        (copy := folder.path / name).parent.mkdir(exist_ok=True)
+        copy.unlink(missing_ok=True)
+        shutil.copyfile(fetch(indexes, file), copy)
 
 
 def dockerfile_text(project: Project, target: Target, options: LockOptions) -> str:
@@ -127,7 +148,7 @@ def check_rendered(project: Project, targets: Sequence[Target], options: LockOpt
     """`render --check`: returns the paths of the folders. Raises Stale if `render` would change a file."""
     locks = [each.lock for each in check_locks(project, targets, options)]
     folders = plan_folders(project, locks, one_off=options.one_off, lock_of=_fresh_lock)
-    if found := [line for folder in folders for line in folder.differences()]:
+    if found := [line for each in folders if not each.context.copies_files for line in each.differences()]:
         hidden = len(found) - _MAX_DIFFERENCES
         raise Stale(
             "constraints/ and the Dockerfiles disagree",
@@ -161,5 +182,9 @@ def _other_architectures(
 
 def _is_local(spec: Spec, file: LockedFile) -> bool:
     """Returns whether no server has the file. A local mirror does not count: it must change no Dockerfile."""
+    if file.index == GIT and isinstance(file, LockedPackage) and file.repository:
+        return not file.repository[0].startswith(("http://", "https://", "git://"))
+    if file.url:
+        return not file.url.startswith(("http://", "https://"))
     index = spec.indexes.get(file.index)
     return file.index == SUPPLIED or bool(index and not index.url.startswith(("http://", "https://")))

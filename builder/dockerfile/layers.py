@@ -25,7 +25,6 @@ from builder.dockerfile.model import (
 )
 from builder.dockerfile.plan import PlannedLayer
 from builder.dockerfile.shell import Command, Statement
-from builder.dockerfile.sources import BUILT, source_stage_name
 from builder.dockerfile.system import TOOLS
 from builder.errors import BadInput
 from builder.index.settings import index_variable
@@ -43,10 +42,16 @@ FINISH = "finish.py"
 METADATA = "metadata"
 SEAL = Command("layer", "seal")
 INSTALLER = "installer"
+BUILT = "/built"
+"""Where a source build's stage leaves its wheel."""
 
 _OUT = "/out"
 _HOOK = "gpubake_caches"
 _UV_CACHE = CacheMount("gpubake-uv", UV_CACHE)
+
+
+def source_stage_name(package: LockedPackage) -> str:
+    return f"build-{package.name}"
 
 
 @dataclass
@@ -166,11 +171,9 @@ class Stages:
     def patches(self, layer: PlannedLayer) -> bool:
         return any(each.package == p.name for each in self.lock.private_runtimes for p in layer.packages)
 
-    def build_requirements(
-        self, name: str, files: Sequence[LockedFile], below: Sequence[LockedFile] = ()
-    ) -> Stage:
-        """Returns a stage with these files for a source build, and uv unless it is among them or `below`."""
-        taken = {file.name for file in (*files, *below)}
+    def build_requirements(self, name: str, files: Sequence[LockedFile]) -> Stage:
+        """Returns a stage with these files for a source build, and uv unless it is among them."""
+        taken = {file.name for file in files}
         uv = [each for each in self.lock.installers if each.arch == self.lock.target.arch]
         step = _Step()
         recipe = self._recipe(name, wheels=(*files, *(each for each in uv if each.name not in taken)))
@@ -209,7 +212,8 @@ class Stages:
         for suffix, each in groupby(sorted(files, key=origin), key=origin):
             group = list(each)
             listing = ".".join(filter(None, [name, suffix, "txt"]))
-            step.mount(self.context.text(self.lock.target.arch, listing, requirements(group)))
+            text = requirements(group, by_url=suffix != "files")
+            step.mount(self.context.text(self.lock.target.arch, listing, text))
             step.mounts += [_UV_CACHE] if cached and suffix != "files" else []
             place = ("--into", into) if into else ()
             step.statements.append(Command("layer", "install", listing, *place, *self._origin(step, group)))
@@ -220,13 +224,13 @@ class Stages:
             step.mounts += [self.context.file(self.lock.target.arch, file) for file in files]
             return "--folder", "files"
         step.mounts += [MIRRORS, CERTIFICATE]
-        if files[0].index == MAIN_INDEX:
+        if files[0].index == MAIN_INDEX or files[0].url:
             return ()
         variable = index_variable(files[0].index)
-        step.env[variable] = self._public_url(files[0])
+        step.env[variable] = self.index_url(files[0])
         return "--index", variable
 
-    def _public_url(self, file: LockedFile) -> str:
+    def index_url(self, file: LockedFile) -> str:
         index = self.layout.spec.indexes.get(file.index)
         if index is None:
             raise BadInput(

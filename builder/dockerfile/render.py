@@ -27,9 +27,9 @@ from builder.dockerfile.model import (
 )
 from builder.dockerfile.plan import plan_layers
 from builder.dockerfile.shell import WIDTH, Comment, Text, Var
+from builder.dockerfile.sources import source_stages
 from builder.dockerfile.steps import OwnSteps, project_stages
 from builder.dockerfile.system import BASE, SYSTEM, system_stage, tools_stage
-from builder.dockerfile.trees import source_stages
 from builder.errors import BadInput
 from builder.spec.embedded import ImageFile
 from builder.spec.fields import Arch
@@ -80,15 +80,13 @@ def render(
     stages += shared({arch: each.skeleton() for arch, each in arches.items()}, _LAYERS)
     late: list[Stage] = []  # A stage can refer only to those above it, and source builds need the others.
     patched: dict[Arch, list[Copy]] = {arch: [] for arch in arches}
-    wheels: list[str] = []
     for _, name in order:
         layers = {arch: layer for arch, plan in plans.items() for layer in plan if layer.name == name}
         built = any(package.source for layer in layers.values() for package in layer.packages)
         (late if built else stages).extend(shared({a: arches[a].layer(each) for a, each in layers.items()}))
-        wheels += [] if built else [f"layer-{name}"]
         for arch in (arch for arch, layer in layers.items() if arches[arch].patches(layer)):
             patched[arch].append(Copy(f"{PATCHES}/", "/", stage=f"layer-{name}"))
-    for each in source_stages(arches, base, wheels):
+    for each in source_stages(arches, base):
         stages += shared(each)
     stages += late
     if any(patched.values()):
@@ -204,5 +202,6 @@ def _header(locks: list[Lock], context: Context, folder: Path | None) -> str:
     ]
     if context.files:
         listed = "".join(f"\n    {path}" for path in sorted(context.files))
-        paragraphs.append(f"No index serves these to the build. Copy them here first:{listed}")
+        how = "gpubake has copied them here" if context.copies_files else "Copy them here first"
+        paragraphs.append(f"No index serves these to the build. {how}:{listed}")
     return "\n\n".join(paragraphs)

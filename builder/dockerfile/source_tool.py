@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Builds a source tree's wheel. Part of gpubake.
+"""Builds a wheel from a source tree or an sdist. Part of gpubake.
 
 It runs inside the build, so it has the standard library and nothing else.
 """
@@ -8,8 +8,12 @@ import argparse
 import base64
 import hashlib
 import importlib
+import importlib.metadata
 import json
 import os
+import platform
+import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -38,11 +42,14 @@ def find(folder=""):
 """
 
 
-def unpack(archive: Path, sha256: str) -> "list[str]":
-    """Unpacks the tree into SOURCE, and returns the paths of its files."""
-    if hashlib.sha256(archive.read_bytes()).hexdigest() != sha256:
-        sys.exit(f"error: {archive} is not the tree that was locked")
-    paths = []
+def unpack_sdist(archive: Path) -> None:
+    """uv would unpack it in a random folder, whose name compilers write into their output."""
+    shutil.unpack_archive(archive, top := Path("/sdist"))
+    inner = list(top.iterdir())
+    (inner[0] if len(inner) == 1 and inner[0].is_dir() else top).rename(SOURCE)
+
+
+def unpack_tree(archive: Path) -> None:
     with tarfile.open(archive, encoding="utf-8") as tree:
         for member in tree:
             path = SOURCE / member.name
@@ -53,8 +60,26 @@ def unpack(archive: Path, sha256: str) -> "list[str]":
                 path.write_bytes(content.read())
                 path.chmod(member.mode)
                 os.utime(path, (_EARLIEST_IN_ZIP, _EARLIEST_IN_ZIP))
-            paths.append(str(path))
-    return [path for path in paths if Path(path).is_file()]
+
+
+def set_up_toolkit(home: Path) -> None:
+    """Makes a CUDA_HOME of the toolkit's wheels, as an image that has the compiler does."""
+    finish = importlib.import_module("finish")
+    links = {home / "lib64": "lib"}
+    links |= {
+        each.with_name(f"{each.name.partition('.so')[0]}.so"): each.name for each in home.glob("lib/*.so.*")
+    }
+    for link, to in links.items():
+        if not os.path.lexists(link):
+            link.symlink_to(to)
+    header, stub = home / "include/cuda.h", home / "lib/stubs/libcuda.so"
+    if header.exists() and not stub.exists():
+        stub.parent.mkdir(parents=True, exist_ok=True)
+        functions = finish.driver_functions(header.read_bytes())
+        stub.write_bytes(finish.driver_stub(platform.machine(), functions, loadable=False))
+    os.environ["CUDA_HOME"] = str(home)
+    for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib"), ("LIBRARY_PATH", "lib/stubs")):
+        os.environ[name] = os.pathsep.join(filter(None, [str(home / folder), os.environ.get(name)]))
 
 
 def date_by_content(paths: "list[str]", record: Path) -> None:
@@ -83,7 +108,10 @@ def list_files_for_setuptools(paths: "list[str]") -> None:
 
 
 def prepare_metadata(folder: Path) -> bool:
-    """Has the back end write BUILT/METADATA. Returns False if it can only do so by building the wheel."""
+    """Writes BUILT/requires.txt with what the back end needs, and METADATA if it has all of that.
+
+    Returns False if the back end can tell the metadata only by building the wheel.
+    """
     import tomllib
 
     path = folder / "pyproject.toml"
@@ -94,12 +122,23 @@ def prepare_metadata(folder: Path) -> bool:
     backend = importlib.import_module(module)
     for name in filter(None, inner.split(".")):
         backend = getattr(backend, name)
+    wanted = (
+        backend.get_requires_for_build_wheel() if hasattr(backend, "get_requires_for_build_wheel") else []
+    )
+    (BUILT / "requires.txt").write_text("".join(f"{each}\n" for each in wanted))
+    present = {_normal(each.metadata["Name"]) for each in importlib.metadata.distributions()}
+    if any(_normal(each) not in present for each in wanted if ";" not in each):
+        return True
     if not hasattr(backend, "prepare_metadata_for_build_wheel"):
         return False
     output = tempfile.mkdtemp()
     info = backend.prepare_metadata_for_build_wheel(output)
     (BUILT / "METADATA").write_bytes(Path(output, info, "METADATA").read_bytes())
     return True
+
+
+def _normal(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
 
 
 def build_wheel(folder: Path) -> Path:
@@ -180,15 +219,28 @@ def _add_to_wheel(wheel: Path, texts: "dict[str, str]") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="source", description=__doc__)
-    parser.add_argument("archive", type=Path)
-    parser.add_argument("--sha256", required=True)
+    parser.add_argument(
+        "--tree", type=Path, help="an archive; with neither this nor --sdist, SOURCE is ready"
+    )
+    parser.add_argument("--sdist", type=Path)
+    parser.add_argument("--sha256")
+    parser.add_argument("--toolkit", type=Path)
     parser.add_argument("--version", required=True, help="the version that the lock holds")
     parser.add_argument("--subdirectory", default="")
     parser.add_argument("--tracked-files", action="store_true", help="stand in for setuptools-scm's list")
     parser.add_argument("--editable", nargs=2, metavar=("MOUNT", "HOOK"))
     arguments = parser.parse_args()
 
-    paths, folder = unpack(arguments.archive, arguments.sha256), SOURCE / arguments.subdirectory
+    if archive := arguments.tree or arguments.sdist:
+        if arguments.sha256 not in (None, hashlib.sha256(archive.read_bytes()).hexdigest()):
+            sys.exit(f"error: {archive} is not the source that was locked")
+        (unpack_tree if arguments.tree else unpack_sdist)(archive)
+    paths, folder = (
+        sorted(str(each) for each in SOURCE.rglob("*") if each.is_file()),
+        SOURCE / arguments.subdirectory,
+    )
+    if arguments.toolkit:
+        set_up_toolkit(arguments.toolkit)
     if Path(CARGO_CACHE).is_dir():
         date_by_content(paths, Path(CARGO_CACHE, "dates.json"))
         os.environ.update(CARGO_HOME=f"{CARGO_CACHE}/home", CARGO_TARGET_DIR=f"{CARGO_CACHE}/target")
@@ -202,8 +254,8 @@ def main() -> None:
                 (BUILT / "METADATA").write_bytes(archive.read(name))
         return
     wheel = build_wheel(folder)
-    if wheel.name.split("-")[1] != arguments.version:
-        sys.exit(f"error: the tree was locked as version {arguments.version}, and built {wheel.name}")
+    if wheel.name.split("-")[1].partition("+")[0] != arguments.version.partition("+")[0]:
+        sys.exit(f"error: the source was locked as version {arguments.version}, and built {wheel.name}")
     if arguments.editable:
         make_editable(wheel, folder, paths, arguments.editable[0], Path(arguments.editable[1]))
 

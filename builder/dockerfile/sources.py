@@ -1,49 +1,162 @@
-"""The stage that builds one wheel from source, on the target platform and beside the locked packages."""
+"""The stages that build wheels from source, on the target platform and with no network.
 
-from collections.abc import Iterable
+As with pip, a build sees only what it requires, so that another package's upgrade does not repeat it.
+"""
 
-from builder.dockerfile.context import WORK, Context
-from builder.dockerfile.layout import Layout
-from builder.dockerfile.model import Arg, Checkout, Copy, Env, Instruction, Mount, Run, Stage, Workdir
-from builder.dockerfile.shell import Command, Comment, Export, Statement
-from builder.dockerfile.system import SYSTEM
-from builder.spec.lock import LockedPackage
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-BUILT = "/built"
-"""Where the stage leaves the wheel."""
+from builder.dockerfile.context import WORK
+from builder.dockerfile.layers import (
+    CERTIFICATE,
+    FINISH,
+    INSTALLER,
+    MIRRORS,
+    Stages,
+    source_stage_name,
+)
+from builder.dockerfile.model import (
+    Arg,
+    Bind,
+    CacheMount,
+    Checkout,
+    Copy,
+    Dockerfile,
+    Env,
+    Instruction,
+    Mount,
+    Run,
+    Stage,
+    Workdir,
+)
+from builder.dockerfile.plan import plan_layers
+from builder.dockerfile.shell import Command, Export, Statement, Var
+from builder.dockerfile.source_tool import CARGO_CACHE, METADATA_ONLY, SOURCE
+from builder.dockerfile.system import SYSTEM, apt_install
+from builder.index.settings import default_index_url, index_variable
+from builder.resolve.sources.metadata import VERSIONS_FROM_GIT
+from builder.spec.direct import Direct
+from builder.spec.embedded import checkout_mount
+from builder.spec.fields import Arch, name_of
+from builder.spec.lock import Lock, LockedPackage, LockedTree
+from builder.spec.platform import Base
+from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
 
-_SOURCE = "/source"
-_UNPACK = f"""import glob, os, shutil, sys
-shutil.unpack_archive(sys.argv[1], "/sdist")
-os.rename(*glob.glob("/sdist/*/"), "{_SOURCE}")"""
+TOOLCHAIN = "toolchain"
+
+# Requirements of this size, such as torch, come from the image's own layers and are not installed twice.
+_SHARED_ABOVE_BYTES = 100 * 2**20
 
 
-def source_stage_name(package: LockedPackage) -> str:
-    return f"build-{package.name}"
+def toolchain_packages(locks: Sequence[Lock], base: Base) -> list[str]:
+    """Returns the Debian packages that the locks' source builds need."""
+    trees = [package.tree for lock in locks for package in lock.packages if package.tree]
+    return sorted({name for t in trees for name in (*t.debian_packages, *(base.rust if t.rust else ()))})
 
 
-def source_stage(layout: Layout, context: Context, package: LockedPackage, below: Iterable[str]) -> Stage:
-    """`below` names the stages that hold the locked packages and the build's own requirements."""
-    recipe, arch = package.source, layout.lock.target.arch
+def source_stages(arches: Mapping[Arch, Stages], base: Base) -> Iterator[dict[Arch, Stage]]:
+    """Yields the stages of all source builds, in order."""
+    if packages := toolchain_packages([each.lock for each in arches.values()], base):
+        note = "Compilers for source builds. The image does not get them."
+        yield dict.fromkeys(arches, Stage(TOOLCHAIN, SYSTEM, apt_install(packages), note=note))
+    built = {(p.name, arch): p for arch, each in arches.items() for p in each.lock.packages if p.source}
+    for name in sorted({name for name, _ in built}):
+        found = {arch: built[name, arch] for arch in arches if (name, arch) in built}
+        stages = {a: _stages(arches[a], p, TOOLCHAIN if packages else SYSTEM) for a, p in found.items()}
+        for step in zip(*stages.values(), strict=True):
+            if present := {arch: stage for arch, stage in zip(stages, step, strict=True) if stage}:
+                yield present
+
+
+def metadata_stage(dockerfile: Dockerfile, package: LockedPackage) -> Stage:
+    """Returns the package's stage, changed to leave its back end's answers in place of a wheel."""
+    build = next(stage for stage in dockerfile.stages if stage.name == source_stage_name(package))
+    *before, run = build.instructions
+    assert isinstance(run, Run)
+    asking = replace(run, statements=(Export(METADATA_ONLY, "1"), *run.statements))
+    return replace(build, instructions=(*before, asking))
+
+
+def _stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage | None, Stage, Stage]:
+    """Returns the stage that downloads an sdist, the one with the requirements, and the one that builds."""
+    layout, context, tree, recipe = (
+        stages.layout,
+        stages.context,
+        package.tree or LockedTree(),
+        package.source,
+    )
     assert recipe
-    instructions: list[Instruction] = [Arg("TARGETARCH"), Env(layout.paths()), Workdir(WORK)]
-    instructions += [Copy("/out/", "/", stage=name, link=True) for name in below]
-    statements: list[Statement] = []
-    mounts: tuple[Mount, ...] = ()
-    if recipe.git and recipe.commit:
-        instructions.append(Checkout(recipe.git, recipe.commit, _SOURCE))
+    target, (shared, rest) = stages.lock.target, _split_requirements(stages, package)
+    requirements = stages.build_requirements(f"build_requirements_{package.name}", rest)
+    instructions: list[Instruction] = [
+        *(Copy("/out/", "/", stage=name, link=True) for name in ("venv", *shared, requirements.name)),
+        Arg("TARGETARCH"),
+        Env(layout.paths()),
+        Workdir(WORK),
+    ]
+    mounts: list[Mount] = [context.tool("source_tool.py", "source.py")]
+    options, download = ["--version", package.version], None
+    if package.index == GIT and package.repository and not stages.is_local(package):
+        instructions.append(Checkout(*package.repository, str(SOURCE)))
     else:
-        sdist = context.file(arch, package)
-        sums = context.text(arch, f"{package.name}.sha256", f"{package.sha256}  {sdist.target}\n")
-        mounts = (sdist, sums)
-        statements += [
-            Command("sha256sum", "--check", sums.target),
-            Comment("uv would unpack it in a random folder, whose name compilers write into their output."),
-            Command("python3", "-c", _UNPACK, sdist.target),
-        ]
-    statements += [Export(name, value) for name, value in {"SOURCE_DATE_EPOCH": "0", **recipe.env}.items()]
-    flags = ("--wheel", "--no-config", "--no-cache", "--no-build-isolation", "--out-dir", BUILT)
-    statements.append(Command("uv", "build", *flags, "--python", f"{layout.venv}/bin/python", _SOURCE))
-    instructions.append(Run(tuple(statements), mounts, network="none"))
-    note = f"{package.name} has no wheel. It is built with no network, so from locked packages alone."
-    return Stage(source_stage_name(package), SYSTEM, tuple(instructions), note=note)
+        if stages.is_local(package):
+            archive = context.file(target.arch, package)
+        else:
+            download = _download_stage(stages, package)
+            archive = Bind(f"/out/{package.filename}", package.filename, stage=download.name)
+        mounts.append(archive)
+        options += ["--tree" if package.index in (SUPPLIED, GIT) else "--sdist", archive.target]
+        options += [] if package.index == GIT else ["--sha256", package.sha256]
+    options += ["--subdirectory", f"./{tree.subdirectory}"] if tree.subdirectory else []
+    if package.index == SUPPLIED and VERSIONS_FROM_GIT & set(map(name_of, recipe.build_requires)):
+        options.append("--tracked-files")
+    cuda, seen = layout.spec.cuda.get(target.cuda), [each.name for each in stages.lock.built_with(package)]
+    if cuda and cuda.toolkit_root and layout.spec.support.compiler in seen and not target.base_toolkit:
+        mounts.append(Bind(FINISH, FINISH))
+        options += ["--toolkit", f"{layout.site_packages}/{cuda.toolkit_root}"]
+    if tree.editable:
+        mounts.append(hook := context.tool("editable_hook.py", "editable_hook.py"))
+        options += ["--editable", checkout_mount(package.name), hook.target]
+    if tree.rust:
+        cache = (f"gpubake-cargo-{package.name}-", Var("TARGETARCH"))
+        mounts += [CacheMount(cache, CARGO_CACHE, locked=True), MIRRORS, CERTIFICATE]
+    statements: tuple[Statement, ...] = (
+        *(Export(name, value) for name, value in {"SOURCE_DATE_EPOCH": "0", **recipe.env}.items()),
+        Command("python3", "source.py", *options),
+    )
+    instructions.append(Run(statements, tuple(mounts), network=None if tree.rust else "none"))
+    origin = tree.describe(package.sha256) if tree.commit or package.index == SUPPLIED else package.filename
+    network = "Cargo fetches its crates, and keeps what it compiled." if tree.rust else "It has no network."
+    note = f"{package.name} is built from {origin}.\n{network}"
+    return download, requirements, Stage(source_stage_name(package), parent, tuple(instructions), note=note)
+
+
+def _split_requirements(stages: Stages, package: LockedPackage) -> tuple[list[str], list[LockedPackage]]:
+    """Returns the image's own layers that a build uses, and the wheels that it needs besides."""
+    needed, shared = {each.name: each for each in stages.lock.built_with(package)}, []
+    for layer in plan_layers(stages.layout.spec.image, stages.lock):
+        wanted = [each for each in layer.packages if each.name in needed]
+        worth_it = len(wanted) == len(layer.packages) or sum(p.size for p in wanted) > _SHARED_ABOVE_BYTES
+        if worth_it and all(needed[each.name] == each for each in wanted):
+            shared.append(f"layer-{layer.name}")
+            needed = {name: each for name, each in needed.items() if each not in wanted}
+    return shared, list(needed.values())
+
+
+def _download_stage(stages: Stages, package: LockedPackage) -> Stage:
+    instructions: list[Instruction] = []
+    if package.url:
+        where = ["--url", Direct.parse(package.url).location]
+    else:
+        is_main = package.index == MAIN_INDEX
+        variable = "PIP_INDEX_URL" if is_main else index_variable(package.index)
+        instructions.append(Env({variable: default_index_url() if is_main else stages.index_url(package)}))
+        where = ["--index", variable, package.name]
+    with_mirrors = f'if [ -e {MIRRORS.path} ]; then . {MIRRORS.path}; fi; exec "$@"'
+    fetch = Command(
+        "sh", "-euc", with_mirrors, "sh", "python3", "fetch.py", f"/out/{package.filename}", *where
+    )
+    instructions.append(
+        Run((fetch,), (stages.context.tool("fetch_tool.py", "fetch.py"), MIRRORS, CERTIFICATE))
+    )
+    return Stage(f"sdist-{package.name}", INSTALLER, tuple(instructions))

@@ -39,6 +39,7 @@ class IndexClient:
     ) -> None:
         """`upgrade` has ranged readings confirmed again, and the named packages' shipped facts ignored."""
         self._upgrade = None if upgrade is None else set(map(canonicalize_name, upgrade))
+        self.offline = offline
         self._transport = IndexTransport(offline=offline)
         self.store = FactStore(shipped_facts)
         self._once = OncePerKey()
@@ -93,7 +94,7 @@ class IndexClient:
         """
         sha256 = self._sha256(file)
         first = self._readings.get(sha256)
-        if first is None or first.confirmed or self._transport.offline:
+        if first is None or first.confirmed or self.offline:
             return first is None or first.confirmed
         second = self._with_archive(file, partial(self._read, file, sha256, None))
         if second.directory != first.directory:
@@ -146,7 +147,7 @@ class IndexClient:
         return self._once.get(("whole", file.url), fetch)
 
     def _shipped(self, file: IndexFile, sha256: str) -> WheelFacts | None:
-        doubted = file.name in (self._upgrade or ()) and not self._transport.offline
+        doubted = file.name in (self._upgrade or ()) and not self.offline
         return None if doubted else self.store.get_shipped(sha256)
 
     def _reading(self, file: IndexFile, sha256: str, on_requires: OnRequires = None) -> Reading:
@@ -159,7 +160,7 @@ class IndexClient:
 
     def _is_reliable(self, reading: Reading, file: IndexFile) -> bool:
         """A reading by ranges holds only for its own index, and once a later run has confirmed it."""
-        settled = self._transport.offline or (reading.confirmed and self._upgrade is None)
+        settled = self.offline or (reading.confirmed and self._upgrade is None)
         return reading.page is None or (reading.page == _page_of(file) and settled)
 
     def _read(

@@ -7,20 +7,25 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
+from packaging.version import Version
+
 from builder.address import Address
 from builder.errors import BadInput, NetworkError
 from builder.index import settings
 from builder.index.client import IndexClient
 from builder.index.downloads import CACHED, Delivery, cached_file
 from builder.index.facts import WheelFacts
-from builder.index.listing import IndexFile
+from builder.index.listing import Hashes, IndexFile, PageEntry, parse_filename
 from builder.index.settings import index_variable
+from builder.spec.direct import Direct
 from builder.spec.environment import allows_python, tag_rank
 from builder.spec.folder import packaged_constraints
 from builder.spec.lock import LockedFile, LockedPackage
 from builder.spec.model import Spec
-from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+from builder.spec.stack import DIRECT, GIT, MAIN_INDEX, SUPPLIED
 from builder.spec.target import Target
+
+_ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 
 
 def new_client(spec: Spec, *, offline: bool = False, upgrade: Collection[str] | None = None) -> IndexClient:
@@ -57,11 +62,14 @@ class Indexes:
             for name, index in self._declared.items()
             if any(fnmatchcase(package, glob) for glob in index.packages)
         }
-        only = [name for name, index in serving.items() if not index.fallback]
-        return [*(only or [MAIN_INDEX]), *(name for name in serving if name not in only)]
+        fallbacks = [name for name, index in serving.items() if index.fallback]
+        first = [name for name, index in serving.items() if index.strategy and not index.fallback]
+        only = [name for name in serving if name not in (*fallbacks, *first)]
+        named = [name for name in only if serving[name].packages != ("*",)]
+        return [*(named or (*first, *(only or [MAIN_INDEX]))), *fallbacks]
 
     def listing(self, index: str, package: str, *, any_platform: bool = True) -> list[IndexFile]:
-        """Returns a package's files on one index. Without `any_platform`, only wheels for the target."""
+        """Returns a package's files on one index. Without `any_platform`, only those for the target."""
         return list(chain.from_iterable(self.releases(index, package, any_platform=any_platform)))
 
     def releases(self, index: str, package: str, *, any_platform: bool = True) -> Iterator[list[IndexFile]]:
@@ -76,7 +84,7 @@ class Indexes:
 
     def _may_fit_uncached(self, after_version: str) -> bool:
         tags = "-".join(after_version.removesuffix(".whl").split("-")[-3:])
-        return after_version.endswith(".whl") and self._rank_of(tags) is not None
+        return not after_version.endswith(".whl") or self._rank_of(tags) is not None
 
     def _rank_of(self, tags: str) -> int | None:
         return tag_rank(tags, self.target.machine, self.target.python, self.target.glibc)
@@ -99,14 +107,33 @@ class Indexes:
     def facts(self, file: IndexFile) -> WheelFacts:
         return self.client.facts(file)
 
+    def direct(self, name: str, url: str, sha256: str = "") -> IndexFile:
+        """Returns the wheel or the archive at a requirement's URL or path."""
+        direct = Direct.parse(url)
+        filename = direct.filename
+        parts = parse_filename(filename)
+        if not (parts and parts[0] == name):
+            suffix = next(filter(filename.endswith, _ARCHIVES), None)
+            if suffix is None:
+                raise BadInput(f"{direct.location} is neither a wheel of {name} nor an archive of its source")
+            filename, parts = f"{name}-0{suffix}", (name, Version("0"), None)
+        if direct.is_path:
+            return IndexFile(DIRECT, *parts, self.spec.folder.parent / direct.location, PageEntry(filename))
+        entry = PageEntry(filename, direct.location, Hashes(direct.sha256 or sha256))
+        return IndexFile(DIRECT, *parts, direct.location, entry)
+
     def is_remote(self, locked: LockedFile) -> bool:
         """Returns whether a server has the file, and not only this machine."""
         if locked.index in (SUPPLIED, GIT):
             return locked.index == GIT
+        if locked.url:
+            return not Direct.parse(locked.url).is_path
         return not isinstance(self.location(locked.index), Path)
 
     def locate(self, locked: LockedFile) -> IndexFile:
         """Returns a locked file as its index lists it."""
+        if locked.url:
+            return self.direct(locked.name, locked.url, locked.sha256)
         location = self.location(locked.index)
         releases = self.client.releases(locked.index, location, locked.name, locked.filename.endswith)
         for file in chain.from_iterable(releases):
@@ -123,7 +150,7 @@ class Indexes:
         """Returns a locked file's path, checked against its hash."""
         if path := cached_file(locked.sha256, locked.filename):
             return path
-        if isinstance(locked, LockedPackage) and locked.tree:
+        if isinstance(locked, LockedPackage) and locked.tree and locked.index == SUPPLIED:
             raise BadInput(
                 f"the lock builds {locked.name} from {locked.tree.describe(locked.sha256)}, "
                 "and this machine does not have those files",

@@ -40,7 +40,7 @@ def mirror(index: str) -> Address | str | None:
 def main_index() -> Address | str:
     """Returns its address or folder."""
     return mirror("pypi") or url_or_folder(
-        _pip_setting("index-url") or _default_index_url(), "pip's index-url"
+        _pip_setting("index-url") or default_index_url(), "pip's index-url"
     )
 
 
@@ -64,7 +64,7 @@ def location(spec: Spec, target: Target, index: str) -> Address | Path:
     return found
 
 
-def _default_index_url() -> str:
+def default_index_url() -> str:
     """Returns pypi-simple's default. It is cached, since importing that package adds a tenth to a solve."""
     defaults = Cache("default-index", str, root=index_cache_dir)
     if url := defaults.get(__version__):

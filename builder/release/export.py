@@ -25,7 +25,7 @@ from builder.resolve.locks import compute_lock
 from builder.resolve.options import LockOptions
 from builder.spec.lock import Lock, LockedPackage
 from builder.spec.project import Project
-from builder.spec.stack import MAIN_INDEX
+from builder.spec.stack import MAIN_INDEX, SUPPLIED
 from builder.spec.target import Target
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _warn_of_what_is_lost(lock: Lock) -> None:
             settings = [f"{name}={value}" for name, value in package.source.env.items()]
             if settings:
                 log.warning("to build %s as gpubake does, set %s", package.name, shlex.join(settings))
-            if not package.tree.url:
+            if package.index == SUPPLIED and not package.tree.url:
                 log.warning("%s is given as an archive of its tree in this machine's cache", package.name)
             if package.tree.editable:
                 log.warning("other installers will not make %s editable", package.name)
@@ -132,10 +132,12 @@ def _requirements(lock: Lock, indexes: Indexes) -> str:
     for package in lock.packages:
         if tree := package.tree:
             inner = f"#subdirectory={quote(tree.subdirectory)}" if tree.subdirectory else ""
-            archive = f"{_url(indexes, package)}{inner} --hash=sha256:{package.sha256}"
-            lines.append(
-                f"{package.name} @ " + (f"git+{tree.url}@{tree.commit}{inner}" if tree.url else archive)
-            )
+            if tree.url:
+                lines.append(f"{package.name} @ git+{tree.url}@{tree.commit}{inner}")
+            else:
+                lines.append(
+                    f"{package.name} @ {_url(indexes, package)}{inner} --hash=sha256:{package.sha256}"
+                )
             continue
         if package.source and package.source.git:
             lines.append(f"{package.name} @ git+{package.source.git}@{package.source.commit}")

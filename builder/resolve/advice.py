@@ -1,8 +1,8 @@
-"""Notices about a lock's rules: those that take something away, and those that match nothing."""
+"""Notices about a lock: the rules that shaped it, those that match nothing, and its stray files."""
 
 from collections.abc import Iterator, Sequence
 
-from builder.spec.lock import Lock
+from builder.spec.lock import STRAY, Lock
 from builder.spec.model import Spec
 from builder.spec.rules import Rule
 
@@ -36,6 +36,28 @@ def advice(spec: Spec, lock: Lock) -> list[str]:
         lines.append(f"  to lift it: {', or '.join(_ways_to_lift(spec, lock, rule))}")
         paragraphs.append("\n".join(lines))
     return paragraphs
+
+
+def applied_rules(spec: Spec, lock: Lock) -> list[str]:
+    """Returns a line for each rule that may make the lock differ from what another installer would take."""
+    lines = []
+    for rule in spec.rules_for(lock.target):
+        shaped = [f"{p.name} {p.version}" for p in lock.packages if rule.id in p.rules]
+        if shaped and (spec.places["rules", rule.id].packaged or not rule.optional):
+            verb = "replaces a requirement, and gives" if rule.override or rule.replace else "applies to"
+            verb = "takes a requirement from" if rule.drop and not rule.override else verb
+            lines.append(f"Rule {rule.id} {verb} {', '.join(shaped)}: {rule.reason} ({spec.where(rule)})")
+    return lines
+
+
+def stray_files(lock: Lock) -> list[str]:
+    return [
+        f"{' and '.join((*clash.losers, clash.winner))} own {clash.paths[0]}"
+        f"{f' and {len(clash.paths) - 1} more' * (len(clash.paths) > 1)} with different bytes; "
+        f"nothing imports such a file, so that of {clash.winner} stays"
+        for clash in lock.clashes
+        if clash.rule == STRAY
+    ]
 
 
 def _ways_to_lift(spec: Spec, lock: Lock, rule: Rule) -> Iterator[str]:

@@ -17,7 +17,7 @@ from builder.index.facts import WheelFacts
 from builder.index.listing import IndexFile
 from builder.resolve.policy import Policy
 from builder.spec.environment import parse_requirement
-from builder.spec.lock import LockedClash
+from builder.spec.lock import STRAY, LockedClash
 from builder.spec.target import Target
 
 _CUDA_SUFFIX = re.compile(r"-cu(?:da)?(\d\d)x?$")
@@ -67,7 +67,9 @@ def _decide(policy: Policy, path: str, owners: tuple[str, ...]) -> tuple[str, st
         winner = rule.winner
         if winner and winner.package in owners and any(fnmatchcase(path, each) for each in winner.paths):
             return winner.package, rule.id
-    return (owners[-1], None) if policy.as_found else None
+    if policy.as_found:
+        return owners[-1], None
+    return (owners[-1], STRAY) if any(fnmatchcase(path, each) for each in policy.spec.checks.inert) else None
 
 
 def _refusal(

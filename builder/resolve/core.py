@@ -1,22 +1,20 @@
 """Refuses a solution that lacks the stack's core, as when a release has its GPU packages in an extra."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 from packaging.utils import canonicalize_name
 
 from builder.errors import NoSolution
 from builder.resolve.finder import Finder
+from builder.resolve.policy import EXTRA
 from builder.resolve.verify import SolvedPackage
 from builder.spec.environment import parse_requirement
-
-_EXTRA = re.compile(r"""\bextra\s*==\s*["']([\w.-]+)["']""")
 
 
 def require_core(finder: Finder, solution: Mapping[str, SolvedPackage]) -> None:
     """Raises NoSolution if a package of `core` under [stack] would not be installed."""
     spec, target = finder.policy.spec, finder.policy.target
-    missing = spec.missing_core(name for name, solved in solution.items() if solved.installed)
+    missing = spec.missing_core(solution)
     if not missing:
         return
     details = [f"the stack's core is {', '.join(spec.stack.core)} ({spec.place('stack', 'core')})"]
@@ -40,6 +38,6 @@ def _extras_that_bring(finder: Finder, stack: SolvedPackage, missing: list[str])
     for text in facts.requires if facts else ():
         if requirement := parse_requirement(text):
             name = canonicalize_name(requirement.name)
-            for extra in _EXTRA.findall(text):
+            for extra in EXTRA.findall(text):
                 named.setdefault(extra, set()).update((name, finder.policy.group(name)))
     yield from (extra for extra, names in named.items() if names.issuperset(missing))

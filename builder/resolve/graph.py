@@ -8,7 +8,7 @@ agree on, such as the one version of a `together` rule.
 import contextlib
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
@@ -55,7 +55,6 @@ class Need:
     edge: Edge | None = None
     only: Candidate | None = None
     """The one candidate that will do, for a need that comes from no requirement."""
-    for_build: bool = False
     _answers: dict[Candidate, bool] = field(default_factory=dict)
 
     def accepts(self, candidate: Candidate) -> bool:
@@ -79,7 +78,11 @@ def exact_version(edge: Edge) -> Version | None:
 
 
 class Graph:
-    def __init__(self, finder: Finder, prefetcher: Prefetcher, bar: Bar) -> None:
+    def __init__(
+        self, finder: Finder, prefetcher: Prefetcher, bar: Bar, left_out: Collection[str] = ()
+    ) -> None:
+        """Requirements on the packages `left_out` are ignored, so that a search can find further faults."""
+        self._left_out = left_out
         self.finder = finder
         self.policy = finder.policy
         self._prefetcher = prefetcher
@@ -91,7 +94,7 @@ class Graph:
         self._guesses: dict[str, Version] = {}
         self._second_guesses: Counter[str] = Counter()
         self._first = set(finder.request.first)
-        self.roots = [need for asker, edge in self.policy.roots() for need in self._from_edge(edge, asker)]
+        self.roots = [need for asker, edge in finder.roots() for need in self._from_edge(edge, asker)]
         self._prefetch(need.edge for need in self.roots)
         for name in finder.request.expected:
             prefetcher.start(partial(finder.from_index, finder.index_names(name)[0], name))
@@ -154,9 +157,6 @@ class Graph:
             needs = [Need(each.node, candidate, only=each) for each in self.implied(candidate)]
             for edge in self.edges(candidate):
                 needs += [] if edge.dropped else self._from_edge(edge, candidate)
-            if candidate.node.kind == "package" and candidate.dist and candidate.dist.source:
-                for text in candidate.dist.source.build_requires:
-                    needs += self._from_edge(Edge.of(Requirement(text)), candidate, for_build=True)
             self._needs[candidate] = needs
             self._prefetch(need.edge for need in needs)
             if candidate.dist:
@@ -170,7 +170,10 @@ class Graph:
             return []
         return self.finder.edges(dist, candidate.node.extra)
 
-    def _from_edge(self, edge: Edge, asker: Candidate | str, for_build: bool = False) -> list[Need]:
+    def _from_edge(self, edge: Edge, asker: Candidate | str) -> list[Need]:
+        if edge.name in self._left_out:
+            return []
+        self.finder.ranges[edge.name].add(edge.specifier)
         # A variant's name means something only in constraints/. In a wheel's metadata it is a real package.
         is_variant = isinstance(asker, str) and edge.name in self.policy.spec.variants
         if version := exact_version(edge):
@@ -179,7 +182,7 @@ class Graph:
         if is_variant:
             return [Need(Node("variant", edge.name), asker, edge)]
         nodes = [Node("package", edge.name), *(Node("extra", edge.name, extra) for extra in edge.extras)]
-        return [Need(node, asker, edge, for_build=for_build) for node in nodes]
+        return [Need(node, asker, edge) for node in nodes]
 
     def _prefetch(self, edges: Iterable[Edge | None]) -> None:
         """Fetches in the background what the search will probably ask for. No answer depends on it."""
@@ -214,7 +217,7 @@ class Graph:
             fitting = (d for d in listed if all(each.contains(d.version, True) for each in ranges))
             if dist := next((each for each in fitting if not self.finder.quick_rejection(each)), None):
                 self._guesses[edge.name] = dist.version
-                if dist.file and not dist.source:
+                if dist.file and not dist.is_built:
                     early = partial(self._prefetch_requires, dist, edge.extras)
                     self.finder.indexes.client.facts(dist.file, on_requires=early)
                 if not self.finder.rejection(dist):

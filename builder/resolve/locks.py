@@ -8,6 +8,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LockResult:
-    lock: Lock
+    project: Project
+    stored: Lock
     path: Path
     """The file that it was read from or, if it was solved, the file that it belongs in."""
     previous: Lock | None = None
@@ -39,7 +41,16 @@ class LockResult:
 
     @property
     def changed(self) -> bool:
-        return self.previous != self.lock
+        return self.previous != self.stored
+
+    @cached_property
+    def lock(self) -> Lock:
+        """The lock to build, in which each folder has the hash of its present files."""
+        if not any(package.is_folder for package in self.stored.packages):
+            return self.stored
+        from builder.resolve.sources.read import with_folders_packed  # Slow to import.
+
+        return with_folders_packed(self.project, self.stored)
 
 
 @dataclass(frozen=True)
@@ -73,7 +84,7 @@ def compute_locks(project: Project, targets: Sequence[Target], options: LockOpti
 
     def write(target: Target, lock: Lock) -> None:
         path, lock = lock_paths(project, target, request)[0], with_inherited(project.spec, lock)
-        results[target], unwritten[path] = LockResult(lock, path, previous.get(target)), lock.text
+        results[target], unwritten[path] = LockResult(project, lock, path, previous.get(target)), lock.text
 
     for target, each in stored.items():
         if solve_all or each is None or not (each.fresh or _is_held(project.spec, target, each, options)):
@@ -81,7 +92,7 @@ def compute_locks(project: Project, targets: Sequence[Target], options: LockOpti
         if each.from_parent or each.lock.own_inputs != own_inputs(project.spec, each.lock):
             write(target, each.lock)
         else:
-            results[target] = LockResult(each.lock, each.path, each.lock)
+            results[target] = LockResult(project, each.lock, each.path, each.lock)
     due = {
         target: [previous[target]] if target in previous else _relatives(project, target)
         for target in stored
@@ -131,10 +142,13 @@ def check_locks(project: Project, targets: Sequence[Target], options: LockOption
         elif stored.fresh:
             if stored.from_parent:
                 log.warning("%s is the parent's, and moves with it; `gpubake lock` keeps a copy", stored.path)
-            results.append(LockResult(stored.lock, stored.path, stored.lock))
+            results.append(LockResult(project, stored.lock, stored.path, stored.lock))
         else:
             problems.append(f"{stored.path} is stale")
-            problems += [f"  {path} has other bytes than the locked ones" for path in stored.rebuilt]
+            problems += [
+                f"  {path} has other {'requirements' if path.is_dir() else 'bytes'} than the locked ones"
+                for path in stored.rebuilt
+            ]
             problems += [f"  {line}" for line in inherited_changes(project.spec, stored.lock)]
     if problems:
         raise Stale(

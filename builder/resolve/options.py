@@ -7,7 +7,7 @@ from pathlib import Path
 from builder.address import quotable
 from builder.errors import BadInput
 from builder.files import sha256_of
-from builder.resolve.request import Request
+from builder.resolve.request import AskBackend, Request
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.environment import parse_requirement
 
@@ -25,6 +25,8 @@ class LockOptions:
     """Whether to bring constraints/facts.jsonl up to date too."""
     follow_gpubake: bool = False
     """Whether to solve again when only settings inherited from gpubake have changed. `lock` does."""
+    ask_backend: AskBackend | None = None
+    """Without it, a source whose metadata only its back end knows cannot be solved anew."""
 
     @property
     def one_off(self) -> bool:
@@ -58,4 +60,10 @@ def request_for(options: LockOptions) -> Request:
             raise BadInput(f"--wheel {path} holds no wheel")
         wheels += inside
     hashes = {path: sha256_of(path) for path in wheels}
-    return Request(require=options.require, wheels=hashes, sources=options.sources, as_of=options.as_of)
+    return Request(
+        require=options.require,
+        wheels=hashes,
+        sources=options.sources,
+        as_of=options.as_of,
+        ask_backend=options.ask_backend,
+    )

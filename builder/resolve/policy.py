@@ -1,26 +1,34 @@
 """The rules that apply to one target, indexed by package for the solver."""
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from builder.address import public_url
 from builder.binary.cuda import cuda_major, is_renamed
+from builder.errors import BadInput
 from builder.index.facts import CudaEvidence, WheelFacts
 from builder.resolve.sources.tree import SourceTree
+from builder.resolve.sources.uv import relative
+from builder.spec.direct import Direct
 from builder.spec.environment import marker_values, parse_requirement
 from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
-from builder.spec.rules import PrivateRuntime, Rule
+from builder.spec.rules import Override, PrivateRuntime, Rule, StatedMetadata
 from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
 
 _FOR_ONE_EXTRA = re.compile(r"""[^;]*;\s*extra\s*==\s*["']([\w.-]+)["']\s*""")
+EXTRA = re.compile(r"""\bextra\s*==\s*["']([\w.-]+)["']""")
 _CUDA_TAG = re.compile(r"\bcu\d{3}")
 _UNTAGGED = "the untagged one"
 
@@ -34,11 +42,12 @@ class Edge:
     extras: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     dropped: bool = False
+    url: str | None = None
 
     @classmethod
     def of(cls, requirement: Requirement) -> "Edge":
         extras = tuple(sorted(map(canonicalize_name, requirement.extras)))
-        return cls(canonicalize_name(requirement.name), requirement.specifier, extras)
+        return cls(canonicalize_name(requirement.name), requirement.specifier, extras, url=requirement.url)
 
     def __str__(self) -> str:
         return f"{self.name}{'[' + ','.join(self.extras) + ']' if self.extras else ''}{self.specifier}"
@@ -51,6 +60,8 @@ class Rejection:
     text: str
     rule: Rule | None = field(default=None, hash=False)
     way_out: str = ""
+    cuda: CudaEvidence | None = field(default=None, hash=False)
+    """What shows that the wheel is for another CUDA."""
 
 
 class Policy:
@@ -66,6 +77,7 @@ class Policy:
         self.target = target
         self.rules = spec.rules_for(target)
         self.as_found = spec.stack.as_found
+        self._adding = [each.with_ for r in self.rules for each in r.override if each.whole and each.of]
         self._require = require
         self._trees = trees
         self._supplied = dict.fromkeys(supplied, "--wheel") | {tree.name: "--source" for tree in trees}
@@ -74,9 +86,59 @@ class Policy:
             for name in dict.fromkeys(_subjects(rule)):
                 self._about[name].append(rule)
         self._release_versions = {name_of(text): text for text in self._effective_release_versions()}
+        self._build_roots: list[tuple[str, str]] | None = None
+        self._given: Collection[str] = ()
+        self.direct = dict(self._direct_references())
+        """The URL or path of each package that comes from no index."""
         self.copied_pins = (
             {edge.name for _, edge in self.roots() if edge.specifier} if self.as_found else set()
         )
+
+    def for_build(
+        self,
+        package: str,
+        requires: Iterable[str],
+        pins: Iterable[Rule],
+        given: Collection[str],
+        free: Collection[str],
+    ) -> "Policy":
+        """Returns the policy of a build. It already has the `given` packages, and no rule binds `free`."""
+        policy = copy.copy(self)
+        policy._build_roots = [(f"{package} (to build it)", text) for text in requires]
+        policy._about = defaultdict(
+            list, {n: list(rules) for n, rules in self._about.items() if n not in free}
+        )
+        for rule in pins:
+            for name in map(name_of, rule.pin):
+                policy._about[name].append(rule)
+        policy._given, policy._release_versions, policy.as_found, policy.copied_pins = given, {}, None, set()
+        return policy
+
+    @property
+    def is_for_build(self) -> bool:
+        return self._build_roots is not None
+
+    def _direct_references(self) -> Iterator[tuple[str, str]]:
+        spec, found = self.spec, dict[str, str]()
+        stated = [(t, spec.place("stack", "requires", n).project) for n, t in enumerate(spec.stack.requires)]
+        for feature in self.target.features:
+            texts = spec.features[feature].requires
+            stated += [
+                (t, spec.place("features", feature, "requires", n).project) for n, t in enumerate(texts)
+            ]
+        stated += [(pin, spec.places["rules", rule.id].project) for rule in self.rules for pin in rule.pin]
+        for text, project in (each for each in stated if "@" in each[0]):
+            requirement = Requirement(text.replace("{release}", self.target.release))
+            name, url = canonicalize_name(requirement.name), requirement.url
+            if not url or name in self._supplied or not self._applies(requirement, ""):
+                continue
+            if (direct := Direct.parse(url)).is_path:
+                url = relative(Path(project, direct.location), spec.folder.parent) + "".join(
+                    url.partition("#")[1:]
+                )
+            if Direct.parse(found.setdefault(name, url)) != Direct.parse(url):
+                raise BadInput(f"{name} is required from two places: {found[name]} and {url}")
+            yield name, url
 
     def group(self, name: str) -> str:
         """Returns the name that a package shares with its variants, or else its own."""
@@ -94,11 +156,11 @@ class Policy:
         asked += [(f"--with {n}", text) for n in target.features for text in spec.features[n].requires]
         asked += [("--require", text) for text in self._require]
         asked += sorted({(option, self.group(name)) for name, option in self._supplied.items()})
-        for asker, text in asked:
+        for asker, text in asked if self._build_roots is None else self._build_roots:
             requirement = Requirement(text.replace("{release}", target.release))
             if "{release}" in text and canonicalize_name(requirement.name) in self._supplied:
                 requirement.specifier = SpecifierSet()  # A nightly has a version of its own.
-            if self._applies(requirement, ""):
+            if self._applies(requirement, "") and canonicalize_name(requirement.name) not in self._given:
                 yield asker, self._replaced(Edge.of(requirement))
 
     def edges(self, name: str, version: Version, requires: Collection[str], extra: str = "") -> list[Edge]:
@@ -113,35 +175,49 @@ class Policy:
                 continue
             requirement = parse_requirement(text)
             if requirement is None:
-                raise ValueError(f"its requirement {text!r} cannot be parsed")
-            if self._applies(requirement, extra) and not (extra and self._applies(requirement, "")):
-                edge = self._rewritten(Edge.of(requirement), name, version)
-                if requirement.url and not edge.rules:
-                    raise ValueError(f"it requires {requirement.name} by URL, which needs an override rule")
-                edges.append(edge)
+                raise ValueError(f"its requirement {public_url(text)!r} cannot be parsed")
+            if self._whole_override(canonicalize_name(requirement.name), name, version):
+                applies = any(extra == canonicalize_name(each) for each in EXTRA.findall(text) or [""])
+            else:
+                applies = self._applies(requirement, extra) and not (extra and self._applies(requirement, ""))
+            edges += [self._rewritten(Edge.of(requirement), name, version)] if applies else []
+        for added in () if extra else dict.fromkeys(map(name_of, self._adding)):
+            found = self._whole_override(added, name, version)
+            if found and found[1].of and all(edge.name != added for edge in edges):
+                edges.append(self._rewritten(Edge(added), name, version))
         return edges
+
+    def _whole_override(self, name: str, owner: str, version: Version) -> tuple[Rule, Override] | None:
+        """Returns the most specific one that replaces the owner's requirements on `name`."""
+        found = (
+            (rule, each)
+            for rule in self.rules_about(name)
+            for each in rule.override
+            if each.whole and name_of(each.with_) == name and (not each.of or covers(each.of, owner, version))
+        )
+        return max(found, key=lambda entry: len(entry[1].of or ""), default=None)
 
     def _applies(self, requirement: Requirement, extra: str) -> bool:
         values = marker_values(self.target.machine, self.target.python, extra)
         return requirement.marker is None or requirement.marker.evaluate(values)
 
     def _rewritten(self, edge: Edge, owner: str, version: Version) -> Edge:
+        if edge.name in self._given:
+            return replace(edge, dropped=True)
+        whole = self._whole_override(edge.name, owner, version)
         for rule in self.rules_about(edge.name):
             rules = (*edge.rules, rule.id)
-            if any(
-                d.dependency == edge.name and (not d.of or covers(d.of, owner, version)) for d in rule.drop
-            ):
-                return Edge(edge.name, edge.specifier, edge.extras, rules, dropped=True)
-            for override in rule.override:
+            for drop in (each for each in rule.drop if each.dependency == edge.name):
+                if covers(drop.of, owner, version) if drop.of else not (whole and whole[1].of):
+                    return replace(edge, rules=rules, dropped=True)
+            for override in () if whole else (each for each in rule.override if not each.whole):
                 new = Edge.of(Requirement(override.with_))
                 if new.name == edge.name and (not override.of or covers(override.of, owner, version)):
                     edge = Edge(new.name, new.specifier, new.extras or edge.extras, rules)
+        if whole:
+            edge = replace(Edge.of(Requirement(whole[1].with_)), rules=(whole[0].id,))
         edge = self._replaced(edge)
-        return (
-            Edge(edge.name, SpecifierSet(), edge.extras, edge.rules)
-            if edge.name in self.copied_pins
-            else edge
-        )
+        return replace(edge, specifier=SpecifierSet()) if edge.name in self.copied_pins else edge
 
     def _replaced(self, edge: Edge) -> Edge:
         for rule in self.rules_about(edge.name):
@@ -153,7 +229,7 @@ class Policy:
         """Yields the release file's versions, less those that a pin or the command line overrules."""
         release = self.spec.releases.get(self.target.release)
         demands = [Requirement(text) for text in (*self._require, *(p for r in self.rules for p in r.pin))]
-        of_trees = (Requirement(text) for tree in self._trees for text in tree.requires)
+        of_trees = (Requirement(text) for tree in self._trees for text in tree.declared.requires)
         demands += [each for each in of_trees if self._applies(each, "")]
         for text in release.versions if release and not self.as_found else ():
             group = self.group(name_of(text))
@@ -221,7 +297,12 @@ class Policy:
                 way_out = "accept its renamed copy with a private-runtime rule"
             elif pinning := next((rule for rule in self.limiting_rules(name) if rule.pin), None):
                 way_out = f"give it a private runtime in rule {pinning.id}"
-            return Rejection(f"{facts.cuda[0]}, and this target provides libcudart.so.{major}", None, way_out)
+            return Rejection(
+                f"{facts.cuda[0]}, and this target provides libcudart.so.{major}",
+                None,
+                way_out,
+                facts.cuda[0],
+            )
         if name in self.spec.needs_cuda:
             return Rejection(
                 "a CPU-only build; neither its requirements nor its binaries name libcudart",
@@ -242,6 +323,29 @@ class Policy:
             ):
                 return rule
         return None
+
+    def stated(self, name: str, version: Version | None) -> tuple[Rule, StatedMetadata] | None:
+        """Returns the `metadata` entry for this version or, if that is unknown, one that states a version."""
+        entries = ((rule, each) for rule in self.rules_about(name) for each in rule.metadata)
+        fitting = (
+            (rule, each)
+            for rule, each in entries
+            if (covers(each.package, name, version) if version else each.package.startswith(f"{name}=="))
+        )
+        return max(fitting, key=lambda entry: len(entry[1].package), default=None)
+
+    def sdist_rejection(self, name: str) -> Rejection | None:
+        """Returns why the package's sdists are not built unless a `build` rule says so, or None."""
+        start = "it has no wheel for this target, and"
+        if rule := next((r for r in self.rules if any(fnmatchcase(name, glob) for glob in r.no_build)), None):
+            return Rejection(f"{start} rule {rule.id} forbids building it", rule)
+        if name in self.spec.needs_cuda:
+            way_out = "pass a wheel with --wheel, or declare a source build in a rule"
+            return Rejection(f"{start} a part of the GPU stack is not built unasked", way_out=way_out)
+        return None
+
+    def prefers_wheels(self, name: str) -> bool:
+        return any(fnmatchcase(name, glob) for rule in self.rules for glob in rule.prefer_wheels)
 
     def source_build(self, name: str, version: Version) -> Rule | None:
         return next(
@@ -291,6 +395,7 @@ def _covers_runtime(declared: PrivateRuntime, evidence: CudaEvidence) -> bool:
 def _subjects(rule: Rule) -> Iterator[str]:
     yield from map(name_of, (*rule.pin, *rule.forbid, *(each.with_ for each in rule.override)))
     yield from (*rule.hashes, *rule.together, *rule.same_build, *(each.dependency for each in rule.drop))
+    yield from (name_of(each.package) for each in rule.metadata)
     yield from (name_of(text) for pair in rule.pair for text in (pair.of, pair.with_))
     if rule.replace:
         yield rule.replace.name

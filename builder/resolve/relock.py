@@ -25,6 +25,7 @@ from builder.resolve.solve import solve
 from builder.resolve.swaps import refuse_swaps
 from builder.spec.lock import Lock, LockedFile
 from builder.spec.model import Spec
+from builder.spec.stack import NO_INDEX
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _may_replace(indexes: Indexes, options: LockOptions, old: LockedFile) -> boo
     """A bare --upgrade moves to a later upload that is listed beside the locked one, and not in its place."""
     if options.upgrade != ():
         return any(canonicalize_name(name) == old.name for name in options.upgrade or ())
-    return any(file.sha256 == old.sha256 for file in indexes.listing(old.index, old.name))
+    return not old.url and any(file.sha256 == old.sha256 for file in indexes.listing(old.index, old.name))
 
 
 def _with_preferences(relatives: Sequence[Lock], request: Request, options: LockOptions) -> Request:
@@ -74,13 +75,17 @@ def _with_preferences(relatives: Sequence[Lock], request: Request, options: Lock
     expected = sorted(
         relatives[-1].packages if relatives else (), key=lambda p: p.filename.endswith("-any.whl")
     )
-    request = replace(request, expected=tuple(package.name for package in expected))
+    request = replace(
+        request, expected=tuple(package.name for package in expected if package.index not in NO_INDEX)
+    )
     if options.upgrade == () or options.as_of:
         return request
     files = [file for lock in relatives for file in lock.files if file.name not in moving]
+    kept = {p.name: p for lock in relatives for p in lock.packages if p.name not in moving}
     return replace(
         request,
-        prefer={file.name: file.version for file in files},
+        prefer={file.name: file.version for file in (*files, *kept.values())},
+        kept=kept,
         prefer_hashes=frozenset(file.sha256 for file in files),
         first=moving,
     )

@@ -2,16 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from builder.resolve.sources.metadata import Answer
 from builder.resolve.sources.tree import SourceTree, recipe_for
-from builder.spec.lock import LockedFile
+from builder.spec.lock import Lock, LockedFile, LockedPackage
 from builder.spec.model import Spec
-from builder.spec.rules import ACTIONS
+from builder.spec.rules import ACTIONS, Rule
 from builder.spec.target import Target
+
+AskBackend = Callable[[Spec, Lock, LockedPackage], Answer]
+"""Asks the build back end of one of a lock's packages, in a container."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,32 @@ class Request:
     """Packages to decide before the others, so that the others adapt to them."""
     expected: tuple[str, ...] = ()
     """Packages that will probably be needed. Their pages are fetched at once; the answer is the same."""
+    kept: Mapping[str, LockedPackage] = field(default_factory=dict)
+    """An earlier lock's packages. Their commits, back ends' answers and build requirements stay."""
+    ask_backend: AskBackend | None = None
+    any_cuda: bool = False
+    """Whether to take wheels whatever their CUDA, as other installers do."""
+
+
+def build_rules(spec: Spec, target: Target, files: Iterable[LockedFile]) -> list[Rule]:
+    """Returns the rules that may shape or forbid the source builds among these files."""
+    built = [
+        f.name for f in files if isinstance(f, LockedPackage) and f.source and f.source.built_with is not None
+    ]
+    return [
+        rule
+        for rule in spec.rules_for(target)
+        for globs in [
+            (*rule.no_build, *rule.prefer_wheels, *([rule.tree_build.package] if rule.tree_build else []))
+        ]
+        if any(fnmatchcase(name, glob) for name in built for glob in globs)
+    ]
+
+
+def actions_of(rule: Rule) -> dict[str, object]:
+    return rule.model_dump(
+        mode="json", include={*ACTIONS, "tree_build", "no_build", "prefer_wheels"}, exclude_defaults=True
+    )
 
 
 def inputs_checksum(spec: Spec, target: Target, request: Request, files: Iterable[LockedFile]) -> str:
@@ -47,7 +78,7 @@ def inputs_checksum(spec: Spec, target: Target, request: Request, files: Iterabl
         "versions": release.versions if release else (),
         "variants": spec.variants,
         "needs-cuda": [part.packages for part in spec.components.values() if part.needs_cuda],
-        "indexes": [(n, i.packages, i.fallback) for n, i in spec.indexes.items() if i.when.matches(target)],
+        "indexes": [(n, *i.serves) for n, i in spec.indexes.items() if i.when.matches(target)],
         "rules": {
             rule.id: rule.model_dump(include=set(ACTIONS), exclude_defaults=True)
             for rule in spec.rules_for(target)
@@ -60,8 +91,12 @@ def inputs_checksum(spec: Spec, target: Target, request: Request, files: Iterabl
     }
     if missing := spec.missing_core(file.name for file in files):
         inputs["missing-core"] = missing  # `core` only ever refuses, so a lock that meets it stays fresh.
+    if spec.stack.as_of:
+        inputs["as-of"] = spec.stack.as_of.isoformat()
+    if rules := build_rules(spec, target, files):
+        inputs["builds"] = [spec.sms_for(target), {rule.id: actions_of(rule) for rule in rules}]
     for source in request.sources:
         recipe = recipe_for(spec, target, source)
         built = [source.file, recipe.build, recipe.tree]
-        inputs[f"source {source.name}"] = [source.requires, *(each.model_dump() for each in built)]
+        inputs[f"source {source.name}"] = [source.declared.requires, *(each.model_dump() for each in built)]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()

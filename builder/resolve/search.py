@@ -46,12 +46,12 @@ class _Frame:
 def complete_search(graph: Graph) -> dict[Node, Candidate]:
     """Returns a solution. Raises Unsatisfiable if there is none."""
     while True:
-        admitted = len(graph.finder.pinned_exactly)
+        admitted = graph.finder.admissions
         try:
             return _Search(graph).run()
         except Unsatisfiable:
-            # An exact pin that was met late may admit a yanked file that was passed over early.
-            if admitted == len(graph.finder.pinned_exactly):
+            # A requirement that was met late may admit a yanked file or an sdist that was passed over early.
+            if admitted == graph.finder.admissions:
                 raise
 
 

@@ -4,8 +4,6 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from packaging.requirements import Requirement
-
 from builder.resolve.finder import Distribution, Finder
 from builder.resolve.policy import Edge
 
@@ -19,9 +17,9 @@ class SolvedPackage:
     """A package of a solution, with the requirements and rules that put it there."""
 
     dist: Distribution
-    installed: bool
     why: list[str] = field(default_factory=list)
     rules: set[str] = field(default_factory=set)
+    requires: set[str] = field(default_factory=set)
 
 
 def verify(
@@ -35,8 +33,7 @@ def verify(
     solution: dict[str, SolvedPackage] = {}
     expanded: set[tuple[str, str]] = set()
     queue: deque[tuple[str, Edge]] = deque()
-    for_builds: list[tuple[str, Edge]] = []
-    for asker, edge in policy.roots():
+    for asker, edge in finder.roots():
         if edge.name in policy.spec.variants:
             if edge.name not in variants:
                 raise InvalidSolution(f"no variant of {edge.name} was chosen")
@@ -44,17 +41,14 @@ def verify(
             edge = Edge(choice.name, edge.specifier, choice.extras, edge.rules)
         queue.append((asker, edge))
 
-    installed = True
-    while queue or for_builds:
-        if not queue:
-            installed, queue, for_builds = False, deque(for_builds), []
+    while queue:
         asker, edge = queue.popleft()
         dist = chosen.get(edge.name)
         if dist is None or not edge.specifier.contains(dist.version, prereleases=True):
             raise InvalidSolution(f"{asker} requires {edge}, and got {dist}")
         if rejection := finder.rejection(dist):
             raise InvalidSolution(f"{dist}: {rejection.text}")
-        solved = solution.setdefault(edge.name, SolvedPackage(dist, installed))
+        solved = solution.setdefault(edge.name, SolvedPackage(dist))
         solved.why.append(f"{asker}: {edge}")
         solved.rules.update(edge.rules)
         for extra in ("", *edge.extras):
@@ -65,10 +59,8 @@ def verify(
                 if onward.dropped:
                     solved.rules.update(onward.rules)
                 else:
+                    solved.requires.add(onward.name)
                     queue.append((f"{dist.name}[{extra}]" if extra else dist.name, onward))
-            if dist.source and not extra:
-                wanted = [Edge.of(Requirement(text)) for text in dist.source.build_requires]
-                for_builds += [(f"{dist.name} (to build it)", each) for each in wanted]
 
     values = defaultdict(set)
     for solved in solution.values():

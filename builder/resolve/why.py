@@ -51,7 +51,7 @@ def why(spec: Spec, lock: Lock, query: str) -> list[Explanation]:
     name = canonicalize_name(query)
     component = spec.components.get(name)
     names = {name, *map(name_of, spec.variants.get(name, ())), *(component.packages if component else ())}
-    packages = {package.name: package for package in (*lock.packages, *lock.build_packages)}
+    packages = {package.name: package for package in (*lock.build_packages, *lock.packages)}
     found = [_installed(spec, lock, packages, package) for each, package in packages.items() if each in names]
     for runtime in lock.private_runtimes:
         if runtime.donor.name in names:

@@ -15,12 +15,14 @@ from builder.spec.document import suggest
 from builder.spec.fields import ARCHES, specifier
 from builder.spec.model import Spec
 from builder.spec.positions import Place
-from builder.spec.rules import Rule, Scope
-from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+from builder.spec.rules import Rule
+from builder.spec.stack import MAIN_INDEX, NO_INDEX
 
 
 def check_consistency(spec: Spec) -> None:
     _declared("CUDA", spec.stack.cuda, spec.cuda, spec.place("stack", "cuda"))
+    for cuda in spec.stack.cuda_by_arch.values():
+        _declared("CUDA", cuda, spec.cuda, spec.place("stack", "cuda-by-arch"))
     _declared("base", spec.stack.base, spec.bases, spec.place("stack", "base"))
     for version, release in spec.releases.items():
         place = partial(spec.place, "releases", version)
@@ -29,7 +31,7 @@ def check_consistency(spec: Spec) -> None:
         for number, entry in enumerate(release.matrix):
             _declared("CUDA", entry.cuda, spec.cuda, place("matrix", number))
             _declared("GPU", entry.gpu, spec.gpus, place("matrix", number))
-    for name in {MAIN_INDEX, SUPPLIED, GIT} & spec.indexes.keys():
+    for name in {MAIN_INDEX, *NO_INDEX} & spec.indexes.keys():
         raise BadInput(f"{spec.places['indexes', name]}: the index name {name} is reserved")
     for name, feature in spec.features.items():
         for included in feature.includes:
@@ -64,7 +66,7 @@ def _check_contradictions(spec: Spec) -> None:
     for about_one_package in demands.values():
         for pair in combinations(about_one_package, 2):
             (first, verb, pinned), (second, other_verb, other) = sorted(pair, key=lambda d: d[1] != "pins")
-            if verb != "pins" or not _overlap(spec, first.when, second.when):
+            if verb != "pins" or not _overlap(spec, first, second):
                 continue
             wanted = other_verb == "pins"
             samples = _samples(pinned.specifier, other.specifier)
@@ -82,12 +84,18 @@ def _check_contradictions(spec: Spec) -> None:
                 )
 
 
-def _overlap(spec: Spec, first: Scope, second: Scope) -> bool:
+def _overlap(spec: Spec, *rules: Rule) -> bool:
+    """Returns whether a target has both rules. gpubake's own count only for the default CUDA and release."""
+    first, second = (rule.when for rule in rules)
+    inherited = any(spec.places["rules", rule.id].packaged for rule in rules)
     hardware = [(arch, name) for name, gpu in spec.gpus.items() for arch in gpu.arch]
-    if not any(
-        first.holds(arch=arch, gpu=gpu) is not False and second.holds(arch=arch, gpu=gpu) is not False
-        for arch, gpu in (*hardware, *product(ARCHES, [""]))
-    ):
+    for arch, gpu in (*hardware, *product(ARCHES, [""])):
+        cuda, release = (spec.stack.cuda_on(arch), spec.stack.release) if inherited else (None, None)
+        if False not in (
+            each.holds(arch=arch, gpu=gpu, cuda=cuda, release=release) for each in (first, second)
+        ):
+            break
+    else:
         return False
     for key in ("release", "cuda", "python"):
         ranges = [specifier(text) for scope in (first, second) if (text := getattr(scope, key))]

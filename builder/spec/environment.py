@@ -34,9 +34,9 @@ def _full_version(python: str) -> str:
 
 
 @cache
-def allows_python(requires_python: str, python: str) -> bool:
+def allows_python(requires_python: str, python: str, patch: int = 0) -> bool:
     try:
-        return SpecifierSet(requires_python).contains(_full_version(python))
+        return SpecifierSet(requires_python).contains(f"{python}.{patch}")
     except InvalidSpecifier:
         return True  # Installers ignore what they cannot parse here.
 

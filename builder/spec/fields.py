@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
 
 from builder.address import quotable
+from builder.spec.direct import Direct
 
 Arch = Literal["amd64", "arm64"]
 ARCHES: tuple[Arch, ...] = get_args(Arch)
@@ -54,6 +55,16 @@ def _requirement(text: str) -> None:
         raise InvalidRequirement(text)
 
 
+def _reference(text: str) -> str:
+    try:
+        url = Requirement(text.replace("{release}", "0")).url
+    except InvalidRequirement:
+        raise ValueError(f"{quotable(text)!r} is not a requirement such as 'name==1.2'") from None
+    if url:
+        Direct.parse(url)
+    return text.strip()
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -88,6 +99,8 @@ RequirementText = Annotated[
     str, _parses(_requirement, InvalidRequirement, "a requirement such as 'name==1.2'")
 ]
 Requirements = Annotated[tuple[RequirementText, ...], OneOrMore]
+References = Annotated[tuple[Annotated[str, AfterValidator(_reference)], ...], OneOrMore]
+"""Requirements that may also be `NAME @ URL` or `NAME @ PATH`."""
 
 
 _parsed = cache(Requirement)

@@ -7,12 +7,17 @@ from typing import Annotated, Any, Literal
 
 from builder.files import read_text
 from builder.spec.document import parse_document
-from builder.spec.fields import Arch, Id, Name, Sha256, Table, Variable, VersionText, matching
+from builder.spec.fields import Arch, Id, Name, Requirements, Sha256, Table, Variable, VersionText, matching
 from builder.spec.rules import SourceBuild
 from builder.spec.target import Target
 
-FORMAT = 2
-"""Format 2 adds `tree`. A lock without one is written in format 1, which earlier releases read."""
+FORMAT = 3
+"""Format 2 adds `tree`, and 3 `url` and `built-with`. A lock that has none of them is written in format 1."""
+
+STRAY = "stray-files"
+"""The `rule` of a clash on files that nothing imports, which needs no rule."""
+FOLDER = "-folder"
+"""How the `filename` of a package in a local folder ends."""
 
 FileName = Annotated[str, matching(r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$", "a file's name, without a folder")]
 
@@ -21,18 +26,27 @@ class LockedFile(Table):
     name: Name
     version: VersionText
     index: Id
-    """An index's name, "supplied" for a --wheel or --source, or "git"."""
+    """An index's name, "supplied" for a --wheel or --source, "git" or "direct-url"."""
     filename: FileName
     sha256: Sha256
-    """Of the file, or of the archive of a source tree. For a git build, of its URL and commit."""
+    """Of the file, or of the archive of a source tree. For a commit, of its URL and hash.
+
+    For a folder, of what its files declare, so that an edit to the code leaves the lock fresh.
+    """
     size: int
+    url: str | None = None
+    """The URL or path that a requirement gives for it. A path starts at the project."""
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.url) and self.size == 0 and self.filename.endswith(FOLDER)
 
 
 Commit = Annotated[str, matching(r"^[0-9a-f]{40}([0-9a-f]{24})?$", "a whole commit hash, in lower case")]
 
 
 class LockedTree(Table):
-    """Where a `--source` came from, and what its build takes besides wheels."""
+    """Where a source came from, and what its build takes besides wheels."""
 
     commit: Commit | None = None
     """Only if the files are exactly this commit's."""
@@ -59,6 +73,16 @@ class LockedTree(Table):
         return f"the tree sha256:{sha256[:12]}{changed}"
 
 
+class LockedSource(SourceBuild):
+    requires: tuple[str, ...] = ()
+    asked: bool = False
+    """Whether `requires` and the version are the build back end's answer."""
+    asked_requires: Requirements = ()
+    """The build requirements that the back end added."""
+    built_with: tuple[str, ...] | None = None
+    """All that the build sees, as NAME==VERSION. Without this key, it sees every locked wheel."""
+
+
 class LockedPackage(LockedFile):
     cuda: int | None = None
     """The CUDA major that it needs, if any."""
@@ -66,10 +90,18 @@ class LockedPackage(LockedFile):
     """Who asks for it and for what, as "asker: requirement"."""
     rules: tuple[Id, ...] = ()
     """The rules that constrained or changed it."""
-    source: SourceBuild | None = None
+    source: LockedSource | None = None
     """How to build it, if it is no wheel."""
     tree: LockedTree | None = None
-    """For a `--source`."""
+    """For a folder or a commit, and for an sdist whose build takes more than wheels."""
+
+    @property
+    def repository(self) -> tuple[str, str] | None:
+        """The URL and the commit of a package that is built from git."""
+        tree, source = self.tree, self.source
+        if source and source.git and source.commit:
+            return source.git, source.commit
+        return (tree.url, tree.commit) if tree and tree.url and tree.commit else None
 
 
 def asker_of(reason: str) -> str:
@@ -104,7 +136,7 @@ class LockedClash(Table):
 
 
 class Lock(Table):
-    format: Literal[1, 2] = 1
+    format: Literal[1, 2, 3] = 1
     inputs: Sha256
     """A checksum of everything in constraints/ and on the command line that shaped the lock."""
     own_inputs: Sha256 | None = None
@@ -122,6 +154,12 @@ class Lock(Table):
 
     def package(self, name: str) -> LockedPackage | None:
         return next((package for package in self.packages if package.name == name), None)
+
+    def built_with(self, package: LockedPackage) -> list[LockedPackage]:
+        """Returns the wheels that a source build sees."""
+        wheels = {f"{p.name}=={p.version}": p for p in (*self.build_packages, *self.packages) if not p.source}
+        listed = package.source.built_with if package.source else ()
+        return [each for pin, each in wheels.items() if listed is None or pin in listed]
 
     @property
     def files(self) -> list[LockedFile]:

@@ -142,6 +142,12 @@ class Spec:
             image = image.model_copy(update=merged)
         return image
 
+    def sms_for(self, target: Target) -> str:
+        """Returns the compute capabilities of the GPUs that share the target's lock, such as 9.0;10.0."""
+        named = target.as_locked().gpu
+        gpus = (g for n, g in self.gpus.items() if named in (None, n) and g.fits(target.arch, target.cuda))
+        return ";".join(f"{sm // 10}.{sm % 10}" for sm in sorted({gpu.sm for gpu in gpus}))
+
     def rule(self, rule_id: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.id == rule_id), None)
 

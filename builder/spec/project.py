@@ -61,6 +61,11 @@ class Project:
     def dockerfiles(self) -> Path:
         return (self.build if self.packaged else self.root) / "dockerfiles"
 
+    @property
+    def outputs(self) -> tuple[Path, ...]:
+        """The folders that gpubake writes to. No source tree includes them."""
+        return (self.build,) if self.packaged else (self.build, self.constraints, self.dockerfiles)
+
     @cached_property
     def spec(self) -> Spec:
         return load_spec(self.constraints, self.stack)

@@ -10,8 +10,10 @@ from builder.spec.fields import (
     Arch,
     Id,
     Name,
+    NameGlob,
     OneOrMore,
     Range,
+    References,
     Requirements,
     RequirementText,
     Sha256,
@@ -71,6 +73,14 @@ class Override(Table):
     """Stands in for every requirement on the same package."""
     of: RequirementText | None = None
     """Whose requirements to rewrite. Everybody's, if left out."""
+    whole: bool = False
+    """As in uv: extras and platform markers are replaced too, and `of` gains a requirement that it lacks."""
+
+
+class StatedMetadata(Table):
+    package: RequirementText
+    requires: Requirements = ()
+    """Stands in for all the requirements that those versions declare."""
 
 
 class Drop(Table):
@@ -119,7 +129,7 @@ class SourceBuild(Table):
     ) = None
     commit: Annotated[str, matching(r"^[0-9a-f]{40}$", "a whole commit hash, in lower case")] | None = None
     requires: Requirements = ()
-    """What the built wheel needs. Locking runs no build, so it cannot be read from the source."""
+    """What the built wheel needs. If this is left out, the source's own metadata is read."""
     build_requires: Requirements = ("setuptools",)
     """What the build needs besides the locked packages."""
     env: dict[Variable, str] = {}
@@ -135,19 +145,23 @@ class SourceBuild(Table):
 
 
 class TreeBuild(Table):
-    """What building a package from `--source` takes, besides what its pyproject.toml says."""
+    """What building a package from source takes, besides what its own files say."""
 
-    package: Name
+    package: NameGlob
     if_requires: Name | None = None
-    """Only for a tree whose build requires this package."""
+    """Only for a build that requires this package, or whose setup.py imports it."""
     build_requires: Requirements = ()
-    """Further build requirements."""
+    """Further build requirements. Those of an optional rule are left out if no index has them."""
+    locked: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Packages that the build gets as the image has them, whatever versions it asks for."""
+    pin: Requirements = ()
+    """If the build has the package, its version must be in this range."""
     drop_requires: Annotated[tuple[Name, ...], OneOrMore] = ()
     """Build requirements to leave out."""
     debian_packages: Annotated[tuple[str, ...], OneOrMore] = ()
     """Debian packages for the build. The image does not get them."""
     env: dict[Variable, str] = {}
-    """Environment variables for the build."""
+    """Environment variables for the build. {sms} stands for a list such as 9.0;10.0."""
     image_env: dict[Variable, str] = {}
     """Environment variables for the image. {revision} stands for the commit, or for the tree's hash."""
 
@@ -165,14 +179,15 @@ class Rule(Table):
     optional: bool = False
     """Whether it is normal for the rule's packages to be absent from a lock."""
 
-    pin: Requirements = ()
-    """If the package is there, its version must be in this range."""
+    pin: References = ()
+    """If the package is there, its version must be in this range, or it comes from this URL or path."""
     forbid: Requirements = ()
     """These versions must not be there."""
     hashes: dict[Name, Annotated[tuple[Sha256, ...], OneOrMore]] = {}
     """If the package is there, its wheel must have one of these sha256 hashes."""
     override: Annotated[tuple[Override, ...], OneOrMore] = ()
     drop: Annotated[tuple[Drop, ...], OneOrMore] = ()
+    metadata: Annotated[tuple[StatedMetadata, ...], OneOrMore] = ()
     together: tuple[Name, ...] = ()
     """Those of these packages that are there share one version, local tags aside."""
     same_build: tuple[Name, ...] = ()
@@ -182,6 +197,10 @@ class Rule(Table):
     private_runtime: PrivateRuntime | None = None
     winner: Winner | None = None
     build: SourceBuild | None = None
+    no_build: Annotated[tuple[NameGlob, ...], OneOrMore] = ()
+    """Packages whose sdists are never built, unless a `build` rule says so."""
+    prefer_wheels: Annotated[tuple[NameGlob, ...], OneOrMore] = ()
+    """Packages for which an older version with a wheel is taken before a newer one that must be built."""
     tree_build: TreeBuild | None = None
     image_env: dict[Variable, str] = {}
     """Environment variables for the image, unless [image.env] sets them."""
@@ -190,8 +209,12 @@ class Rule(Table):
 
     @property
     def solves(self) -> bool:
-        """Whether the rule can change a lock's packages."""
+        """Whether the rule can change the packages of a lock that builds nothing from source."""
         return any(getattr(self, action) for action in ACTIONS)
+
+    @property
+    def about_builds(self) -> bool:
+        return bool(self.tree_build or self.no_build or self.prefer_wheels)
 
     def env_beside(self, versions: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that the rule sets in an image with these packages."""
@@ -201,13 +224,15 @@ class Rule(Table):
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        if not (self.solves or self.tree_build or self.image_env):
+        if not (self.solves or self.about_builds or self.image_env):
             actions = ", ".join(ACTIONS).replace("_", "-")
-            raise ValueError(f"a rule needs one of: {actions}, tree-build, image-env")
+            raise ValueError(
+                f"a rule needs one of: {actions}, no-build, prefer-wheels, tree-build, image-env"
+            )
         if self.if_installed and not self.image_env:
             raise ValueError("if-installed only limits image-env, which this rule lacks")
         if self.solves and self.tree_build:
-            raise ValueError("tree-build holds only with --source, so it needs a rule of its own")
+            raise ValueError("tree-build holds only for a source build, so it needs a rule of its own")
         for key, names in (("together", self.together), ("same-build", self.same_build)):
             if len(names) == 1:
                 raise ValueError(f"{key} needs at least two packages")
@@ -224,6 +249,7 @@ ACTIONS = (
     "hashes",
     "override",
     "drop",
+    "metadata",
     "together",
     "same_build",
     "pair",

@@ -40,13 +40,14 @@ def select_target(spec: Spec, choice: Choice, base: Base | None = None) -> Targe
         )
     release = parse_release(choice.release or spec.stack.release)
     declared = spec.releases.get(release)
-    preferred = [base.cuda or spec.stack.cuda, *(declared.cuda if declared else ())]
+    arch = _arch(spec, choice)
+    preferred = [base.cuda or spec.stack.cuda_on(arch), *(declared.cuda if declared else ())]
     cuda = parse_cuda(spec, choice.cuda, *preferred) if choice.cuda else preferred[0]
     if base.cuda not in (None, cuda):
         raise BadInput(f"{base.reference} brings CUDA {base.cuda}, and the target is CUDA {cuda}")
     if choice.python and parse_python(choice.python) != base.python:
         raise BadInput(f"{base.reference} has Python {base.python}, and the target is Python {choice.python}")
-    arch, gpu = _hardware(spec, choice, cuda)
+    gpu = _gpu(spec, choice, arch, cuda)
     target = Target(
         stack=spec.stack.name,
         release=release,
@@ -140,22 +141,25 @@ def named_gpu(spec: Spec, choice: Choice) -> str | None:
     return name
 
 
-def _hardware(spec: Spec, choice: Choice, cuda: str) -> tuple[Arch, str | None]:
+def _arch(spec: Spec, choice: Choice) -> Arch:
+    gpu = spec.gpus.get(named_gpu(spec, choice) or "")
+    if choice.arch:
+        return parse_arch(choice.arch)
+    return gpu.arch[0] if gpu and host_arch() not in gpu.arch else host_arch()
+
+
+def _gpu(spec: Spec, choice: Choice, arch: Arch, cuda: str) -> str | None:
     name = named_gpu(spec, choice)
     gpu = spec.gpus.get(name or "")
-    if choice.arch:
-        arch = parse_arch(choice.arch)
-    else:
-        arch = gpu.arch[0] if gpu and host_arch() not in gpu.arch else host_arch()
     if not choice.gpu:
         name, gpu = next(((n, g) for n, g in spec.gpus.items() if g.default_for == arch), (None, None))
     if gpu is None:
-        return arch, None
+        return None
     if arch not in gpu.arch:
         raise BadInput(f"{name} comes with {' or '.join(gpu.arch)} hosts, and the target is {arch}")
     if not gpu.runs(cuda):
         raise BadInput(f"{name} needs CUDA {gpu.first_cuda} or later, and the target is CUDA {cuda}")
-    return arch, name
+    return name
 
 
 def known_names(kind: str, typed: Iterable[str], known: Collection[str]) -> tuple[str, ...]:

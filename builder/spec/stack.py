@@ -1,9 +1,9 @@
 """What goes into an image: the stack, its releases, features and indexes."""
 
 from datetime import datetime
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import AwareDatetime, PrivateAttr, model_validator
 
 from builder.address import Address, url_or_folder
 from builder.errors import BadInput
@@ -14,6 +14,7 @@ from builder.spec.fields import (
     Name,
     NameGlob,
     OneOrMore,
+    References,
     Requirements,
     Sha256,
     Table,
@@ -25,6 +26,9 @@ from builder.spec.rules import Scope
 MAIN_INDEX = "pypi"
 SUPPLIED = "supplied"
 GIT = "git"
+DIRECT = "direct-url"
+NO_INDEX = (SUPPLIED, GIT, DIRECT)
+"""What a lock has in place of an index's name: for --wheel and --source, a commit, and a URL or path."""
 
 
 class AsFound(Table):
@@ -58,14 +62,21 @@ class Stack(Table):
     """The default release."""
     cuda: Minor
     """The default CUDA version."""
+    cuda_by_arch: dict[Arch, Minor] = {}
+    """The architectures that have another default."""
     base: Id
     """The default base."""
-    requires: Requirements
+    requires: References
     """The roots of the graph. {release} stands for the release number."""
     core: Annotated[tuple[Name, ...], OneOrMore] = ()
     """Packages that the roots must bring. A lock without one of them is refused."""
+    as_of: AwareDatetime | None = None
+    """Files that were uploaded after this moment are passed over."""
     as_found: AsFound | None = None
     unsettled: tuple[Unsettled, ...] = ()
+
+    def cuda_on(self, arch: Arch) -> str:
+        return self.cuda_by_arch.get(arch, self.cuda)
 
 
 class Component(Table):
@@ -83,7 +94,7 @@ class Component(Table):
 
 class Feature(Additions):
     description: str
-    requires: Requirements = ()
+    requires: References = ()
     includes: Annotated[tuple[Id, ...], OneOrMore] = ()
     """Other features that come with it."""
     bakes: bool = False
@@ -97,6 +108,8 @@ class Index(Table):
     """The only packages ever taken from it. * stands for any text."""
     fallback: bool = False
     """Ask it after the main index has nothing that fits. Otherwise it is these packages' only index."""
+    strategy: Literal["first-index", "unsafe-first-match", "unsafe-best-match"] | None = None
+    """Ask it before the main index, and combine the two as this index strategy of uv does."""
     when: Scope = Scope()
     before: Id | None = None
     """An inherited index that this one goes in front of. By default it goes last."""
@@ -106,6 +119,11 @@ class Index(Table):
     def address(self) -> Address | None:
         """The URL with the credentials that were written in it, which `url` lacks. None for a folder."""
         return self._address
+
+    @property
+    def serves(self) -> tuple[object, ...]:
+        """The settings that can change a solution."""
+        return self.packages, self.fallback, *([self.strategy] if self.strategy else [])
 
     def borrow_credentials(self, other: "Index") -> None:
         """Uses the credentials that were written in `other`, if that has the same URL."""

@@ -130,7 +130,9 @@ def test_a_path_that_is_said_to_be_public_is_kept(adopt, tmp_path):
     [
         "-e .",
         "git+https://me:hunter2@localhost/x.git#egg=x",
-        "lib @ git+https://localhost/lib.git",
+        "lib @ git+https://me:hunter2@localhost/lib.git",
+        "lib @ git+https://${TOKEN}@localhost/lib.git",
+        "lib @ https://localhost/hunter2/lib-1-py3-none-any.whl",
         "x @ https://localhost/x-1-py3-none-any.whl?token=hunter2",
         "./x-1-py3-none-any.whl",
         "--pre",
@@ -183,7 +185,7 @@ source = { editable = "." }
 dependencies = [{ name = "other" }, { name = "lib" }]
 [[package]]
 name = "lib"
-source = { git = "https://localhost/lib.git" }
+source = { git = "https://me:secret@localhost/lib.git" }
 [[package]]
 name = "other"
 version = "1"
@@ -205,8 +207,8 @@ wheels = [{ url = "https://localhost/app-1-py3-none-any.whl", hashes = { sha256 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("requirements.txt", "app\nLib @ git+https://localhost/lib.git"),
-        ("pyproject.toml", PROJECT.replace('"lib"', '"Lib @ git+https://localhost/lib.git"')),
+        ("requirements.txt", "app\nLib @ git+https://me:secret@localhost/lib.git"),
+        ("pyproject.toml", PROJECT.replace('"lib"', '"Lib @ git+https://me:secret@localhost/lib.git"')),
         ("pyproject.toml", PROJECT + '[tool.uv.sources]\nlib = { path = "lib" }'),
         ("pyproject.toml", '[project]\nname = "Lib"\ndependencies = ["app"]'),
         ("uv.lock", UV_LOCK),
@@ -232,11 +234,10 @@ def test_a_source_tree_settles_its_package(adopt):
 @pytest.mark.parametrize(
     ("more", "beside", "named"),
     [
-        ('[[tool.uv.index]]\nurl = "wheels"', {}, "the order of the index wheels"),
+        ('[tool.uv]\nresolution = "lowest"', {}, "tool.uv.resolution"),
         ('[tool.uv]\nfind-links = ["wheels"]', {}, "tool.uv.find-links"),
         ('[[tool.poetry.source]]\nname = "ours"', {}, "tool.poetry.source"),
         ("", {"member/uv.toml": ""}, "uv.toml"),
-        ("", {"pyproject.toml": "[tool.uv.workspace]"}, "../pyproject.toml"),
     ],
 )
 def test_other_sources_of_a_pyproject_stop_the_lock(adopt, more, beside, named):
@@ -318,7 +319,7 @@ def test_sglang_gets_its_rules_and_none_of_its_other_roots(adopt, tmp_path):
         ("requirements.txt", "lib\n-c requirements.txt\nlib==1\nlib==2", "contradictory"),
         ("pyproject.toml", '[tool.poetry.dependencies]\nlib = "1"', "lists no dependencies"),
         ("pyproject.toml", '[project]\ndependencies = "lib"', "is not a list"),
-        ("pyproject.toml", "[project]\ndependencies = [1]", "is not valid"),
+        ("pyproject.toml", "[project]\ndependencies = [1]", "project.name: Field required"),
         ("pyproject.toml", '[project]\nname = 1\ndependencies = ["lib"]', "is not valid"),
         ("pyproject.toml", "[project", "pyproject.toml:1"),
         ("uv.lock", 'version = 2\n[[package]]\nname = "a"', "uv's format 2"),

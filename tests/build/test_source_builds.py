@@ -1,14 +1,18 @@
 """An sdist and a git commit, each built in its own stage against the locked torch."""
 
+import json
 import shutil
 import subprocess
 
 import pytest
 
-from builder.build import image as build
+from builder.build.image import built_wheels
+from builder.build.jobs import Jobs
+from builder.engine.buildx import BuildRequest, run_build, store_exporter
 from tests.helpers.registry import closed_port
 from tests.helpers.runs import wait_for_server
 from tests.helpers.stack_probe import python
+from tests.helpers.trees import BACKEND, Tree, make_sdist, pyproject
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -61,10 +65,7 @@ def repository(tmp_path):
             server.kill()
 
 
-def test_an_sdist_and_a_commit_are_built_against_the_locked_torch(
-    stack, engine, repository, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(build, "_PRUNE_ABOVE_BYTES", -1)  # Though these stages read the layers below them.
+def test_an_sdist_and_a_commit_are_built_against_the_locked_torch(stack, engine, repository, tmp_path):
     source_tree(tmp_path / "sdist/fromsdist-1.0", "fromsdist", "released")
     shutil.make_archive(stack.index.folder / "fromsdist-1.0", "gztar", tmp_path / "sdist")
     stack.index.add("tinybackend", "1.0", files={"tinybackend.py": _BACKEND})
@@ -84,3 +85,78 @@ def test_an_sdist_and_a_commit_are_built_against_the_locked_torch(
     code += "print([fromsdist.seen, fromgit.seen, u.find_spec('tinybackend'), shutil.which('uv')])"
     expected = [("2.14.1+cu130", FLAVOUR, "released"), ("2.14.1+cu130", None, "locked"), None, None]
     assert python(engine, built.digest, code) == str(expected)
+
+
+def computed(name, requires):
+    """The files of a package whose dependencies only its back end knows."""
+    text = pyproject(name).replace("dependencies = []", 'dynamic = ["dependencies"]')
+    return {"pyproject.toml": f"{text}[tool]\ncomputed = {json.dumps(requires)}", f"{name}/__init__.py": ""}
+
+
+def test_sources_with_no_rule_are_built_and_only_their_own_inputs_repeat_that(
+    stack, engine, tmp_path, monkeypatch
+):
+    stack.index.add("backend", "1", files={"backend.py": BACKEND})
+    for name in ("told", "unrelated"):
+        stack.index.add(name, "1")
+    linked = stack.index.url.replace("simple", "files") + stack.index.add("linked", "1").name
+    make_sdist(stack.index.folder, "fromsdist", "1", computed("fromsdist", ["told"]), dynamic=True)
+    repository = Tree(
+        tmp_path / "git", {"a/pyproject.toml": pyproject("fromgit"), "a/fromgit/__init__.py": ""}
+    )
+    repository.commit()
+    own = Tree(stack.folder, {"pyproject.toml": pyproject("own"), "own/__init__.py": "line = 1"})
+    stack.require("fromsdist", f"fromgit @ {repository.url}#subdirectory=a", f"linked @ {linked}", "own @ .")
+    result = stack.run("image", "--json", "--gpu", "none")
+    assert result.exit_code == 0, result.stderr
+    code = "import fromsdist, fromgit, linked, told, own; print(own.line)"
+    assert python(engine, json.loads(result.stdout)["digest"], code) == "1"
+
+    stack.require("unrelated")
+    own.write({"own/__init__.py": "line = 2"})
+    run, job = [], Jobs.job
+    monkeypatch.setattr(Jobs, "job", lambda *arguments: run.append(arguments[-1]) or job(*arguments))
+    wheels = built_wheels(stack.project, stack.lock(gpu="none"))
+    assert (sorted(wheels), run) == (["fromgit", "fromsdist", "own"], ["build-own"])
+
+
+def test_a_failing_build_says_what_to_do(stack):
+    stack.index.add("backend", "1", files={"backend.py": "raise OSError('no' + 'where')"})
+    make_sdist(stack.index.folder, "broken", "1")
+    stack.require("broken")
+    result = stack.run("image", "--gpu", "none")
+    assert result.exit_code == 2 and "nowhere" in result.stderr and "tree-build" in result.stderr
+
+
+def test_the_rendered_dockerfile_fetches_its_sources_itself(stack, engine, repository):
+    stack.index.add("backend", "1", files={"backend.py": BACKEND})
+    stack.index.add("tinybackend", "1.0", files={"tinybackend.py": _BACKEND})
+    files = stack.index.url.replace("simple", "files")
+    make_sdist(stack.index.folder, "fromsdist", "1")
+    archive, wheel = make_sdist(stack.index.folder, "fromurl", "1"), stack.index.add("linked", "1")
+    url, commit = repository
+    stack.write("more.toml", "")
+    build = {
+        "package": "fromgit==1.0",
+        "git": url,
+        "commit": commit,
+        "requires": [],
+        "build-requires": "tinybackend",
+    }
+    stack.set("more.toml", "rules", [{"id": "git", "reason": "a test", "build": build}])
+    stack.require("fromsdist", "fromgit", f"fromurl @ {files}{archive.name}", f"linked @ {files}{wheel.name}")
+    assert stack.run("render", "--arch", engine.arch, "--gpu", "none").exit_code == 0
+    (folder,) = stack.folder.glob("dockerfiles/*")
+    mirrors = f"export PIP_INDEX_URL={stack.index.url} UV_DEFAULT_INDEX={stack.index.url}"
+    request = BuildRequest(
+        context=folder,
+        platform=f"linux/{engine.arch}",
+        output=store_exporter(engine, "gzip"),
+        network="host",
+        secrets={"mirrors": mirrors.encode()},
+    )
+    built = run_build(engine, request, doing="build the rendered Dockerfile")
+    assert (
+        python(engine, built, "import fromsdist, fromurl, linked, fromgit; print(fromgit.seen[2])")
+        == "locked"
+    )

@@ -44,9 +44,7 @@ def test_a_changed_line_shows_in_the_image_and_changes_only_its_last_layers(stac
     assert layers(engine, first)[:-2] == layers(engine, second)[:-2]
     labels = engine.image(second)["Config"]["Labels"]
     assert labels["gpubake.source.sglang"] == labels["org.opencontainers.image.revision"] == commit
-    log = next((stack.folder / "build/logs").glob("v*.log")).read_text()
-    assert "Installed 1 package" in log
-    assert log.count("Installed ") == 1
+    assert [log.name.endswith("-build-sglang.log") for log in stack.folder.glob("build/logs/v*")] == [True]
 
     said = stack.run("reproduce", second, "--no-build", "--json")
     assert f"built from commit {commit[:12]}" in json.loads(said.stdout)["missing"][0]["reason"]

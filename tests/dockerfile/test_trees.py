@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from builder.dockerfile import source_tool, trees
+from builder.dockerfile import source_tool, sources
 from tests.helpers.trees import Tree, pyproject
 
 
@@ -35,7 +35,7 @@ def test_the_stack_is_not_part_of_a_build_that_does_not_require_it(stages):
 
 
 def test_rust_brings_a_toolchain_and_large_requirements_come_from_the_images_layers(stages, monkeypatch):
-    monkeypatch.setattr(trees, "_SHARED_ABOVE_BYTES", 0)
+    monkeypatch.setattr(sources, "_SHARED_ABOVE_BYTES", 0)
     found = stages(["setuptools-rust", "torch"], "--without-rule", "rust-too-old")
     assert "-- cargo" in found["toolchain"]
     assert found["build-sglang"].startswith("toolchain ")

@@ -1,7 +1,10 @@
 """Source trees of made-up packages, and git repositories of them."""
 
+import io
 import json
 import subprocess
+import tarfile
+from pathlib import Path
 
 # A build back end that needs no index: it packs the folder `package`, and a file that it generates.
 BACKEND = """
@@ -11,7 +14,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
     settings = tomllib.loads(pathlib.Path("pyproject.toml").read_text())
     project = settings["project"]
     name, version = project["name"], project.get("version") or os.environ["SETUPTOOLS_SCM_PRETEND_VERSION"]
-    requires = project.get("dependencies") or settings["tool"]["computed"]
+    requires = project["dependencies"] if "dependencies" in project else settings["tool"]["computed"]
     info, files = f"{name}-{version}.dist-info", {}
     for path in sorted(pathlib.Path(name).rglob("*.py")):
         files[str(path)] = path.read_text()
@@ -68,3 +71,17 @@ class Tree:
     @property
     def url(self):
         return f"git+{self.root.as_uri()}"
+
+
+def make_sdist(folder, name, version, files=None, *, requires=(), dynamic=False):
+    """Writes an sdist. Unless it is `dynamic`, its PKG-INFO has requirements that can be relied on."""
+    info = f"Metadata-Version: 2.2\nName: {name}\nVersion: {version}\n" + "Dynamic: Requires-Dist\n" * dynamic
+    info += "".join(f"Requires-Dist: {each}\n" for each in requires)
+    files = files or {"pyproject.toml": pyproject(name, version, requires), f"{name}/__init__.py": "x = 1"}
+    path = Path(folder, f"{name}-{version}.tar.gz")
+    with tarfile.open(path, "w:gz") as archive:
+        for member, text in {"PKG-INFO": info, **files}.items():
+            header = tarfile.TarInfo(f"{name}-{version}/{member}")
+            header.size = len(text.encode())
+            archive.addfile(header, io.BytesIO(text.encode()))
+    return path

@@ -23,7 +23,9 @@ def test_a_dropped_or_build_only_package_does_not_count(app, index):
     (index.folder / "ext-1.tar.gz").write_bytes(b"source")
     app.declare(["app[srt]", "ext"], 'core = "torch"')
     app.rule(
-        "less", 'drop = { dependency = "torch" }', 'build = { package = "ext", build-requires = "torch" }'
+        "less",
+        'drop = { dependency = "torch" }',
+        'build = { package = "ext", requires = [], build-requires = "torch" }',
     )
     assert "nothing requires torch" in app.refusal()
 

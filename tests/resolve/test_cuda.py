@@ -108,7 +108,8 @@ def test_without_the_private_runtime_the_pin_is_refused(cakes):
         f"  cake-1-{ARM64}.whl: its cake/engine.so needs libcudart.so.12, "
         "and this target provides libcudart.so.13",
         "  rule old-cake (constraints/old-cake.toml:1): reason of old-cake",
-        "ways out: give it a private runtime in rule old-cake, or pass --without-rule old-cake",
+        "ways out: pass --cuda 12.8, on which these requirements can be met, "
+        "or give it a private runtime in rule old-cake, or pass --without-rule old-cake",
     ]
 
 

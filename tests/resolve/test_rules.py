@@ -89,7 +89,7 @@ def test_a_conflict_shows_the_shortest_chain_to_each_side(project, index):
     index.add("right", "1", requires=["lib>=2"])
     index.add("lib", "1")
     index.add("lib", "2")
-    assert project.refusal().splitlines()[1:-1] == [
+    assert project.refusal().partition("  to go on")[0].splitlines()[1:] == [
         "error: no lib fits app 1 / amd64 / CUDA 13.0",
         "  the stack requires app",
         "  app 1 requires left",
@@ -121,12 +121,12 @@ def test_why_gives_the_chain_and_the_rules(app, index):
     assert (missing.exit_code, "did you mean lib?" in missing.stderr) == (2, True)
 
 
-def test_an_sdist_is_built_only_when_declared(project, index):
+def test_a_build_rule_that_lists_the_requirements_spares_reading_the_sdist(project, index):
     index.add("app", "1", requires=["ext"])
     (index.folder / "ext-1.tar.gz").write_bytes(b"source")
     index.add("lib", "1")
     index.add("backend", "1")
-    assert "declare a source build" in project.refusal()
+    assert "ext-1.tar.gz cannot be unpacked" in project.refusal()
     project.rule("ext", 'build = { package = "ext", requires = "lib", build-requires = ["backend", "lib"] }')
     lock = project.lock()
     assert [p["filename"] for p in lock["packages"]][1:] == ["ext-1.tar.gz", "lib-1-py3-none-any.whl"]
@@ -135,9 +135,8 @@ def test_an_sdist_is_built_only_when_declared(project, index):
 
 def test_a_git_build_takes_the_public_wheels_place(app, index):
     index.add("setuptools", "1")
-    app.rule(
-        "git", f'build = {{ package = "lib==2", git = "https://example.org/lib", commit = "{"a" * 40}" }}'
-    )
+    place = f'git = "https://localhost/lib", commit = "{"a" * 40}"'
+    app.rule("git", f'build = {{ package = "lib==2", {place}, requires = [] }}')
     lib = app.lock()["packages"][1]
     assert (lib["version"], lib["index"], lib["source"]["commit"]) == ("2", "git", "a" * 40)
 

@@ -58,7 +58,9 @@ class RuleContext:
     @cached_property
     def rewrites(self) -> tuple[Rule, ...]:
         """The rules that may apply and that change requirements."""
-        return tuple(rule for rule, _ in self.rules if rule.drop or rule.replace or rule.override)
+        return tuple(
+            rule for rule, _ in self.rules if rule.drop or rule.replace or rule.override or rule.metadata
+        )
 
     def is_absent(self, name: str) -> bool:
         inventory = self.inventory

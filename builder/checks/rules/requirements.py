@@ -1,7 +1,7 @@
 """Requirements that the installed versions do not meet."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
@@ -37,17 +37,25 @@ def edges(context: RuleContext) -> list[Dependency]:
     seen = set(pending)
     found: dict[tuple[str, str], Dependency] = {}
     for name, extra in pending:
-        for text in packages[name].requires or ():
+        for text in _requires(packages[name], context):
             requirement = parse_requirement(text)
             if not requirement or (name, text) in found or not _holds(requirement, extra, environments):
                 continue
             if edge := _edge(packages[name], requirement, context):
                 found[name, text] = edge
-                asked = {(edge.name, str(canonicalize_name(each))) for each in requirement.extras} - seen
+                asked = {(edge.name, str(canonicalize_name(each))) for each in edge.accepted[0].extras} - seen
                 if edge.name in packages:
                     seen |= asked
                     pending += sorted(asked)
     return list(found.values())
+
+
+def _requires(package: Installed, context: RuleContext) -> Iterable[str]:
+    """Returns the package's requirements, or those that a `metadata` rule states in their place."""
+    version = parsed(package.version)
+    stated = (each for rule in context.rewrites for each in rule.metadata if version)
+    fitting = (each.requires for each in stated if covers(each.package, package.name, package.version))
+    return next(fitting, package.requires or ())
 
 
 def judge_requirements(context: RuleContext) -> Iterator[Finding]:
@@ -148,6 +156,8 @@ def _edge(dependent: Installed, requirement: Requirement, context: RuleContext) 
             each.with_ for each in rule.override if name_of(each.with_) == name and concerns(each.of)
         ]
         accepted += map(Requirement, overrides)
+        if any(each.whole and each.with_ in overrides for each in rule.override):
+            del accepted[0]
     return Dependency(dependent, name, tuple(accepted))
 
 

@@ -47,9 +47,9 @@ def _finding(
     )
 
 
-def _same(installed: str, locked: str) -> bool:
-    """A wheel's METADATA may lack the local tag of its file name."""
-    have, want = parsed(installed), parsed(locked)
+def _same(installed: str, locked: str, *, built: bool = False) -> bool:
+    """A wheel's METADATA may lack the local tag of its file name, and a source build may add one."""
+    have, want = parsed(installed.partition("+")[0] if built else installed), parsed(locked)
     return bool(have and want and (have == want or (not have.local and have == parsed(want.public))))
 
 
@@ -60,7 +60,8 @@ def _packages(scan: Scan, lock: Lock) -> Iterator[Finding]:
         if each.name in installed
         else f"{each.name} is gone"
         for each in lock.packages
-        if each.name not in installed or not _same(installed[each.name].version, each.version)
+        if each.name not in installed
+        or not _same(installed[each.name].version, each.version, built=bool(each.source))
     }
     if differences:
         pins = " ".join(f"{each.name}=={each.version}" for each in lock.packages if each.name in differences)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from builder.address import WEB, Address
+from builder.address import GIT, WEB, Address
 from builder.cache import Cache, scratch
 from builder.engine.process import failure
 from builder.errors import BadInput, CannotRun, NetworkError
@@ -124,6 +124,10 @@ def ignored_paths(folder: Path, project: Path) -> set[Path]:
         return {folder / name for name in _git(folder, *tree, *listing).split("\0") if name}
 
 
+def head_commit(checkout: Path) -> str:
+    return _git(checkout, "rev-parse", "HEAD").strip()
+
+
 def head_of(root: Path, left_out: Sequence[str]) -> Head | None:
     """Returns None before the first commit. Changes under the folders `left_out` do not count."""
     commit = _answer(root, "rev-parse", "--verify", "HEAD^{commit}")
@@ -140,6 +144,13 @@ def head_of(root: Path, left_out: Sequence[str]) -> Head | None:
     described = _answer(root, "describe", "--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*.*", commit)
     tag, distance, _ = described.rsplit("-", 2) if described else ("", "0", "")
     return Head(commit, dirty, parsed(tag), int(distance))
+
+
+def address_of(url: str) -> Address:
+    """Returns the address of a repository that a lock or a requirement names."""
+    address = Address.parse(url, "a repository's URL", GIT)
+    address.public = True
+    return address
 
 
 @contextmanager
@@ -197,7 +208,8 @@ def _fetched(folder: Path, url: str, ref: str, env: Mapping[str, str], offline: 
         options = ("--quiet", "--force", "--tags", "--no-recurse-submodules")
         return _run(folder, "fetch", *options, "origin", *refspecs, env=env)
 
-    if (offline or re.fullmatch("[0-9a-f]{40}", ref)) and (commit := commit_of(kept)):
+    is_commit = re.fullmatch("[0-9a-f]{40}", ref)
+    if (offline or is_commit) and (commit := commit_of(ref if is_commit else kept)):
         return commit
     if offline:
         raise NetworkError(f"{ref} of {url} is not in the cache", ways_out=["drop --offline"])

@@ -1,6 +1,8 @@
 """A package's name, version and requirements, read from its files. None of its code runs."""
 
 import ast
+import configparser
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,15 +12,22 @@ from typing import Any
 from packaging.markers import Marker
 from packaging.metadata import parse_email
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from pydantic import BaseModel, Field, ValidationError
 
 from builder.errors import BadInput
 from builder.files import read_text
+from builder.spec.environment import parse_requirement
 from builder.spec.fields import Name, Requirements, Table, VersionText, name_of
+from builder.spec.versions import parsed
 
 PROJECT_FILES = ("pyproject.toml", "setup.py")
 VERSIONS_FROM_GIT = frozenset({"setuptools-scm", "hatch-vcs", "flit-scm", "vcs-versioning"})
 """Build requirements that read the version from git, unless SETUPTOOLS_SCM_PRETEND_VERSION gives it."""
+
+_DOWNLOADERS = frozenset({"wheel-stub", "nvidia-stub"})
+"""Build back ends that fetch a wheel from another index."""
+_CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".rs", ".so")
 
 
 class Metadata(Table):
@@ -28,6 +37,36 @@ class Metadata(Table):
     requires: tuple[str, ...] = ()
     """As a wheel's Requires-Dist lines."""
     requires_python: str = ""
+
+
+class Answer(Table):
+    """What a build back end says."""
+
+    build_requires: Requirements = ()
+    """What it needs besides the declared build requirements."""
+    metadata: Metadata | None = None
+    """None if it can only tell once it has those."""
+
+
+class Declared(Table):
+    """What a package's files say of it."""
+
+    name: str = ""
+    version: str | None = None
+    requires: tuple[str, ...] = ()
+    requires_python: str = ""
+    static: bool = False
+    """Whether the above is sure. If not, it is a guess, and only the build back end can tell."""
+    build_requires: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    """What its setup.py imports, spelled as packages' names."""
+    compiles_cuda: bool = False
+    stub: bool = False
+    """Whether it holds no package, and only downloads one or fails."""
+
+    @property
+    def version_from_git(self) -> bool:
+        return self.version is None and not VERSIONS_FROM_GIT.isdisjoint(map(name_of, self.build_requires))
 
 
 class _BuildSystem(BaseModel):
@@ -75,9 +114,82 @@ def is_package(folder: Path) -> bool:
     return (folder / "setup.py").is_file() or bool(tables & {"project", "build_system"})
 
 
-def static_metadata(folder: Path, pyproject: Pyproject) -> Metadata | None:
+def read_declared(folder: Path, *, released: bool = False) -> Declared:
+    """Reads a package's folder. `released` says that it is an sdist, whose PKG-INFO is up to date."""
+    pyproject, script = read_pyproject(folder), _text(folder / "setup.py")
+    info, _ = parse_email(_text(folder / "PKG-INFO"))
+    keywords, imports = _read_setup(script)
+    listed = keywords.get("setup_requires")
+    build_requires = (*pyproject.build_system.requires, *_valid(listed if isinstance(listed, list) else ()))
+    traits: dict[str, Any] = {
+        "build_requires": build_requires,
+        "imports": imports,
+        "compiles_cuda": "CUDAExtension" in script,
+        "stub": released and _is_stub(folder, script, build_requires),
+    }
+    # From version 2.2 of the format, PKG-INFO marks each field that a build may change.
+    sure = released and info.get("metadata_version", "1.0") not in ("1.0", "1.1", "1.2", "2.0", "2.1")
+    sure = sure and not {"requires-dist", "provides-extra"} & {
+        each.lower() for each in info.get("dynamic", ())
+    }
+    if not sure and (metadata := _static_metadata(folder, pyproject)):
+        return Declared(**dict(metadata), static=True, **traits)
+    project, version = pyproject.project, parsed(info.get("version", ""))
+    name = project.name if project else info.get("name") or keywords.get("name") or _configured_name(folder)
+    requires = tuple(info.get("requires_dist") or (project.dependencies if project and not sure else ()))
+    return Declared(
+        name=canonicalize_name(str(name)),
+        version=version and str(version),
+        requires=requires if sure else _valid(requires),
+        requires_python=info.get("requires_python", ""),
+        static=sure,
+        **traits,
+    )
+
+
+def _text(path: Path) -> str:
+    return read_text(path, errors="replace") if path.is_file() else ""
+
+
+def _valid(texts: Sequence[object]) -> tuple[str, ...]:
+    return tuple(t for t in texts if isinstance(t, str) and (each := parse_requirement(t)) and not each.url)
+
+
+def _read_setup(script: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Returns the literal arguments that a setup.py gives to setup(), and the modules that it imports."""
+    keywords, modules = {}, set[str]()
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for node in ast.walk(ast.parse(script)):
+            match node:
+                case ast.Import(names):
+                    modules.update(each.name for each in names)
+                case ast.ImportFrom(str(module), level=0):
+                    modules.add(module)
+                case ast.Call(ast.Name("setup") | ast.Attribute(attr="setup"), keywords=given):
+                    for each in given:
+                        with suppress(ValueError, TypeError):
+                            keywords[str(each.arg)] = ast.literal_eval(each.value)
+    return keywords, tuple(sorted({canonicalize_name(each.partition(".")[0]) for each in modules}))
+
+
+def _configured_name(folder: Path) -> str:
+    settings = configparser.RawConfigParser(strict=False)
+    with suppress(configparser.Error):
+        settings.read_string(_text(folder / "setup.cfg"))
+    return settings.get("metadata", "name", fallback="")
+
+
+def _is_stub(folder: Path, script: str, build_requires: Sequence[str]) -> bool:
+    if _DOWNLOADERS & set(map(name_of, build_requires)):
+        return True
+    files = (each for each in folder.rglob("*") if each.suffix in _CODE and each.is_file())
+    code = (each for each in files if each.stat().st_size and not re.match("setup.py|test", each.name))
+    return bool(re.search(r"\b(raise|exit)\b", script)) and not any(code)
+
+
+def _static_metadata(folder: Path, pyproject: Pyproject) -> Metadata | None:
     """Returns None if only the build back end can tell."""
-    project, released = pyproject.project, _pkg_info(folder)
+    project, released = pyproject.project, parse_email(_text(folder / "PKG-INFO"))[0].get("version")
     if project is None or "requires-python" in project.dynamic:
         return None
     lines, extras = project.dependencies, project.extras
@@ -116,12 +228,6 @@ def _requires_dist(lines: Sequence[str], extras: Mapping[str, Sequence[str]]) ->
             own = f"({requirement.marker}) and " if requirement.marker else ""
             requirement.marker = Marker(f"{own}extra == {extra!r}")
             yield str(requirement)
-
-
-def _pkg_info(folder: Path) -> str | None:
-    """Returns the version of an unpacked sdist."""
-    path = folder / "PKG-INFO"
-    return parse_email(read_text(path, errors="replace"))[0].get("version") if path.is_file() else None
 
 
 def _file_texts(folder: Path, setting: Any) -> list[str] | None:

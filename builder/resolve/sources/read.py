@@ -1,4 +1,4 @@
-"""From the text of `--source` to source trees, and to the release whose rules they are built under."""
+"""Packing source trees: those of `--source`, and the folders that a lock names by their paths."""
 
 import logging
 import posixpath
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qs
 
 from packaging.version import Version
@@ -15,23 +16,18 @@ from builder.errors import BadInput
 from builder.resolve.sources import git
 from builder.resolve.sources.archive import Archive, pack
 from builder.resolve.sources.dockerignore import DockerIgnore
-from builder.resolve.sources.metadata import (
-    PROJECT_FILES,
-    Metadata,
-    is_package,
-    read_pyproject,
-    static_metadata,
-)
-from builder.resolve.sources.tree import SourceTree
-from builder.spec.lock import LockedFile, LockedTree
+from builder.resolve.sources.metadata import PROJECT_FILES, is_package, read_declared, read_pyproject
+from builder.resolve.sources.tree import PRETEND_VERSION, SourceTree
+from builder.spec.direct import Direct
+from builder.spec.lock import Lock, LockedFile, LockedPackage, LockedTree
 from builder.spec.project import Project
 from builder.spec.select import Choice, parse_release
 from builder.spec.stack import SUPPLIED
 
 log = logging.getLogger(__name__)
 
-AskBackend = Callable[[SourceTree], Metadata]
-"""Returns the metadata that the build back end gives for a tree whose files do not."""
+AskBackend = Callable[[SourceTree], SourceTree]
+"""Returns a tree whose files do not give its metadata, with that of its build back end."""
 
 _UNNAMED = "source-tree"
 _FORMS = "write --source PATH, or --source git+URL@REF[#subdirectory=DIR]"
@@ -97,58 +93,73 @@ def _located(text: str, offline: bool) -> Iterator[_Location]:
 def _read(
     project: Project, choice: Choice, location: _Location, ask_backend: AskBackend, editable: bool
 ) -> SourceTree:
-    root, output = location.root, project.build.resolve()
-    # A project inside the tree writes a lock and a log there on every run.
-    left_out = [output.relative_to(root).as_posix()] if output.parent.is_relative_to(root) else []
     folder = _package_folder(location, project.spec.stack.name)
+    declared = read_declared(folder)
+    archive, head, origin = _pack(project, location.root, folder)
+    name, version, git_version = (
+        declared.name or _UNNAMED,
+        declared.version if declared.static else None,
+        None,
+    )
+    if version is None:
+        start = head.tag if head else None
+        if start is None and name == project.spec.stack.name:
+            start = Version(parse_release(choice.release or project.spec.stack.release))
+            if declared.static and not choice.release:
+                log.warning("No tag gives the tree's version, so it counts as %s; see --release", start)
+        version = git_version = _version_from_git(start or Version("0"), head, archive)
+    tree = SourceTree(
+        origin=f"{location.url}#{origin.subdirectory}".rstrip("#") if location.url else str(folder),
+        file=LockedFile(name=name, version=str(Version(version)), **_as_supplied(archive)),
+        locked=origin.model_copy(update={"url": location.url}),
+        declared=declared,
+        git_version=git_version,
+    )
+    tree = tree if declared.static else ask_backend(tree)
+    return replace(tree, locked=tree.locked.model_copy(update={"editable": editable}))
+
+
+def with_folders_packed(project: Project, lock: Lock) -> Lock:
+    """Returns the lock to build: each folder that it names is replaced by an archive of its present files."""
+
+    def packed(package: LockedPackage) -> LockedPackage:
+        if not (package.is_folder and package.url and package.source and package.tree):
+            return package
+        direct = Direct.parse(package.url)
+        folder = (project.root / direct.location / direct.subdirectory).resolve()
+        archive, head, origin = _pack(project, git.checkout_of(folder) or folder, folder)
+        changes: dict[str, object] = {"url": None, **_as_supplied(archive)}
+        changes["tree"] = package.tree.model_copy(update=origin.model_dump(exclude_defaults=True))
+        if PRETEND_VERSION in package.source.env:
+            version = _version_from_git((head and head.tag) or Version(package.version), head, archive)
+            env = package.source.env | {PRETEND_VERSION: version}
+            changes |= {"version": version, "source": package.source.model_copy(update={"env": env})}
+        return package.model_copy(update=changes)
+
+    return lock.model_copy(update={"packages": tuple(map(packed, lock.packages))})
+
+
+def _pack(project: Project, root: Path, folder: Path) -> tuple[Archive, git.Head | None, LockedTree]:
+    """Packs the tree at `root` for the package in `folder`, and says which commit that is."""
+    outputs = (each.resolve() for each in project.outputs)
+    left_out = [each.relative_to(root).as_posix() for each in outputs if each.parent.is_relative_to(root)]
     subdirectory = "" if folder == root else folder.relative_to(root).as_posix()
-    pyproject = read_pyproject(folder)
-    metadata = static_metadata(folder, pyproject)
     skipped = tuple(f"{each}/" for each in left_out)
     ignore = DockerIgnore(root, folder)
     names = [n for n in git.listed_files(root) if not (n.startswith(skipped) or ignore.excludes(root / n))]
     if not {posixpath.join(subdirectory, each) for each in PROJECT_FILES} & set(names):
         raise BadInput(f".dockerignore or git ignores the package in {folder}, so a build would not see it")
-    archive = pack(root, names)
     head = git.head_of(root, left_out) if (root / ".git").exists() else None
-    name = pyproject.project.name if pyproject.project else _UNNAMED
-    version = metadata.version if metadata else None
-    git_version = None
-    if version is None:
-        start = head.tag if head else None
-        if start is None and name == project.spec.stack.name:
-            start = Version(parse_release(choice.release or project.spec.stack.release))
-            if metadata and not choice.release:
-                log.warning("No tag gives the tree's version, so it counts as %s; see --release", start)
-        version = git_version = _version_from_git(start or Version("0"), head, archive)
-    tree = SourceTree(
-        origin=f"{location.url}#{subdirectory}".rstrip("#") if location.url else str(folder),
-        file=LockedFile(
-            name=name,
-            version=str(Version(version)),
-            index=SUPPLIED,
-            filename=archive.path.name,
-            sha256=archive.sha256,
-            size=archive.size,
-        ),
-        locked=LockedTree(
-            commit=head.commit if head and not head.dirty else None,
-            changed_from=head.commit if head and head.dirty else None,
-            url=location.url,
-            subdirectory=subdirectory,
-        ),
-        build_requires=pyproject.build_system.requires,
-        git_version=git_version,
+    origin = LockedTree(
+        commit=head.commit if head and not head.dirty else None,
+        changed_from=head.commit if head and head.dirty else None,
+        subdirectory=subdirectory,
     )
-    metadata = metadata or ask_backend(tree)
-    named = {"name": metadata.name, "version": str(Version(metadata.version or version))}
-    return replace(
-        tree,
-        file=tree.file.model_copy(update=named),
-        locked=tree.locked.model_copy(update={"editable": editable}),
-        requires=metadata.requires,
-        requires_python=metadata.requires_python,
-    )
+    return pack(root, names), head, origin
+
+
+def _as_supplied(archive: Archive) -> dict[str, Any]:
+    return {"index": SUPPLIED, "filename": archive.path.name, "sha256": archive.sha256, "size": archive.size}
 
 
 def _package_folder(location: _Location, stack: str) -> Path:

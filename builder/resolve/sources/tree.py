@@ -1,33 +1,40 @@
-"""The value that stands for one `--source`, and how it is built for a target."""
+"""The value that stands for one package's source, and how it is built for a target."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from builder.spec.environment import marker_values
+from builder.address import public_url
+from builder.resolve.sources.metadata import Answer, Declared
+from builder.spec.environment import marker_values, parse_requirement
 from builder.spec.fields import name_of
-from builder.spec.lock import LockedFile, LockedTree
+from builder.spec.lock import LockedFile, LockedSource, LockedTree
 from builder.spec.model import Spec
-from builder.spec.rules import Rule, SourceBuild
+from builder.spec.rules import Rule, TreeBuild
 from builder.spec.target import Target
 
+PRETEND_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
 _BUILD_WITH_CARGO = frozenset({"setuptools-rust", "maturin"})
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceTree:
+    """A folder, a commit or an sdist."""
+
     origin: str
-    """The folder or the repository, whatever its commit. It holds no credentials."""
+    """The folder, the repository or the file, whatever its commit. It holds no credentials."""
     file: LockedFile
-    """The archive of its files, under the package's name and version."""
-    locked: LockedTree
+    locked: LockedTree = field(default_factory=LockedTree)
     """What the lock says of it for every target."""
-    requires: tuple[str, ...] = ()
-    requires_python: str = ""
-    build_requires: tuple[str, ...]
+    declared: Declared
     git_version: str | None = None
     """The version to give a build that would ask git for it."""
+    answer: Answer | None = None
+    links: Mapping[str, str] = field(default_factory=dict)
+    """The URL or path that its [tool.uv.sources] gives a dependency. It is empty for one from an index."""
 
     @property
     def name(self) -> str:
@@ -37,49 +44,87 @@ class SourceTree:
     def version(self) -> Version:
         return Version(self.file.version)
 
+    def with_metadata(self, version: str | None, **declared: object) -> "SourceTree":
+        """Returns the tree with metadata that is sure."""
+        version = str(Version(version or self.file.version))
+        return replace(
+            self,
+            file=self.file.model_copy(update={"version": version}),
+            declared=self.declared.model_copy(update={"static": True, "version": version, **declared}),
+            git_version=version if self.declared.version_from_git else self.git_version,
+        )
+
+    def with_answer(self, answer: Answer) -> "SourceTree":
+        tree, said = replace(self, answer=answer), answer.metadata
+        if said is None:
+            return tree
+        return tree.with_metadata(
+            said.version, name=said.name, requires=said.requires, requires_python=said.requires_python
+        )
+
 
 @dataclass(frozen=True)
 class TreeRecipe:
-    """How one tree is built for one target."""
+    """How one source is built for one target."""
 
-    build: SourceBuild
+    build: LockedSource
     tree: LockedTree
     rules: tuple[Rule, ...]
+    actions: tuple[TreeBuild, ...]
+    imports: frozenset[str]
 
 
-def recipe_for(spec: Spec, target: Target, source: SourceTree) -> TreeRecipe:
-    """Returns what the tree declares, as the `tree-build` rules change it."""
-    values = marker_values(target.machine, target.python, "")
-    declared = [each for each in source.build_requires if _holds(each, values)]
-    actions = [
-        (rule, action)
-        for rule in spec.rules_for(target)
-        if (action := rule.tree_build)
-        and action.package == source.name
-        and action.if_requires in (None, *map(name_of, declared))
-    ]
-    dropped = {name for _, action in actions for name in action.drop_requires}
-    requires = [each for each in declared if name_of(each) not in dropped]
-    requires += [each for _, action in actions for each in action.build_requires if _holds(each, values)]
-    env = {"SETUPTOOLS_SCM_PRETEND_VERSION": source.git_version} if source.git_version else {}
-    env |= {name: value for _, action in actions for name, value in action.env.items()}
+def recipe_for(
+    spec: Spec, target: Target, source: SourceTree, available: Callable[[str], bool] = bool
+) -> TreeRecipe:
+    """Returns what the source declares, as the `tree-build` rules change it.
+
+    The rules that name the package apply first, and those with a * then see their result.
+    """
+    values, answer = marker_values(target.machine, target.python, ""), source.answer or Answer()
+
+    def holds(text: str) -> bool:
+        marker = Requirement(text).marker
+        return marker is None or marker.evaluate(values)
+
+    requires = list(filter(holds, (*source.declared.build_requires, *answer.build_requires)))
+    imports = set(source.declared.imports)
+    applied: list[tuple[Rule, TreeBuild]] = []
+    for general in (False, True):
+        chosen = [
+            (rule, action)
+            for rule in spec.rules_for(target)
+            if (action := rule.tree_build) and fnmatchcase(source.name, action.package)
+            if ("*" in action.package) == general
+            if action.if_requires in (None, *map(name_of, requires), *imports)
+        ]
+        dropped = {name for _, action in chosen for name in action.drop_requires}
+        requires, imports = [each for each in requires if name_of(each) not in dropped], imports - dropped
+        for rule, action in chosen:
+            added = filter(holds, action.build_requires)
+            requires += [each for each in added if not rule.optional or available(name_of(each))]
+        applied = chosen + applied
+    actions = tuple(action for _, action in applied)
+    env = {PRETEND_VERSION: source.git_version} if source.git_version else {}
+    env |= {k: v.replace("{sms}", spec.sms_for(target)) for each in actions for k, v in each.env.items()}
     revision = source.locked.revision(source.file.sha256)
     additions = {
         "rust": bool(_BUILD_WITH_CARGO & set(map(name_of, requires))),
-        "debian_packages": tuple(sorted({name for _, action in actions for name in action.debian_packages})),
-        "image_env": {
-            name: value.replace("{revision}", revision)
-            for _, action in actions
-            for name, value in action.image_env.items()
-        },
+        "debian_packages": tuple(sorted({name for each in actions for name in each.debian_packages})),
+        "image_env": {k: v.replace("{revision}", revision) for a in actions for k, v in a.image_env.items()},
     }
-    return TreeRecipe(
-        SourceBuild(package=f"{source.name}=={source.version}", build_requires=tuple(requires), env=env),
-        source.locked.model_copy(update=additions),
-        tuple(rule for rule, _ in actions),
+    build = LockedSource(
+        package=f"{source.name}=={source.version}",
+        requires=tuple(map(_without_credentials, answer.metadata.requires)) if answer.metadata else (),
+        build_requires=tuple(dict.fromkeys(requires)),
+        env=env,
+        asked=answer.metadata is not None,
+        asked_requires=answer.build_requires,
     )
+    rules = tuple(rule for rule, _ in applied)
+    return TreeRecipe(build, source.locked.model_copy(update=additions), rules, actions, frozenset(imports))
 
 
-def _holds(requirement: str, values: dict[str, str]) -> bool:
-    marker = Requirement(requirement).marker
-    return marker is None or marker.evaluate(values)
+def _without_credentials(text: str) -> str:
+    url = (requirement := parse_requirement(text)) and requirement.url
+    return text.replace(url, public_url(url)) if url else text

@@ -137,7 +137,7 @@ def test_a_login_is_sent_and_never_kept(tree, project, tmp_path):
         ("{root}/app/__init__.py", "unpack it"),
         ("{root}/app", "holds no package"),
         ("{root}/two", "several packages: a, b"),
-        ("https://me:secret@example.invalid/a.git", "https://example.invalid/a.git is neither"),
+        ("https://me:secret@example.invalid/a.git", "https://example.invalid/*** is neither"),
         ("{url}@absent", "has no branch, tag or commit absent"),
         ("{url}@--upload-pack=x", "is not the name of a branch"),
         ("{url}@main#subdirectory=..", "has no folder .."),

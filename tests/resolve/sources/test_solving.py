@@ -126,7 +126,7 @@ def test_a_rule_shapes_the_build_of_a_tree_and_no_other_lock(tree, project, lock
 
 def test_only_a_lock_with_a_tree_needs_the_newer_format(tree, project):
     plain, path = project.lock(), Path(project.lock("--source", tree.root, "--editable")["path"])
-    assert [read_lock(each).format for each in (Path(plain["path"]), path)] == [1, 2]
+    assert [read_lock(each).format for each in (Path(plain["path"]), path)] == [1, 3]
     assert read_lock(path).text == path.read_text()
 
 

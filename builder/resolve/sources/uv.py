@@ -1,0 +1,63 @@
+"""Where a pyproject.toml's [tool.uv.sources] and its uv workspace say that packages come from."""
+
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from packaging.utils import canonicalize_name
+
+from builder.resolve.sources.metadata import read_pyproject
+
+Source = dict[str, Any]
+
+
+def workspace_of(folder: Path, top: Path | None = None) -> Path:
+    """Returns the root of the workspace that has this member, or else the folder. It stops at `top`."""
+    for root in (folder, *(each for each in folder.parents if top is None or each.is_relative_to(top))):
+        if read_pyproject(root).setting("uv", "workspace") is not None:
+            return root if folder in _members(root) else folder
+    return folder
+
+
+def _members(root: Path) -> list[Path]:
+    settings = read_pyproject(root).setting("uv", "workspace") or {}
+    found = (
+        each.resolve() for glob in settings.get("members", ()) if Path(glob).parts for each in root.glob(glob)
+    )
+    excluded = [str(root / glob) for glob in settings.get("exclude", ())]
+    return [root, *(each for each in found if not any(fnmatchcase(str(each), glob) for glob in excluded))]
+
+
+def sources_of(folder: Path, top: Path | None = None) -> dict[str, list[Source]]:
+    """Returns each package's sources, with absolute paths. A workspace's member is given by its path."""
+    root, found = workspace_of(folder, top), {}
+    for origin in (root, folder):
+        for written, listed in (read_pyproject(origin).setting("uv", "sources") or {}).items():
+            name: str = canonicalize_name(written)
+            found[name] = [dict(each) for each in (listed if isinstance(listed, list) else [listed])]
+            for source in found[name]:
+                if "path" in source:
+                    source["path"] = (origin / source["path"]).resolve()
+                elif source.get("workspace"):
+                    named = (m for m in _members(root) if (t := read_pyproject(m).project) and t.name == name)
+                    source["path"] = next(named, root / name)
+    return found
+
+
+def reference(source: Source, start: Path) -> str:
+    """Returns what follows the @ in a requirement, with a path relative to `start`. An index gives ""."""
+    inner = f"#subdirectory={quote(source['subdirectory'])}" if source.get("subdirectory") else ""
+    if "git" in source:
+        ref = source.get("rev") or source.get("tag") or source.get("branch")
+        return f"git+{source['git'].removeprefix('git+')}{f'@{quote(ref)}' if ref else ''}{inner}"
+    if "path" in source:
+        return relative(source["path"], start) + inner
+    return f"{source['url']}{inner}" if "url" in source else ""
+
+
+def relative(path: Path, start: Path) -> str:
+    """Returns a path as it is written after the @ in a requirement."""
+    text = quote(os.path.relpath(path.resolve(), start.resolve()), safe="/+")
+    return text if text.startswith(".") else f"./{text}"
