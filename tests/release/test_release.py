@@ -291,9 +291,7 @@ def test_with_immutable_tags_one_of_two_releases_that_race_wins_whole(stack, reg
         outcomes = {each.returncode: said for each in rivals if (said := each.communicate(timeout=300))}
         assert sorted(outcomes) == [0, 1], outcomes
         assert "does not let it move" in outcomes[1][1]
-        assert outcomes[0][1].index("does not know application/vnd.gpubake") < outcomes[0][1].index(
-            "Building"
-        )
+        assert outcomes[0][1].index("does not know application/vnd.gpubake") < outcomes[0][1].index("Pushing")
         won = outcomes[0][0].strip().partition("@")[2]
         assert [tags(repository)[tag] for tag in ("one", "two")] == [won, won]
         assert len(list(stack.folder.glob("*/one/record.json"))) == 1
@@ -451,4 +449,4 @@ def test_an_audited_release_passes_once_its_lock_is_repaired(stack, registry, tm
     components = {
         each["name"]: each for each in document(stack, f"sbom-{host_arch()}.cdx.json")["components"]
     }
-    assert components["tinydep"]["version"] == "1.1" and components["libc6"]["licenses"]
+    assert components["tinydep"]["version"] == "1.1" and "upstream=glibc" in components["libc6"]["purl"]
