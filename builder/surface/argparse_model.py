@@ -46,6 +46,8 @@ class Option(BaseModel, frozen=True):
     words: tuple[str, ...] = ()
     """Words such as None or auto, which it takes in spite of its kind and choices."""
     choices: tuple[str, ...] = ()
+    units: bool = False
+    """Whether a number in its JSON object may have a unit, as in 80m."""
     folds: bool = False
     """Whether a choice may be written in any case, and with dashes for underscores."""
     default: Any = None
@@ -259,6 +261,7 @@ class ParserReader:
             "words": [word for word in words if choices is None or convert(word) in listed],
             "choices": sorted(names) if isinstance(choices, set | frozenset) else names,
             "folds": folded != "A-b",
+            "units": kind == "object" and takes('{"a": 1k}') is not False,
         }
 
 

@@ -463,8 +463,12 @@ class Evaluator:
                     (holder.attributes if isinstance(holder, Instance) else holder.scope.values)[
                         target.attr
                     ] = value
+            case ast.Subscript() if isinstance(holder, list) and isinstance(
+                index := self.evaluate(target.slice, scope), int
+            ):
+                holder[index] = value
             case ast.Subscript():
-                _spoil(self.evaluate(target.value, scope))
+                _spoil(holder)
             case _:
                 raise Opaque
 

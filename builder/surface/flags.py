@@ -19,6 +19,7 @@ from builder.surface.source import Source, from_installed
 
 _CONVERTERS: dict[str, Any] = {"int": int, "float": float, "json": json.loads, "object": json_object}
 _DECLARED = re.compile(rb"""(?:add_argument\(\s*|flag\w* ?= ?)["']--([\w-]+)""")
+_UNIT = re.compile(r"(?<=\d)[kmgt]\b", re.I)
 _SIZE = re.compile(r"\s*(-?\d+|\d+(\.\d+)?[A-Za-z]+)\s*")
 
 
@@ -77,7 +78,7 @@ def _checked(option: Option, text: str) -> str:
     if text in option.words:
         return text
     try:
-        value = _CONVERTERS.get(option.kind, str)(text)
+        value = _CONVERTERS.get(option.kind, str)(_UNIT.sub("", text) if option.units else text)
         if option.kind == "size" and not _SIZE.fullmatch(text.replace("_", "")):
             raise ValueError
     except (ValueError, RecursionError):

@@ -98,8 +98,8 @@ def copy(value: Any) -> Any:
 
 
 def _matcher(match: Callable[..., Any]) -> Callable[..., Any]:
-    def short(pattern: str, text: str) -> Any:
-        return match(pattern, text) if len(text) <= _MAX_MATCHED else UNKNOWN
+    def short(pattern: str, *arguments: Any) -> Any:  # The text comes last.
+        return match(pattern, *arguments) if len(arguments[-1]) <= _MAX_MATCHED else UNKNOWN
 
     return short
 
@@ -139,8 +139,11 @@ CALLS: dict[str, Callable[..., Any]] = {
         ["dataclasses.field", "pydantic.Field", "pydantic.fields.Field", "msgspec.field"], _field
     ),
     **dict.fromkeys(["os.getenv", "os.environ.get", "sys.modules.get"], lambda _, default=None: default),
-    **{f"{module}.match": _matcher(re.match) for module in ("re", "regex")},
-    **{f"{module}.fullmatch": _matcher(re.fullmatch) for module in ("re", "regex")},
+    **{
+        f"{module}.{function.__name__}": _matcher(function)
+        for module in ("re", "regex")
+        for function in (re.match, re.fullmatch, re.split, re.sub)
+    },
     "dataclasses.is_dataclass": _is_dataclass,
     "msgspec.defstruct": _define_struct,
     "typing.cast": lambda _, value: value,

@@ -199,6 +199,14 @@ def test_the_flags_of_every_committed_lock_are_shipped(stack):
         assert stack in Exports(source).modules
 
 
+def test_the_shipped_vllm_takes_units_in_json_and_refuses_broken_json():
+    spec = load_spec(packaged_constraints(), "vllm")
+    wheel = read_lock(packaged_constraints() / "locks/vllm-v0.36.0-cu130-amd64.toml").package("vllm")
+    parser = server_parser(Source("", wheel.sha256, list, None), spec.support.recipe)
+    assert takes(parser, "--kv-transfer-config", '{"kv_buffer_size": 80m}')
+    assert not takes(parser, "--kv-transfer-config", "{kv_role: kv_both}")
+
+
 def test_a_record_is_given_as_a_json_object_and_its_fields_have_defaults(read):
     parser = read(
         "import dataclasses, pydantic\n"
