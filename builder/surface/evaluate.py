@@ -455,20 +455,18 @@ class Evaluator:
                     raise Opaque
                 for each, part in zip(target.elts, parts, strict=True):
                     self._assign(each, part, scope)
-            case ast.Subscript() if isinstance(holder := self.evaluate(target.value, scope), dict):
-                holder[self.evaluate(target.slice, scope)] = value
+            case ast.Subscript():
+                holder, key = self.evaluate(target.value, scope), self.evaluate(target.slice, scope)
+                if isinstance(holder, dict) or (isinstance(holder, list) and isinstance(key, int)):
+                    holder[key] = value
+                else:
+                    _spoil(holder)
             case ast.Attribute():
                 holder = self.evaluate(target.value, scope)
                 if isinstance(holder, Instance | Class):
                     (holder.attributes if isinstance(holder, Instance) else holder.scope.values)[
                         target.attr
                     ] = value
-            case ast.Subscript() if isinstance(holder, list) and isinstance(
-                index := self.evaluate(target.slice, scope), int
-            ):
-                holder[index] = value
-            case ast.Subscript():
-                _spoil(holder)
             case _:
                 raise Opaque
 
