@@ -3,7 +3,6 @@ import sys
 import click
 
 from builder.checks.report import printable, tally
-from builder.cli.diff import print_difference
 from builder.cli.options import current_project, json_option, print_json
 from builder.cli.report import print_findings
 from builder.tickets.diagnose import Diagnosis, diagnose
@@ -72,6 +71,8 @@ def _print(diagnosis: Diagnosis) -> None:
         click.echo(f"guess: {printable(guess)}")
     click.echo()
     for difference in diagnosis.differences:
+        from builder.cli.diff import print_difference  # Slow to import, and seldom needed.
+
         click.echo(printable(f"From {difference.before!r} to {difference.after!r}:"))
         print_difference(difference)
         click.echo()

@@ -5,11 +5,13 @@ It still checks each member's size and CRC-32. ISA-L inflates, at two to three t
 """
 
 import struct
+from copy import copy
 from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipExtFile, ZipInfo
 
 import msgspec
 from isal import igzip_lib
+from msgspec.structs import replace
 
 from builder.binary.reader import ByteReader, Malformed
 
@@ -64,6 +66,25 @@ class Archive:
     def read(self, member: Member) -> bytes:
         with self.open(member) as stream:
             return stream.read(member.file_size + 1)
+
+    def read_all(self, members: list[Member]) -> dict[str, bytes]:
+        """Returns the members by name. Those that lie close together are fetched in one request."""
+        runs: list[list[Member]] = []
+        for member in sorted(members, key=lambda each: each.offset):
+            if not runs or member.offset > _end_of(runs[-1][-1]) + _FIRST_STEP:
+                runs.append([])
+            runs[-1].append(member)
+        found: dict[str, bytes] = {}
+        for run in runs:
+            start, near = run[0].offset, copy(self)
+            data = self._reader.pread(min(self.size, _end_of(run[-1])) - start, start)
+            near._reader = ByteReader.of(data)
+            found |= {each.filename: near.read(replace(each, offset=each.offset - start)) for each in run}
+        return found
+
+
+def _end_of(member: Member) -> int:
+    return member.offset + _HEADER_ALLOWANCE + member.compress_size
 
 
 def _directory(reader: ByteReader) -> tuple[bytes, int]:

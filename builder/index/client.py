@@ -45,6 +45,7 @@ class IndexClient:
         self._once = OncePerKey()
         self._readings: dict[str, Reading] = {}
         """Those that this run has used."""
+        self._kept: dict[str, tuple[Archive, bool]] = {}
 
     def releases(
         self, index: str, where: Address | Path, package: str, may_fit: Callable[[str], bool] | None = None
@@ -113,9 +114,18 @@ class IndexClient:
                 raise BadInput(
                     f"{file.filename}: more than {_MAX_MEMBER_BYTES // 2**20} MiB of it would be read"
                 )
-            return {member.filename: archive.read(member) for member in members}
+            return archive.read_all(members)
 
-        return self._with_archive(file, read)
+        return self._with_archive(file, read, keep=True)
+
+    def read_start(self, file: IndexFile, name: str, length: int) -> bytes:
+        """Returns up to `length` bytes from the start of a wheel's member."""
+
+        def read(archive: Archive, _verified: bool) -> bytes:
+            with archive.open(next(each for each in archive.members if each.filename == name)) as stream:
+                return stream.read(length)
+
+        return self._with_archive(file, read, keep=True)
 
     def download(self, file: IndexFile, sha256: str | None, delivery: Delivery = CACHED) -> Path:
         """Returns the file's path in the cache, SHA256/FILENAME. It must match `sha256`, if that is given."""
@@ -188,13 +198,20 @@ class IndexClient:
             MEMBERS.put(directory_checksum(archive), members := archive.members)
         return members
 
-    def _with_archive(self, file: IndexFile, read: Callable[[Archive, bool], T]) -> T:
-        """Calls `read` with the archive, and with whether its bytes are known to have the wheel's hash."""
+    def _with_archive(self, file: IndexFile, read: Callable[[Archive, bool], T], *, keep: bool = False) -> T:
+        """Calls `read` with the archive, and with whether its bytes are known to have the wheel's hash.
+
+        With `keep`, the next such call does not fetch the archive's directory again.
+        """
 
         def by_ranges() -> T | None:
             try:
-                reader, verified = remote_reader(self._transport, file)
-                return read(Archive(reader), verified)
+                if not (opened := self._kept.pop(file.url, None) if keep else None):
+                    reader, verified = remote_reader(self._transport, file)
+                    opened = Archive(reader), verified
+                result = read(*opened)
+                self._kept |= {file.url: opened} if keep else {}
+                return result
             except NoRanges:
                 return None
 

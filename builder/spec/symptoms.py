@@ -24,7 +24,10 @@ Reasoning = Literal[
     "symbol",
     "module",
     "name",
+    "argument",
     "package",
+    "library-version",
+    "compiler-target",
     "gpu-code",
     "driver",
     "conflict",
@@ -52,6 +55,7 @@ class Symptom(Table):
     check: Id
     """The kind of fault, as findings name it."""
     sure: Literal["certain", "likely"] = "certain"
+    """Whether the line shows that the environment is at fault, which makes the finding an error."""
     cause: str
     """{name} is a placeholder or a known value. Text in [[ ]] is left out if a value in it is unknown."""
     packages: Annotated[tuple[str, ...], OneOrMore] = ()
@@ -67,7 +71,7 @@ class Symptom(Table):
     rule: Id | None = None
     """A rule whose finding is the cause, if the ticket shows enough to break that rule."""
     reasoning: Reasoning | None = None
-    """Built-in knowledge of wheels that refines the texts above."""
+    """The kind of fact that the line states. The published wheels are asked about it."""
     source: str = ""
     """Where the wording comes from."""
 

@@ -1,6 +1,7 @@
 """`gpubake diagnose`: the cause of a ticket, and the other faults of the environment that it shows."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,13 +11,12 @@ from builder.checks.rules.context import RuleContext
 from builder.checks.rules.judge import judge
 from builder.findings import Finding, has_errors
 from builder.inventory.diff import Difference, compare
+from builder.inventory.harmless import shareable_line
 from builder.inventory.model import Inventory
 from builder.spec.model import Spec
-from builder.tickets.cause import find_cause
-from builder.tickets.clues import read_clues
-from builder.tickets.evidence import Evidence, quoted_lines, with_clues, with_proofs, with_public_urls
+from builder.tickets.clues import read_clues, with_clues, with_proofs
 from builder.tickets.infer import infer_target
-from builder.tickets.paste.model import Paste
+from builder.tickets.paste.model import Paste, public_url
 from builder.tickets.paste.read import empty_paste
 from builder.tickets.paste.sections import is_said_to_work
 from builder.tickets.paste_checks import (
@@ -26,14 +26,23 @@ from builder.tickets.paste_checks import (
     open_questions,
     paste_findings,
 )
-from builder.tickets.symptoms.model import Cause
-from builder.tickets.symptoms.sightings import find_sightings, symptoms_of
-from builder.tickets.symptoms.ticket import Ticket
+from builder.tickets.symptoms.ranking import find_cause
+from builder.tickets.symptoms.ticket import Cause, Ticket
+from builder.tickets.symptoms.wording import find_sightings, symptoms_of
 from builder.tickets.wheel_finder import WheelFinder
 
 log = logging.getLogger(__name__)
 
-_MOST_OTHERS = 8
+_MOST_OTHERS, _MOST_QUOTES, _QUOTE_END = 8, 6, 120
+_ASK_BY_CHECK = {
+    "driver": "nvidia-smi",
+    "jit": "nvcc --version",
+    "user": "id",
+    "host": "",
+    "offline": "",
+    "lock": "",
+}
+_URL = re.compile(r"(?<![\w+.-])[a-z][\w+.-]{0,20}://[^\s'\"]+", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +75,12 @@ class Diagnosis:
 
     @property
     def evidence(self) -> dict[int, str]:
-        """The lines that support the cause, by number."""
-        return quoted_lines(self.paste, self.cause.lines if self.cause else ())
+        """The lines that support the cause, by number. Each is shareable, and cut to a readable length."""
+        wanted = list(dict.fromkeys(self.cause.lines if self.cause else ()))[:_MOST_QUOTES]
+        lines = (line for line in self.paste.lines if line.number in wanted)
+        texts = {line.number: shareable_line(" ".join(line.text.split())) for line in lines}
+        cut = rf"(?<=^.{{{_QUOTE_END}}}).{{6,}}(?=.{{{_QUOTE_END}}}$)"
+        return {number: re.sub(cut, " ... ", text, count=1) for number, text in texts.items()}
 
     def to_json(self) -> dict[str, Any]:
         paste, cause = self.paste, self.cause
@@ -95,32 +108,42 @@ class Diagnosis:
 
 def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
     """Returns the ticket's cause and findings, the guesses behind them, and what to ask the customer next."""
-    paste = replace(paste, lines=with_public_urls(paste.lines))
+    # With no credentials in the lines, a finding can name any of their addresses.
+    lines = (each._replace(text=_URL.sub(lambda url: public_url(url[0]), each.text)) for each in paste.lines)
+    paste, finder = replace(paste, lines=tuple(lines)), WheelFinder(spec, offline=offline)
     sightings = list(find_sightings(paste.lines, symptoms_of(spec)))
-    clues = read_clues(paste, spec, {sighting.line for sighting in sightings})
+    clues = read_clues(
+        paste, spec, sightings, (n for names in finder.shipped_modules.values() for n in names)
+    )
     if paste.is_empty and not (sightings or clues.errors or clues.versions or clues.facts or clues.commands):
         raise empty_paste(paste)
-    finder = WheelFinder(spec, offline=offline)
-    proved = with_proofs(Evidence(paste.inventory, paste.shown_at), sightings)
-    suggested = with_clues(proved, clues, spec)
-    inventory, guesses = _with_facts(suggested.inventory, finder)
+    proved = with_proofs(paste.inventory, clues, sightings)
+    inventory, guesses = _with_facts(with_clues(proved, clues, spec), finder)
     context = RuleContext(inventory, spec, None)
-    judged = [*_judged(inventory, proved.inventory, paste, spec), *machine_findings(context)]
-    cause, findings = find_cause(Ticket(paste, clues, context, finder, suggested.shown_at), sightings, judged)
+    judged = [*_judged(inventory, proved, paste, spec), *machine_findings(context)]
+    ticket = Ticket(paste, clues, context, finder)
+    cause, findings = find_cause(ticket, sightings, judged)
     differences = [_difference(other, paste, spec) for other in paste.others[:_MOST_OTHERS]]
     findings += [*paste_findings(paste), *_of_others(paste, differences, finder)]
     for index, error in finder.failed_indexes.items():
         message = f"the index {index} did not answer, so only the shipped facts about its wheels were used"
         findings.append(Finding(check="rules", severity="skipped", message=message, why=error.message))
+    if unread := sorted(ticket.releases.unread):
+        message = (
+            f"the releases of {first_few(unread)} could not be read, so the error was not looked up there"
+        )
+        findings.append(Finding(check="imports", severity="skipped", message=message))
     command = command_to_ask(paste, findings)
     questions = list(open_questions(paste, context, command))
-    asks = (has_uncertain_build(findings) and not inventory.complete) or any(
+    is_open = (has_uncertain_build(findings) and not inventory.complete) or any(
         command in each.fix for each in questions
     )
-    ask = command if asks else None
+    ask = command if is_open else None
+    if cause and cause.sure == "likely" and not cause.ask and not inventory.complete:
+        cause = replace(cause, ask=_ASK_BY_CHECK.get(cause.finding.check, command))
     if cause and (cause.symptom or cause.ask):
-        ask = cause.ask or (None if cause.sure == "certain" else ask)
-    explained = {*(cause.lines if cause else ())} | {*suggested.shown_at.values()}
+        ask = cause.ask or None
+    explained = {*(cause.lines if cause else ()), *clues.shown_at.values()}
     return Diagnosis(
         paste=replace(
             paste, inventory=inventory, unread=tuple(n for n in paste.unread if n not in explained)
@@ -128,7 +151,7 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
         cuda=context.cuda,
         cause=cause,
         findings=(*findings, *questions),
-        guesses=(*paste.guesses, *suggested.guesses, *guesses),
+        guesses=(*paste.guesses, *clues.guesses, *guesses),
         ask=ask,
         differences=tuple(differences),
     )

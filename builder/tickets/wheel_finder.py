@@ -24,6 +24,7 @@ from builder.spec.target import Target
 from builder.spec.versions import parsed
 from builder.tickets.collect_script import fingerprint, record_rows
 
+P = TypeVar("P")
 T = TypeVar("T")
 
 
@@ -137,6 +138,15 @@ class WheelFinder:
                 found.setdefault(named[:2], []).append((named[2], facts))
         return found
 
+    @cached_property
+    def shipped_modules(self) -> dict[str, list[str]]:
+        """The top-level modules of the shipped wheel facts, each with its packages, the shortest first."""
+        found: dict[str, list[str]] = {}
+        for (name, _), wheels in sorted(self._shipped.items(), key=lambda item: (len(item[0][0]), item[0])):
+            for root in wheels[0][1].roots:
+                found.setdefault(root.partition(".")[0], []).append(name)
+        return found
+
     def shipped(self, package: Installed, target: Target) -> WheelFacts | None:
         """Returns the facts that ship with gpubake for this package's wheel on `target`, if there are any."""
         for tags, facts in self._shipped.get((package.name, parsed(package.version) or Version("0")), ()):
@@ -193,7 +203,7 @@ def with_wheel_facts(package: Installed, facts: WheelFacts, spec: Spec) -> Insta
     )
 
 
-def in_parallel(work: Callable[[Installed], T], packages: Iterable[Installed]) -> list[T]:
+def in_parallel(work: Callable[[P], T], packages: Iterable[P]) -> list[T]:
     pool = ThreadPoolExecutor(CONNECTIONS)
     try:
         return list(pool.map(work, packages))

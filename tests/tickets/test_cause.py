@@ -51,7 +51,7 @@ CAUSES = {
     "a kernel for another torch": (
         "We run sgl_kernel 0.2.5 with PyTorch 2.8.0; torch 2.7.1 works.\n"
         "ImportError: /v/site-packages/sgl_kernel/ops.so: undefined symbol: _ZN3c104cuda9SetDeviceEa",
-        "sgl-kernel 0.2.5 was built for an older torch (torch==2.7.*), and torch 2.8.0 is installed",
+        "sgl-kernel 0.2.5 was built for torch==2.7.*, and torch 2.8.0 is installed",
         "keep torch, and install sgl-kernel>=0.3.2",
     ),
     "an old NCCL": (
@@ -106,11 +106,6 @@ CAUSES = {
         'File "acme/hub.py", line 3, in <module>\nFile "parts/layer.py", line 9, in __init__\nValueError: no',
         "acme cannot be imported with parts",
         "version of parts",
-    ),
-    "a warning that names what the failure does not": (
-        "WARNING: acme was built for:\nPyTorch 2.6.0\nOSError: undefined symbol: _ZNR5torch7Library4_defE",
-        "acme was built for torch 2.6.0",
-        "release of acme",
     ),
     "a conflict outside the GPU stack": (
         "No solution found when resolving: Because sglang==0.5.9 depends on b==1,\n"

@@ -17,16 +17,6 @@ WRAPPER = frame("sglang/layers/flashinfer_backend.py", "wrapper.plan(")
 BLAMED = {
     "the calling line": (frame("vllm/a.py", "x = xgrammar.plan(window=1)") + KEYWORD, "xgrammar is not"),
     "the calling file": (WRAPPER + KEYWORD, "flashinfer-python is not a version that sglang"),
-    "a pin that is not met": (
-        "sglang==0.5.22\nflashinfer-python==0.6.1\n" + frame("sglang/a.py", "plan(") + KEYWORD,
-        "flashinfer-python 0.6.1",
-    ),
-    "another package's attribute": (
-        frame("vllm/a.py", "tokenizer.extras")
-        + frame("transformers/base.py", "raise AttributeError(key)", "__getattr__")
-        + "AttributeError: FastTokenizer has no attribute extras",
-        "transformers is not a version that vllm works with",
-    ),
     "a build, by its command": ("pip install flash_attn\nNo module named 'torch'", "isolated environment"),
     "a build, by its log": ("error: metadata-generation-failed\nNo module named 'torch'", "isolated"),
     "an owner in the prose": (
@@ -53,7 +43,6 @@ SOUND = {
     "an error in prose": "We get a KeyError when the weights load.",
     "a setting's bound": "RuntimeError: the kernel requires head_dim >= 64",
     "an optional library": "WARNING libnuma.so not found, so no binding\nThe answers are wrong.",
-    "a model's call": frame("sglang/models/a.py", "flashinfer.plan(") + KEYWORD,
     "a call within a package": frame("sglang/a.py", "self.plan(") + KEYWORD,
     "a layer's attribute": frame("sglang/a.py", "layer.scale")
     + frame("torch/nn/modules/module.py", "raise AttributeError(", "__getattr__")

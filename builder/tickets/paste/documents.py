@@ -12,8 +12,7 @@ from builder.inventory.builds import NO_CUDA
 from builder.spec.fields import Name
 from builder.tickets.collect_script import FORMAT, MARK
 from builder.tickets.paste.host import arch_in, gpu_in, minor, read_host_row, read_image, read_variable
-from builder.tickets.paste.model import Draft
-from builder.tickets.paste.urls import public_url
+from builder.tickets.paste.model import Draft, public_url
 
 _START = re.compile(r'(?:\[\s{0,99})?\{\s{0,99}"')
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]*", re.A)

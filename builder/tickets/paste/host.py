@@ -6,7 +6,7 @@ from itertools import pairwise
 from builder.inventory.builds import tagged_cuda
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
-from builder.tickets.paste.labels import LABEL
+from builder.tickets.paste.lines import LABEL
 from builder.tickets.paste.model import Draft
 
 MACHINE_PARTS = frozenset(

@@ -6,9 +6,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from builder import address
 from builder.inventory.model import Installed, Inventory
 from builder.spec.model import Spec
 from builder.spec.versions import parsed
+from builder.tickets import collect_script
 from builder.tickets.paste.lines import Line
 
 LOG = "install log"
@@ -110,6 +112,11 @@ class Draft:
     def hint(self, key: str, value: Any, evidence: str) -> None:
         if value:
             self.hints.setdefault(key, (value, evidence))
+
+
+def public_url(text: str) -> str:
+    """Returns a URL or path without its credentials and home folder."""
+    return collect_script.public_url(address.public_url(text))
 
 
 def same_release(a: str, b: str) -> bool:

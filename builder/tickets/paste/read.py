@@ -13,6 +13,7 @@ from builder.spec.model import Spec
 from builder.tickets.paste.documents import read_documents
 from builder.tickets.paste.host import HostReader, read_hints, split_report
 from builder.tickets.paste.lines import Line, clean_lines, split_line
+from builder.tickets.paste.mail import plain_text
 from builder.tickets.paste.model import Draft, Paste
 from builder.tickets.paste.rows import RowReader
 from builder.tickets.paste.sections import Section, split_environments
@@ -69,9 +70,11 @@ def empty_paste(paste: Paste) -> BadInput:
 
 def parse_paste(text: str, source: str, spec: Spec) -> Paste:
     """Returns the environment that the text is about, with any other that it shows under `others`."""
-    sections = split_environments(clean_lines(text), lambda lines: _read_lines(lines, source, spec))
+    plain = plain_text(text)
+    sections = split_environments(clean_lines(plain), lambda lines: _read_lines(lines, source, spec))
     first, *others = (_to_paste(_read_lines(each.lines, source, spec), each, source) for each in sections)
-    return replace(first, others=tuple(others))
+    decoded = ("this is a mail or a web page, and line numbers count in its plain text",) * (plain != text)
+    return replace(first, others=tuple(others), guesses=(*decoded, *first.guesses))
 
 
 def _read_lines(lines: Sequence[Line], source: str, spec: Spec) -> Draft:
@@ -85,6 +88,8 @@ def _read_lines(lines: Sequence[Line], source: str, spec: Spec) -> Draft:
         for piece in chain.from_iterable(map(split_report, split_line(text))):
             if not _read(piece, rows, host):
                 draft.unread.setdefault(line.number, []).append(piece)
+        if line.number in draft.unread:
+            draft.unread |= dict.fromkeys(line.repeats, draft.unread[line.number])
     return draft
 
 
@@ -130,7 +135,7 @@ def _to_paste(draft: Draft, section: Section, source: str) -> Paste:
         formats=tuple(draft.formats),
         unread=tuple(
             number
-            for number, rest in draft.unread.items()
+            for number, rest in sorted(draft.unread.items())
             if not (in_report and all(map(_REPORT_NOISE.match, rest)))
         ),
         guesses=tuple(

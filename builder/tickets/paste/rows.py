@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from builder.tickets.paste.host import HOST_LABELS, MACHINE_PARTS, read_host_row
-from builder.tickets.paste.model import LOG, Draft
-from builder.tickets.paste.urls import public_url
+from builder.tickets.paste.model import LOG, Draft, public_url
 
 NAME = r"[a-z0-9](?:[\w.-]{0,98}[a-z0-9])?"
 VERSION = r"\d(?:[\w.+!~:-]{0,78}[a-z0-9])?"

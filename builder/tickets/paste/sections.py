@@ -65,7 +65,7 @@ def _with_packages(sections: list[Section], read: Callable[[Sequence[Line]], Dra
     if len(sections) < 2:
         return []
     for section in sections:
-        draft = read(section.lines)
+        draft = read([line._replace(repeats=()) for line in section.lines])
         section.versions = {name: package.version for name, package in draft.packages.items()}
         section.only_logs = [*draft.formats] == [LOG]
     return [section for section in sections if section.versions]

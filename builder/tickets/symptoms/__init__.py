@@ -1,1 +1,1 @@
-"""Finding the symptoms of constraints/ in a ticket, and working out what each says about its environment."""
+"""From the error lines of a ticket to their cause."""

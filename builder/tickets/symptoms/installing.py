@@ -12,11 +12,9 @@ from builder.inventory.builds import NO_CUDA, build_of, major_of, matches_any, r
 from builder.inventory.model import Installed
 from builder.spec.environment import parse_requirement
 from builder.spec.versions import parsed
-from builder.tickets.infer import stated_or_default_target
 from builder.tickets.paste.model import LOG
-from builder.tickets.symptoms.model import Cause, Sighting
-from builder.tickets.symptoms.solved import solved_install
-from builder.tickets.symptoms.ticket import Ticket
+from builder.tickets.symptoms.ticket import Cause, Ticket
+from builder.tickets.symptoms.wording import Sighting
 
 _LONGEST_EXPLANATION = 60
 # What uv concludes repeats its premises under other names.
@@ -30,10 +28,32 @@ _DEPENDS = re.compile(
 )
 
 
+def solved_install(ticket: Ticket, cuda: str | None, release: str | None = None) -> str | None:
+    """Returns the commands that install a locked set for this CUDA, or None if the project has none.
+
+    It is for `release` if that has a lock, or else for the default release, or the newest that has one.
+    """
+    spec, arch, gpu = ticket.spec, ticket.inventory.arch, ticket.inventory.gpu
+    name, cuda = spec.stack.name, cuda or spec.stack.cuda
+    locked = {
+        (entry.cuda == cuda, number == release, number == spec.stack.release, Version(number)): entry
+        for number, each in spec.releases.items()
+        for entry in reversed(each.matrix)
+        if major_of(entry.cuda) == major_of(cuda) and arch in (None, *entry.arch) and entry.gpu in (None, gpu)
+    }
+    if not (locked and any(name in line.text.lower() for line in ticket.paste.lines)):
+        return None
+    number, entry = max(locked)[-1], locked[max(locked)]
+    target = f"--cuda {entry.cuda} --arch {arch or entry.arch[0]} --gpu {entry.gpu or 'none'}"
+    return (
+        f"{name} {number} is solved for CUDA {entry.cuda}. In a fresh environment: gpubake export --release "
+        f"{number} {target} --format requirements -o solved.txt && pip install --no-deps -r solved.txt"
+    )
+
+
 def explain_conflict(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
-    numbers = [n for n in range(sighting.line, sighting.line + _LONGEST_EXPLANATION) if n in ticket.lines]
-    text = " ".join(" ".join(ticket.lines[n].text[:2000].split()) for n in numbers)
-    text = _CONCLUSION.sub("", text)
+    numbers = range(sighting.line, sighting.line + _LONGEST_EXPLANATION)
+    text = _CONCLUSION.sub("", " ".join(word for n in numbers for word in ticket.text(n).split()))
     askers: dict[str, dict[str, str]] = {}
     for match in _DEPENDS.finditer(text):
         asker = canonicalize_name(match["name"]) if match["name"] else ""
@@ -60,16 +80,15 @@ def explain_conflict(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
         + "; ".join([*(text for _, text in chains), *sides.values()][:5]),
         packages=tuple(dict.fromkeys(filter(None, [*(name for name, _ in chains), *sides, contested]))),
         fix=solved or f"take versions that agree on {contested}, or use separate environments",
-        lines=tuple(n for n in numbers if contested in canonicalize_name(ticket.lines[n].text))[:2],
+        lines=tuple(n for n in numbers if contested in canonicalize_name(ticket.text(n)))[:2],
     )
 
 
 def _chains(asked: dict[str, str], indirect: set[str], ticket: Ticket) -> Iterator[tuple[str, str]]:
     """Yields each package that the command names and that brings in a side of the conflict, with a phrase."""
-    target = stated_or_default_target(ticket.inventory, ticket.spec)
     for name, version in asked.items() if indirect else ():
         package = Installed(name=name, version=version)
-        for text in ticket.finder.described(package, target).requires or ():
+        for text in ticket.finder.described(package, ticket.releases.target).requires or ():
             needed = parse_requirement(text)
             if needed and not needed.marker and canonicalize_name(needed.name) in indirect:
                 yield name, f"{name} {version} needs {canonicalize_name(needed.name)}{needed.specifier}"
@@ -156,7 +175,7 @@ def _fell_back(ticket: Ticket) -> Iterator[Cause]:
             "Later ones need pre-releases, or packages that the first index hides",
             fix=solved or f"name the release: uv pip install --prerelease=allow {newest}",
         )
-        yield Cause(finding=finding, lines=(unpinned[0].line, *ticket.lines_of(stack.name)), has_rivals=True)
+        yield Cause(finding=finding, lines=(unpinned[0].line, *ticket.lines_of(stack.name)))
 
 
 def _other_cuda(ticket: Ticket) -> Iterator[Cause]:

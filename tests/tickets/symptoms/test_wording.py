@@ -1,32 +1,60 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from builder.errors import BadInput
 from builder.spec.project import Project
-from builder.spec.symptoms import WILDCARD
 from builder.tickets.paste.lines import clean_lines
-from builder.tickets.symptoms.sightings import fill, find_sightings, symptoms_of
-from builder.tickets.symptoms.wording import TicketText
+from builder.tickets.symptoms.wording import TicketText, fill, find_sightings, symptoms_of
 
-_EXAMPLES = {"version": "12.3", "number": "120", "library": "libx.so.1"}
+# Each program fails here and now, so its words are its own.
+FAILURES = {
+    "library-missing": "python -c \"import ctypes; ctypes.CDLL('libabsent.so.12')\"",
+    "module-missing": "python -c 'import absent.inner'",
+    "name-missing": "python -c 'from json import absent'",
+    "damaged-library": "seq 999 > a.so; python -c \"import ctypes; ctypes.CDLL('./a.so')\"",
+    "undefined-symbol": "echo 'extern int gone; int *p = &gone;' | gcc -shared -fPIC -xc - -o a.so; "
+    "python -c \"import ctypes; ctypes.CDLL('./a.so')\"",
+    "header-missing": "echo '#include <cublas_absent.h>' | gcc -E -xc -",
+    "python-headers": "echo '#include <Python.h>' | gcc -E -nostdinc -I. -xc -",
+    "link-library-missing": "echo 'int main() {}' | gcc -xc - -lcudart_absent",
+    "link-symbol-missing": "echo 'int ncclGone(); int main() { return ncclGone(); }' | gcc -xc -",
+    "ninja-missing": "python -c \"import subprocess; subprocess.run(['ninja'], env={'PATH': '.'})\"",
+    "disk-full": "python -c \"open('/dev/full', 'wb', 0).write(b'x')\"",
+    "unknown-uid": "python -c 'import pwd; pwd.getpwuid(1000670000)'",
+}
+# Lines of programs that need a GPU host, as tickets quote them.
+QUOTED = {
+    "nvcc-unknown-gpu": "nvcc fatal   : Unsupported gpu architecture 'compute_103a'",
+    "ptxas-unknown-gpu": "ptxas fatal   : Value 'sm_103a' is not defined for option 'gpu-name'",
+    "driver-too-old": "RuntimeError: The NVIDIA driver on your system is too old (found version 12080).",
+    "driver-mismatch": "Failed to initialize NVML: Driver/library version mismatch",
+    "torch-without-cuda": "AssertionError: Torch not compiled with CUDA enabled",
+    "no-kernel-image": "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    "glibc-too-old": "ImportError: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by /x/a.so)",
+    "static-tls": "ImportError: /x/libgomp.so.1: cannot allocate memory in static TLS block",
+    "no-distribution": "ERROR: No matching distribution found for torch==2.14.1+cu130",
+    "page-size": "<jemalloc>: Unsupported system page size",
+}
 
 
-def example(wording):
-    def sample(part):
-        if part["name"]:
-            return _EXAMPLES.get(part["kind"], "thing")
-        return part["choices"].split("|")[0] if part["choices"] else " and so on "
-
-    return WILDCARD.sub(sample, wording)
+def sighted(text, spec):
+    return {each.name for each in find_sightings(tuple(clean_lines(text)), symptoms_of(spec))}
 
 
-def test_every_shipped_wording_can_be_found(spec):
-    unseen = []
-    for name, symptom in spec.symptoms.items():
-        for wording in symptom.lines:
-            text = "\n".join(map(example, (wording, *symptom.also[:1])))
-            if not list(find_sightings(tuple(clean_lines(text)), {name: symptom})):
-                unseen.append(wording)
-    assert unseen == []
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_real_failure_is_recognized(spec, tmp_path, name):
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LC_ALL": "C"}
+    done = subprocess.run(FAILURES[name], shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert name in sighted(done.stderr, spec), done.stderr
+
+
+@pytest.mark.parametrize("name", QUOTED)
+def test_a_quoted_failure_is_recognized(spec, name):
+    assert name in sighted(QUOTED[name], spec)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,366 @@
+"""From a missing module, name, attribute or argument to the release of the package that changed it."""
+
+import ast
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+from packaging.utils import canonicalize_name
+
+from builder.checks.rules.requirements import install_advice
+from builder.findings import Finding
+from builder.inventory.builds import matches_any, pinned
+from builder.surface.names import Definition, Function, Names
+from builder.tickets.symptoms.releases import Change, Question, Wheel
+from builder.tickets.symptoms.ticket import Basis, Cause, Frame, Ticket
+from builder.tickets.symptoms.wording import Sighting
+from builder.tickets.wheel_finder import in_parallel
+
+_NAMESPACES = ("cuda", "google", "nvidia", "opentelemetry")
+_COMPILED = re.compile(r"\.(?:_\w*C\w*|\w*_(?:ops|cuda|C|ext|cpp))$|_(?:cuda|cpp)$")
+_BUILT_IN = re.compile(r"[a-z_]+|NoneType")
+_MOST_SUSPECTS, _MOST_ERRORS = 40, 20
+
+
+def explain_module(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
+    module = sighting.values.get("module", "")
+    root, known, name = module.partition(".")[0], ticket.known_provider(module), ticket.provider(module)
+    caller = next((each for each in ticket.frames(sighting.line) if each.package), Frame())
+    is_inner = module != root and root not in _NAMESPACES
+    if not known and root in sys.stdlib_module_names:
+        message = f"this Python lacks the standard module {module}"
+        why = "it is of another version than the code expects, or was built without that module's library"
+        return cause.refined(message=message, packages=(), why=why, fix="use a complete Python 3.11 or 3.12")
+    if _COMPILED.search(module):
+        return cause.refined(
+            message=f"{ticket.named(name)} is there without its compiled module {module}",
+            packages=(name,),
+            fix=f"run from another folder than a checkout of {name}; failing that, reinstall its wheel",
+            candidates=("a source folder hides the installed package", "its build failed, or was for no GPU"),
+            ask=f'python -c "import importlib.util as u; print(u.find_spec({root!r}).origin)"',
+        )
+    question = Question(("module", module), lambda wheel: module in wheel.names.modules)
+    if is_inner:
+        return _lacking(cause, name, f"the module {module}", question, caller, ticket)
+    # A package that has dropped a top-level module is as likely as one that is not installed.
+    dropped = known and ticket.releases.read(name, question) is False
+    if dropped and (change := ticket.releases.change(name, question)):
+        return changed(cause, change, f"the module {module}", caller, ticket)
+    if name == ticket.framework and not caller.package and (built := _being_built(sighting, ticket)):
+        return cause.refined(
+            check="install",
+            severity="warning",
+            message=f"{built} is built from source in an isolated environment, which has no {name}",
+            packages=(built,),
+            fix=f"install {name} and the build tools first, and add --no-build-isolation",
+            candidates=(f"the build does not see the installed {name}", f"{name} is not installed"),
+            ask=f"python -m pip show {name}",
+        )
+    if name in ticket.paste.inventory.packages:
+        return cause.refined(
+            severity="warning",
+            message=f"{ticket.named(name)} is listed, and the Python that runs does not have it",
+            packages=(name,),
+            fix="install with `python -m pip` of that Python; for a build, pass --no-build-isolation",
+            candidates=("the list is of another environment", "an isolated build does not see it"),
+            ask='python -c "import sys; print(sys.executable)"',
+        )
+    place = f"the image {image}" if (image := ticket.clues.get("image")) else "the environment"
+    return cause.refined(
+        severity="error" if known else "warning",
+        message=f"{place} lacks the package {name}" if known else f"{place} lacks the module {module}",
+        packages=(name,),
+        why=f"{caller.package} imports it" if caller.package not in ("", name) else "",
+        # A name that only the ticket gives could be anybody's on an index.
+        fix=install_advice(name, ticket.context) if known else f"install the package that provides {root}",
+        lines=ticket.lines_of("image"),
+    )
+
+
+def _being_built(sighting: Sighting, ticket: Ticket) -> str | None:
+    """Returns the package of the last install command, unless the ticket shows that it was installed."""
+    commands = [each for each in ticket.clues.commands if each.line <= sighting.line]
+    names = [canonicalize_name(each.name) for each in commands[-1].requirements] if commands else []
+    prebuilt = (ticket.framework, ticket.spec.stack.name, *ticket.paste.inventory.packages)
+    return next((name for name in names if name not in prebuilt and ticket.is_of_stack(name)), None)
+
+
+def explain_package(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
+    """Returns the cause only if it blames a known package, since a setting has bounds in the same words."""
+    name = next(iter(cause.finding.packages), "")
+    return cause if ticket.is_of_stack(name) or ticket.known_provider(name.replace("-", "_")) else None
+
+
+def explain_name(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
+    word, kind = sighting.values.get("name", ""), sighting.values.get("type", "")
+    frames = (each for each in ticket.frames(sighting.line) if not each.function.startswith("__getattr"))
+    caller = next(frames, Frame())
+    if kind and "." not in kind:  # Only a compiled class has its module in its name.
+
+        def has(names: Names, module: str, owner: str) -> bool | None:
+            return names.has(module, f"{owner}.{word}")
+
+        is_built_in = _BUILT_IN.fullmatch(kind)
+        return None if is_built_in else _member(cause, kind, f"{kind}.{word}", has, caller, ticket)
+    module = sighting.values.get("module") or kind.rpartition(".")[0]
+    name, what = ticket.provider(module), f"{kind or module}.{word}"
+    if module.partition(".")[0] in sys.stdlib_module_names and not ticket.known_provider(module):
+        python = f"Python {ticket.inventory.python}" if ticket.inventory.python else "this Python"
+        message = f"{caller.package or 'the code'} uses {what}, which {python} does not have"
+        return cause.refined(message=message, packages=(), fix="use a Python version that it supports")
+    is_submodule = ticket.releases.read(name, lambda wheel: f"{module}.{word}" in wheel.names.modules)
+    if caller.package == name or (is_submodule and "import name" not in ticket.text(sighting.line)):
+        return None  # That is the package's own bug, or a submodule that the caller did not import.
+    question = Question(("name", module, word), lambda wheel: _offers(wheel, module, word))
+    return _lacking(cause, name, what, question, caller, ticket)
+
+
+def _offers(wheel: Wheel, module: str, word: str) -> bool | None:
+    """Returns whether a module has a name. A lazy or compiled one is taken to have those that it spells."""
+    if (found := wheel.names.has(module, word)) is not None or module not in wheel.names.modules:
+        return bool(found)
+    folder = re.escape(module.replace(".", "/"))
+    stubs = [p for p in wheel.names.source.paths if re.fullmatch(rf"{folder}(?:(?:/\w+)?/__init__)?\.pyi", p)]
+    texts = map(wheel.text, [wheel.names.modules[module] or "", *stubs[:4]])
+    spelt = any(re.search(rf"\b{re.escape(word)}\b", text) for text in texts)
+    return spelt or wheel.definitions.get(word, "").startswith(f"{module}.") or None
+
+
+def _lacking(
+    cause: Cause, name: str, what: str, question: Question, caller: Frame, ticket: Ticket
+) -> Cause | None:
+    """Returns the cause of a module or name that a package lacks, unless that is the user's own code."""
+    if caller.package != name and (change := ticket.releases.change(name, question)):
+        return changed(cause, change, what, caller, ticket)
+    is_known = ticket.known_provider(name.replace("-", "_")) or ticket.is_of_stack(name)
+    if not (is_known or caller.package or "-packages" in ticket.text(cause.lines[0])):
+        return None
+    has_it = ticket.releases.read(name, lambda wheel: ticket.releases.is_exact(wheel) and question(wheel))
+    if not has_it and caller.package != name:
+        return _unread(cause, name, what, caller, ticket)
+    return cause.refined(
+        severity="warning",
+        message=f"the installed files of {ticket.named(name)} lack {what}, "
+        + ("which its published wheel names" if has_it else "which is its own"),
+        packages=(name,),
+        fix=f"pip install --force-reinstall --no-deps {pinned(ticket.package(name))}",
+        candidates=("files of two versions are mixed", "another copy is imported", "its wheel is faulty"),
+        ask=f"python -m pip show --files {name}",
+    )
+
+
+def _unread(cause: Cause, name: str, what: str, caller: Frame, ticket: Ticket) -> Cause:
+    """Returns the cause as far as it goes when no published release of the package shows the change."""
+    user, who = caller.package, ticket.named(caller.package, "the calling code")
+    wanted = ticket.requirement(user, name)
+    wanted = wanted if ticket.meets(wanted) is False else ""
+    return cause.refined(
+        severity="error" if wanted else "warning",
+        message=f"{ticket.named(name)} is not a version that {who} works with: they disagree on {what}",
+        packages=tuple(filter(None, [name, user])),
+        why=wanted and f"{who} requires {wanted}",
+        fix=install_advice(wanted, ticket.context)
+        if wanted
+        else f"install the version of {name} that {user or who} was released with",
+        lines=ticket.lines_of(name, user),
+        candidates=() if wanted else (f"the version of {name}", f"a bug in {user or who}"),
+        ask="python -m pip check; python -m pip list",
+    )
+
+
+def changed(cause: Cause, change: Change, what: str, caller: Frame, ticket: Ticket) -> Cause:
+    """Returns the cause with the release that added or removed `what`, and the ways out that are solved."""
+    name, user = change.package, caller.package
+    event = f"{'came with' if change.is_upgrade else 'was removed in'} {change.later.version}"
+    side = f"older than {change.later.version}" if change.is_upgrade else f"{change.later.version} or later"
+    shown = bool(ticket.package(name).version)
+    return cause.refined(
+        message=f"{ticket.named(name)} lacks {what}, which {event}"
+        + (f", and {ticket.named(user)} uses it" if user else ""),
+        packages=tuple(filter(None, [name, user])),
+        why=f"the wheel of {change.works} has it, and that of {change.fails.version} does not",
+        fix=_ways_out([change, _callers_change(caller, what, ticket)], ticket),
+        lines=(caller.line, *ticket.lines_of(name, user)),
+        basis=Basis.PROVED if change.proved else Basis.READ,
+        candidates=() if shown else (f"{name} is {side}", "its files are mixed with another version's"),
+        ask="" if change.proved else f"python -m pip show {name} {user}".strip(),
+    )
+
+
+def _drops(path: str, code: str) -> Question:
+    """A release without the file may only have moved the code, so it gives no answer."""
+    return Question(("drops", path, code), lambda w: code not in text if (text := w.text(path)) else None)
+
+
+def _callers_change(caller: Frame, what: str, ticket: Ticket) -> Change | None:
+    """Returns the first later release of the calling package whose file no longer has the failing code."""
+    word = re.split(r"[ .]", what)[-1]
+    code = caller.source if word in caller.source and "import " not in caller.source else word
+    change = ticket.releases.change(caller.package, _drops(caller.path, code), only_later=True)
+    return change if change and change.is_upgrade else None
+
+
+def _ways_out(changes: list[Change | None], ticket: Ticket) -> str:
+    commands = {each.requirement: ticket.releases.install_command(each) for each in changes if each}
+    solved = [f"take {wanted}: {command}" for wanted, command in commands.items() if command]
+    unsolved = f"it takes {' or '.join(commands)}, which the ticket's other packages forbid: move them too"
+    return ". Or ".join(solved) or unsolved
+
+
+def explain_argument(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
+    keyword, missing, given = (sighting.values.get(key, "") for key in ("name", "missing", "given"))
+    # A wrapper only hands its caller's arguments on.
+    frames = (each for each in ticket.frames(sighting.line) if not re.search(r"\*\*\w*kw", each.source))
+    caller = next(frames, Frame())
+    function = sighting.values.get("function", "").removesuffix(".__init__")
+    if function == "__init__" and (called := re.findall(r"(\w+)\(", caller.source)):
+        function = called[0]  # Before Python 3.10, the error does not name the class.
+    head, dot, method = function.partition(".")
+
+    def accepts(names: Names, module: str, owner: str) -> bool | None:
+        if keyword:
+            return names.takes(module, owner + dot + method, keyword)
+        found = names.find(module, owner + (dot + method or ".__init__")) or names.find(module, owner)
+        if not (isinstance(found, Definition) and isinstance(found.node, Function)):
+            return None
+        arguments = found.node.args
+        required = [each.arg for each in arguments.args[: len(arguments.args) - len(arguments.defaults)]]
+        return len(arguments.args) >= int(given) if given else missing not in required
+
+    what = f"{function}'s argument {keyword}" if keyword else f"this signature of {function}"
+    return _member(cause, head, what, accepts, caller, ticket, missing + given)
+
+
+def _member(
+    cause: Cause,
+    head: str,
+    what: str,
+    test: Callable[[Names, str, str], bool | None],
+    caller: Frame,
+    ticket: Ticket,
+    detail: str = "",
+) -> Cause | None:
+    """Returns a cause if another package than the caller's defines `head`, and a release passes `test`."""
+    user, releases = caller.package, ticket.releases
+    for name, is_tied in _suspects(head, caller, cause.lines[0], ticket):
+        places = releases.read(name, lambda wheel: _lineage(wheel, head))
+        if not places:
+            continue
+
+        def passes(wheel: Wheel, places: list[tuple[str, str]] = places) -> bool | None:
+            answers = [test(wheel.names, *each) for each in places if wheel.names.has(*each)]
+            return any(answers) or (answers[0] if answers else None)
+
+        question = Question((what, detail, places), passes)
+        if name == user or (not caller.line and name in ticket.servers):
+            if releases.read(name, question):
+                continue  # It has a wrapper of the same name.
+            return None  # A package that fails on its own code has a bug.
+        change = releases.change(name, question)
+        if change and not (change.is_upgrade and change.question(change.fails) is None):
+            return changed(cause, replace(change, proved=change.proved and is_tied), what, caller, ticket)
+        if user and (found := _newer_class(cause, name, places[0], what, caller, ticket)):
+            return found
+    # Without wheels, only the names in the call tell whose function it is.
+    for name in ticket.named_in(f"{head} {caller.source} {caller.path}") if user or not caller.line else ():
+        is_pinned = "==" in (wanted := ticket.requirement(user, name)) and ticket.meets(wanted)
+        is_other = name not in (user, ticket.framework, *ticket.servers) and ticket.is_of_stack(name)
+        if is_other and not is_pinned and not releases.of(name):
+            return _unread(cause, name, what, caller, ticket)
+    return None
+
+
+def _suspects(head: str, caller: Frame, line: int, ticket: Ticket) -> Iterator[tuple[str, bool]]:
+    """Yields the packages that may define a name, the likeliest first, and whether the code leads to each."""
+    user, releases, support = caller.package, ticket.releases, ticket.spec.support
+    code = releases.read(user, lambda wheel: wheel.text(caller.path)) or ""
+    imported = map(ticket.known_provider, re.findall(r"^\s*(?:from|import) (\w+)", code, re.M))
+    tied = [user, *islice(ticket.traced(line), 4), *filter(None, imported)]
+    words = f"{head} {caller.path} {caller.source}".lower()
+    named = [ticket.provider(root) for root in ticket.modules if len(root) > 3 and root.lower() in words]
+    shown = [name for name in ticket.inventory.packages if not matches_any(name, support.libraries)]
+    required = releases.read(user, lambda wheel: wheel.required) or ()
+    others = [*filter(ticket.is_of_stack, shown), *support.mentioned, *required, *shown]
+    seen = {""}
+    for group in ([user], tied, [*named, *ticket.spoken_of(line)], others):
+        seen.update(names := [name for name in dict.fromkeys(group) if name not in seen][:_MOST_SUSPECTS])
+        in_parallel(lambda name: releases.read(name, lambda wheel: wheel.definitions), names)
+        yield from ((name, name in tied) for name in names)
+
+
+def _lineage(wheel: Wheel, head: str) -> list[tuple[str, str]]:
+    """Returns the module and name of a function or class, and of its base classes in the same package."""
+    places = [(wheel.definitions[head], head)] if head in wheel.definitions else []
+    for module, name in places:
+        for base in getattr(getattr(wheel.names.find(module, name), "node", None), "bases", ()):
+            parent = wheel.names.find(module, ast.unparse(base))
+            if isinstance(parent, Definition) and isinstance(parent.node, ast.ClassDef):
+                places += {(parent.module, parent.node.name)} - {*places}
+    return places
+
+
+def _newer_class(
+    cause: Cause, name: str, place: tuple[str, str], what: str, caller: Frame, ticket: Ticket
+) -> Cause | None:
+    """Returns a cause if the class that the caller trips over is newer than the caller's own release."""
+    question = Question(("has", *place), lambda wheel: wheel.names.has(*place))
+    first, fixed = ticket.releases.first([name], question), _callers_change(caller, what, ticket)
+    user = caller.package
+    callers = fixed.fails if fixed and not ticket.package(user).version else ticket.releases.installed(user)
+    new, old = (each and each.file.uploaded for each in (first, callers))
+    if not (first and new and old and new > old):
+        return None
+    wheels = ticket.releases.of(name)
+    before = Question(("lacks", *place), lambda wheel: not question(wheel))
+    change = Change(before, wheels[wheels.index(first) - 1], first, False)
+    return cause.refined(
+        message=f"{place[1]} came with {first}, and {ticket.named(user)} is older and breaks on it",
+        packages=(name, user),
+        why=f"it reads {what}, which that class lacks",
+        fix=_ways_out([fixed, change], ticket),
+        lines=(caller.line, *ticket.lines_of(name, user)),
+        basis=Basis.READ,
+        ask=f"python -m pip show {name} {user}",
+    )
+
+
+def failed_import(ticket: Ticket) -> Cause | None:
+    """Returns a cause if one package's top-level code fails in another, since no input is to blame there."""
+    for number in ticket.clues.errors[:_MOST_ERRORS]:
+        callee, *outer = [*islice(ticket.frames(number), 4), Frame()]
+        caller = next((each for each in outer if each.package != callee.package), Frame())
+        is_call = caller.function == "<module>" and not caller.source.startswith(("import ", "from "))
+        if is_call and callee.package and caller.package and not ticket.text(number).startswith("raise "):
+            return _refused_call(number, callee, caller, ticket)
+    return None
+
+
+def _refused_call(line: int, callee: Frame, caller: Frame, ticket: Ticket) -> Cause:
+    """The callee's releases tell since when it refuses: since it has the quoted value, or else that line."""
+    name, user = callee.package, caller.package
+    finding = Finding(
+        check="imports",
+        severity="warning",
+        message=f"{ticket.named(user)} cannot be imported with {ticket.named(name)}",
+        packages=(name, user),
+        why=f"its top-level code fails in a call to {name}, so their versions may not fit",
+        fix=f"install the version of {name} that {user} was released with",
+    )
+    ask, lines = f"python -m pip show {name} {user}", (line, caller.line, *ticket.lines_of(name, user))
+    cause = Cause(finding=finding, lines=lines, ask=ask)
+    value = next((each for each in re.findall(r"'([^']+)'", ticket.text(line)) if each in caller.source), "")
+    code = f'"{value}"' if value else callee.source
+    change = ticket.releases.change(name, _drops(callee.path, code)) if code else None
+    if not change or change.is_upgrade:
+        return cause
+    fixed = _callers_change(caller, value or caller.source, ticket)
+    proved = bool(change.proved and value and fixed and fixed.proved)
+    return cause.refined(
+        message=f"{finding.message}, which has had {code[:60]} since {change.later.version}",
+        why=f"{user} calls it from top-level code, and {callee.path} of {change.works} lacks that",
+        fix=_ways_out([change, fixed], ticket),
+        basis=Basis.PROVED if proved else Basis.READ,
+        ask="" if proved else ask,
+    )
