@@ -205,7 +205,7 @@ class _Repairer:
         }
         return replace(
             spec,
-            stack=spec.stack.model_copy(update={"requires": tuple(roots)}),
+            stack=spec.stack.model_copy(update={"requires": tuple(roots), "core": ()}),
             cuda={self.target.cuda: spec.cuda[spec.stack.cuda], **spec.cuda},
             releases=releases,
             rules=(*rules, *added),

@@ -307,3 +307,10 @@ def test_a_project_that_extends_another_gives_one_that_stands_alone(unbuilt_stac
     assert versions(json.loads(result.stdout or pytest.fail(result.stderr))) == listed(HEALTHY)
     shutil.rmtree(unbuilt_stack.constraints)
     assert gpubake("-C", tmp_path / "copy", "lock", "--all", "--check").exit_code == 0
+
+
+def test_fix_repairs_a_list_with_no_torch(unbuilt_stack, reproduce):
+    unbuilt_stack.index.add("tinydep", "2.0")
+    unbuilt_stack.index.add("client", "1.0", requires=["tinydep>=2"])
+    answer = reproduce("client==1.0\ntinydep==1.0\n", "--fix")
+    assert (changes(answer), errors(answer)) == ({"tinydep": ("1.0", "2.0")}, [])
