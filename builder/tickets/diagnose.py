@@ -15,7 +15,6 @@ from builder.inventory.harmless import shareable_line
 from builder.inventory.model import Inventory
 from builder.spec.model import Spec
 from builder.tickets.clues import read_clues, with_clues, with_proofs
-from builder.tickets.infer import infer_target
 from builder.tickets.paste.model import Paste, public_url
 from builder.tickets.paste.read import empty_paste
 from builder.tickets.paste.sections import is_said_to_work
@@ -29,7 +28,7 @@ from builder.tickets.paste_checks import (
 from builder.tickets.symptoms.ranking import find_cause
 from builder.tickets.symptoms.ticket import Cause, Ticket
 from builder.tickets.symptoms.wording import find_sightings, symptoms_of
-from builder.tickets.wheel_finder import WheelFinder
+from builder.tickets.wheel_finder import WheelFinder, infer_target
 
 log = logging.getLogger(__name__)
 
@@ -205,13 +204,13 @@ def _of_others(paste: Paste, differences: Sequence[Difference], finder: WheelFin
                     yield replace(finding, message=f"in {difference.before!r}, {finding.message}")
 
 
-def _with_facts(inventory: Inventory, finder: WheelFinder) -> tuple[Inventory, tuple[str, ...]]:
+def _with_facts(inventory: Inventory, finder: WheelFinder) -> tuple[Inventory, list[str]]:
     """Returns the inventory with its wheels' requirements filled in, and the guesses that this took."""
     if all(package.requires is not None for package in inventory.packages.values()):
-        return inventory, ()
+        return inventory, []
     if not finder.offline:
         log.info("Reading the published wheels of %d packages", len(inventory.packages))
-    inferred = infer_target(inventory, finder)
-    described = finder.with_facts(inventory, inferred.target)
+    target, guesses = infer_target(inventory, finder)
+    described = finder.with_facts(inventory, target)
     read = any(package.requires is not None for package in described.packages.values())
-    return described, inferred.guesses if read else ()
+    return described, guesses if read else []

@@ -1,4 +1,4 @@
-"""Finding the published wheel that an installed package came from, and reading that wheel's facts."""
+"""Finding the published wheels that installed packages came from, their facts, and the target they fit."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,23 +9,29 @@ from typing import TypeVar
 
 from packaging.version import Version
 
+from builder.checks.rules.context import RuleContext
 from builder.errors import NetworkError
 from builder.http import CONNECTIONS
 from builder.index.facts import WheelFacts
 from builder.index.indexes import Indexes, new_client
 from builder.index.listing import IndexFile, parse_filename
-from builder.inventory.builds import NO_CUDA, major_of, tagged_cuda
+from builder.inventory.builds import NO_CUDA, environment_cuda, major_of, tagged_cuda
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Installed, Inventory
 from builder.spec.environment import tag_rank
+from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
+from builder.spec.select import with_minor
 from builder.spec.target import Target
 from builder.spec.versions import parsed
 from builder.tickets.collect_script import fingerprint, record_rows
 
 P = TypeVar("P")
 T = TypeVar("T")
+NO_RELEASE = "0"
+# Where the glibc is unknown, a wheel for any glibc may be the one.
+_ANY_GLIBC = "2.99"
 
 
 @dataclass(frozen=True)
@@ -209,3 +215,60 @@ def in_parallel(work: Callable[[P], T], packages: Iterable[P]) -> list[T]:
         return list(pool.map(work, packages))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def stated_or_default_target(inventory: Inventory, spec: Spec) -> Target:
+    """Returns a target with what the inventory states, and the stack's defaults for the rest."""
+    return Target(
+        stack=spec.stack.name,
+        release=RuleContext(inventory, spec, None).release or NO_RELEASE,
+        arch=inventory.arch or ARCHES[0],
+        cuda=with_minor(spec, environment_cuda(inventory, spec) or spec.stack.cuda),
+        python=inventory.python or spec.bases[spec.stack.base].python,
+        glibc=inventory.glibc or _ANY_GLIBC,
+    )
+
+
+def infer_target(inventory: Inventory, finder: WheelFinder) -> tuple[Target, list[str]]:
+    """Returns the target whose CPU and Python have a wheel for the most listed versions, and its guesses."""
+    spec = finder.spec
+    default = stated_or_default_target(inventory, spec)
+    pythons = [default.python, *([] if inventory.python else spec.support.pythons)]
+    options = [
+        default.model_copy(update={"arch": arch, "python": python})
+        for arch in ([inventory.arch] if inventory.arch else ARCHES)
+        for python in dict.fromkeys(pythons)
+    ]
+    if len(options) == 1:
+        return default, []
+
+    def wheels(package: Installed) -> list[IndexFile]:
+        version = parsed(package.version)
+        shipped = finder.shipped(package, default)
+        tells_nothing = shipped and shipped.filename.endswith("-any.whl")
+        if version is None or package.url or package.editable or tells_nothing:
+            return []
+        listed = finder.listing(finder.indexes(default).names_for(package.name)[0], package.name, default)
+        return [file for file in listed if file.version == version]
+
+    packages = list(inventory.packages.values())
+    offered = list(zip(packages, in_parallel(wheels, packages), strict=True))
+
+    def score(target: Target) -> int:
+        fitting = finder.indexes(target).best_first
+        return sum(bool(fitting(files) or finder.shipped(package, target)) for package, files in offered)
+
+    scores = {each: score(each) for each in options}
+    best = max(options, key=scores.__getitem__)
+    tied = [each for each in options if scores[each] == scores[best]]
+
+    def guess(title: str, chosen: str, rivals: Iterable[str]) -> str:
+        others = sorted(set(rivals) - {chosen})
+        why = (
+            f"{', '.join(others)} would fit as well" if others else "the listed versions' wheels fit it best"
+        )
+        return f"{title} {chosen}: it is not stated, and {why}"
+
+    guesses = [] if inventory.arch else [guess("the CPU is", best.arch, (each.arch for each in tied))]
+    guesses += [] if inventory.python else [guess("Python is", best.python, (each.python for each in tied))]
+    return best, guesses

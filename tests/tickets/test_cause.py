@@ -134,12 +134,12 @@ CAUSES = {
     "a silent fallback": (
         "pip install sglang\nSuccessfully installed numpy-2.0 sglang-0.4.10\nNo module named 'torch'",
         "fell back to sglang 0.4.10",
-        "--release 0.5.22",
+        "gpubake export",
     ),
     "the CUDA that is wanted": (
         "We need CUDA 13.\nnvidia-cuda-runtime-cu12==12.8.90\nnvidia-nccl-cu12==2.27.5\ncupy-cuda13x==13.6.0",
-        "CUDA 12 packages are left in an environment that is meant for CUDA 13",
-        "start afresh",
+        "is another major's runtime, in a CUDA 13 environment",
+        "nvidia-cuda-runtime-cu12",
     ),
     "a tag": (
         "docker pull lmsysorg/sglang:0.5.9-cu130\nmanifest unknown",

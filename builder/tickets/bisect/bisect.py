@@ -19,13 +19,18 @@ from builder.inventory.diff import Change, compare, value_changes
 from builder.inventory.harmless import shareable_line
 from builder.spec.model import Spec
 from builder.spec.target import parse_arch
-from builder.tickets.bisect.changes import ImagePair, Outside
-from builder.tickets.bisect.command import FIRST_ABORT_STATUS, SKIP_STATUS, Command, Journal, Run
+from builder.tickets.bisect.changes import Group, ImagePair, Outside, group_changes
+from builder.tickets.bisect.command import (
+    FIRST_ABORT_STATUS,
+    SKIP_STATUS,
+    Aborted,
+    Command,
+    Journal,
+    Run,
+    Runner,
+)
 from builder.tickets.bisect.ends import End, EndImages
-from builder.tickets.bisect.groups import Group, group_changes
-from builder.tickets.bisect.result import Answer, Bisection
-from builder.tickets.bisect.rule import rule_for
-from builder.tickets.bisect.runner import Aborted, Runner
+from builder.tickets.bisect.result import Answer, Bisection, rule_for
 from builder.tickets.bisect.search import Applied, Smallest, Verdict, search
 from builder.tickets.bisect.steps import StepImages
 from builder.tickets.environment import STANDARD_INPUT, open_environment

@@ -1,17 +1,24 @@
-"""The user's command: running it in a container, and remembering its runs until the search has ended."""
+"""The user's command: running it on the ends and the steps, and remembering runs until the search ends."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
+from builder import progress
 from builder.cache import Cache, key_of
+from builder.checks.report import first_few
 from builder.engine import containers
 from builder.engine.engine import Engine
 from builder.errors import BadInput, EngineError, redact
 from builder.inventory.harmless import shareable_line
 from builder.spec.fields import Arch, Table
+from builder.tickets.bisect.ends import End
 from builder.tickets.bisect.search import Verdict
+
+log = logging.getLogger(__name__)
 
 SKIP_STATUS = 125
 FIRST_ABORT_STATUS = 128
@@ -143,3 +150,60 @@ def _stamps(path: Path) -> Iterator[tuple[str, int, int]]:
     for each in (path, *sorted(path.rglob("*"))):
         if each.is_file():
             yield str(each), each.stat().st_size, each.stat().st_mtime_ns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    image: Literal["good", "bad", "mixed"]
+    applied: tuple[str, ...] = ()
+    """The packages that a mixed image has from BAD."""
+    run: Run
+    resumed: bool = False
+    """Whether an interrupted search had run it already."""
+
+    def to_json(self) -> dict[str, Any]:
+        verdict = "abort" if self.run.aborts else self.run.verdict
+        step = {"image": self.image, "applied": self.applied, "verdict": verdict, "resumed": self.resumed}
+        return step | self.run.model_dump()
+
+
+class Aborted(Exception):
+    """The command asked to stop the search. Its run is the runner's last step."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    engine: Engine
+    command: Command
+    journal: Journal
+    steps: list[Step] = field(default_factory=list)
+
+    def on_end(self, side: Literal["good", "bad"], end: End) -> Run:
+        return self._run(side, (), end, lambda: end.image)
+
+    def on_mixed(self, good: End, applied: Sequence[str], build: Callable[[], str]) -> Run:
+        """`build` returns the image of GOOD with the `applied` packages from BAD."""
+        return self._run("mixed", tuple(sorted(applied)), good, build)
+
+    def _run(
+        self,
+        kind: Literal["good", "bad", "mixed"],
+        applied: tuple[str, ...],
+        end: End,
+        image: Callable[[], str],
+    ) -> Run:
+        key, title = " ".join([kind, *applied]), f"Run {len(self.steps) + 1}"
+        run = kept = self.journal.get(key)
+        if run is None:
+            built = image()
+            with progress.bar(title):
+                run = self.command.run(self.engine, built, end.arch, end.user)
+            if not run.aborts:
+                self.journal.add(key, run)
+        self.steps.append(Step(image=kind, applied=applied, run=run, resumed=kept is not None))
+        what = f"GOOD with BAD's {first_few(applied)}" if applied else kind.upper()
+        word = "abort" if run.aborts else {"good": "passes", "bad": "fails", "skip": "skipped"}[run.verdict]
+        log.info("%s, %s: %s (%s%s)", title, what, word, run.ending, ", from the last search" if kept else "")
+        if run.aborts:
+            raise Aborted
+        return run

@@ -23,7 +23,7 @@ from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.target import parse_arch
 from builder.tickets.environment import OpenedEnvironment
-from builder.tickets.reproduce.constraints import written_project
+from builder.tickets.reproduce.project import written_project
 from builder.tickets.reproduce.reproduce import ReproduceOptions, reproduce
 
 

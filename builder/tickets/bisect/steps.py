@@ -5,27 +5,169 @@ No index is asked and nothing is installed, so private wheels, source builds and
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import groupby
+from pathlib import PurePosixPath
+from tarfile import BLOCKSIZE, DIRTYPE, TarInfo
 
 from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
-from builder.engine.uploads import load_archive
+from builder.engine.uploads import END_OF_TAR, load_archive
 from builder.images import transfer
-from builder.images.packing import LAYER
+from builder.images.packing import LAYER, StoredLayer, packing
 from builder.images.stored import StoredImage
-from builder.images.stream import CHUNK, ForwardStream, reading
+from builder.images.stream import CHUNK, ForwardStream, members, reading
+from builder.images.tree import FileNode
+from builder.inventory.subject import ImageOrFolder
 from builder.registry.manifest import Descriptor
+from builder.tickets.bisect.changes import Group
 from builder.tickets.bisect.ends import End
-from builder.tickets.bisect.groups import Group
-from builder.tickets.bisect.layers import LayerWriter
 from builder.tickets.bisect.search import Applied
 
+Moves = Mapping[str, str | None]
+"""For each path in GOOD, the path in BAD to copy there, or None to remove it."""
+OpenTar = Callable[[str], AbstractContextManager[ForwardStream]]
+"""Opens a tar of one file or folder of an image."""
+
+_PYTHON_SHEBANG = re.compile(rb"#!/\S*/python[\d.]*(?=\s)")
+_REQUEST_BYTES = 2**23
+"""One more request to the engine takes about as long as reading this much."""
 _OVERLAY_LAYERS = 120
 _MAX_NEW_LAYERS = 24
 _DISK_PER_BYTE = 2
+
+
+@dataclass
+class LayerWriter:
+    good: ImageOrFolder
+    bad: ImageOrFolder
+    from_good: OpenTar
+    from_bad: OpenTar
+
+    def __post_init__(self) -> None:
+        self._write, self._folder = cache(self._packed), cache(self._folder_header)
+        self._moves = cache(lambda files: dict(self._with_bytecode(dict(files))))
+
+    def layers(self, changes: Iterable[Moves]) -> Iterator[StoredLayer]:
+        """Yields a layer for each change, lowest first."""
+        state: dict[str, str | None] = {}
+        for files in changes:
+            state |= (moves := self._moves(tuple(files.items())))
+            copies = tuple((path, source) for path, source in moves.items() if source)
+            yield self._write(copies, self._removed(moves, state))
+
+    def _with_bytecode(self, files: Moves) -> Iterator[tuple[str, str | None]]:
+        for path, source in files.items():
+            # A layer's folder would replace GOOD's link to a folder, so the path is spelled without links.
+            names, path = path.split("/")[1:], ""
+            for name in names:
+                path = posixpath.join((path not in files and self.good.tree.real(path)) or path, name)
+            yield path, source
+            yield from ((each, None) for each in _bytecode(self.good, path))
+            for each in _bytecode(self.bad, source or ""):
+                yield f"{posixpath.dirname(path)}/__pycache__/{posixpath.basename(each)}", each
+
+    def _removed(self, moves: Moves, state: Moves) -> tuple[str, ...]:
+        """Returns what goes. So do emptied folders, or Python would import them as namespace packages."""
+        added = {path for path, source in state.items() if source}
+        kept = _folders(added).union(self.good.environment.sites)
+
+        @cache
+        def goes(path: str) -> bool:
+            found = self.good.tree.find(path, follow=False)
+            if not found or path in kept:
+                return False
+            names = found[1].children
+            return path in state if names is None else all(goes(f"{path}/{name}") for name in names)
+
+        tops = {
+            [*filter(goes, (p, *_parents(p)))][-1] for p, source in moves.items() if not source and goes(p)
+        }
+        return tuple(sorted(top for top in tops if added.isdisjoint((top, *_parents(top)))))
+
+    def _packed(self, copies: tuple[tuple[str, str], ...], removed: tuple[str, ...]) -> StoredLayer:
+        with packing("zstd") as packer:
+            for folder in sorted(_folders([*dict(copies), *removed])):
+                packer.write(self._folder(folder).tobuf())
+            for folder, name in map(posixpath.split, removed):
+                packer.write(TarInfo(f"{folder}/.wh.{name}".lstrip("/")).tobuf())
+            for path, source, member, content in self._read(dict(copies)):
+                start = content.read(1024)
+                if source != path and PurePosixPath(path).parent.name == "bin":
+                    rest, start = member.size - len(start), self._for_good(start)
+                    member.size = rest + len(start)
+                member.name = path[1:]
+                member.pax_headers = {k: v for k, v in member.pax_headers.items() if ".xattr." in k}
+                packer.write(member.tobuf() + start)
+                for piece in content.pieces(member.size):
+                    packer.write(piece)
+                packer.write(bytes(-member.size % BLOCKSIZE))
+            packer.write(END_OF_TAR)
+        return packer.layer
+
+    def _read(self, copies: dict[str, str]) -> Iterator[tuple[str, str, TarInfo, ForwardStream]]:
+        """Yields each copy's path, source, header and content. A hard link has content only if read alone."""
+        places = {source: path for path, source in copies.items()}
+        for top in _requests("", self.bad.tree.root, _folders(places).union(places))[2]:
+            with self.from_bad(top) as tar:
+                for name, member in members(tar):
+                    path = places.get(posixpath.dirname(top).rstrip("/") + name)
+                    if path and not member.islnk():
+                        yield path, copies.pop(path), member, tar.substream(member.size, name)
+        for path, source in copies.items():
+            with self.from_bad(source) as tar:
+                _, member = next(members(tar))
+                yield path, source, member, tar.substream(member.size, source)
+
+    def _folder_header(self, path: str) -> TarInfo:
+        """Keeps a folder's mode and owner. A package's folder, or a new one, gets its parent's owner."""
+        header, node = TarInfo(path[1:]), self.good.tree.node(path)
+        exists = node and node.kind == "folder"
+        if exists and set(self.good.environment.sites).isdisjoint(_parents(path)):
+            with self.from_good(path) as tar:
+                _, like = next(members(tar))
+            header.mode = like.mode
+        else:
+            like = self._folder(_parents(path)[0]) if _parents(path) else header
+            header.mode = node.mode if node and exists else 0o755
+        header.type, header.uid, header.gid = DIRTYPE, like.uid, like.gid
+        return header
+
+    def _for_good(self, script: bytes) -> bytes:
+        """Returns the start of a script from another environment, with GOOD's interpreter."""
+        good, shebang = self.good, _PYTHON_SHEBANG.match(script)
+        own = f"{good.environment.prefix}/bin/python{good.environment.python or 3}"
+        python = own if good.tree.exists(own) else good.which("python3") or good.which("python")
+        return f"#!{python}".encode() + script[shebang.end() :] if shebang and python else script
+
+
+def _parents(path: str) -> list[str]:
+    """Returns the folders above a path, nearest first, without the root."""
+    return [path[:end] for end in range(len(path) - 1, 0, -1) if path[end] == "/"]
+
+
+def _folders(paths: Iterable[str]) -> set[str]:
+    return {each for folder in {path.rpartition("/")[0] for path in paths} for each in _parents(f"{folder}/")}
+
+
+def _bytecode(image: ImageOrFolder, path: str) -> list[str]:
+    folder, name = posixpath.split(path)
+    names = image.tree.names(f"{folder}/__pycache__") if name.endswith(".py") else ()
+    return [f"{folder}/__pycache__/{each}" for each in names if each.startswith(name.removesuffix("py"))]
+
+
+def _requests(path: str, node: FileNode, needed: Collection[str]) -> tuple[int, int, list[str]]:
+    """Returns the size of a path, the least cost of reading its needed files, and the paths to ask for."""
+    parts = [_requests(f"{path}/{name}", child, needed) for name, child in (node.children or {}).items()]
+    size, apart = node.size + BLOCKSIZE + sum(each[0] for each in parts), sum(each[1] for each in parts)
+    if path in needed and (not parts or size + _REQUEST_BYTES < apart):
+        return size, size + _REQUEST_BYTES, [path]
+    return size, apart, [top for each in parts for top in each[2]]
 
 
 class StepImages(ExitStack):

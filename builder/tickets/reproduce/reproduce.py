@@ -29,11 +29,15 @@ from builder.spec.select import Choice, select_target
 from builder.spec.stack import SUPPLIED
 from builder.spec.target import Target, parse_arch
 from builder.tickets.environment import OpenedEnvironment, open_environment
-from builder.tickets.infer import stated_or_default_target
 from builder.tickets.paste.model import Paste
 from builder.tickets.paste_checks import paste_findings
-from builder.tickets.reproduce.constraints import StackToReproduce, library_paths, write_project
-from builder.tickets.reproduce.folder import choose_folder, recording
+from builder.tickets.reproduce.project import (
+    StackToReproduce,
+    choose_folder,
+    library_paths,
+    recording,
+    write_project,
+)
 from builder.tickets.reproduce.repair import Repair, smallest_repair
 from builder.tickets.reproduce.target import choose_target
 from builder.tickets.reproduce.wheels import (
@@ -43,7 +47,7 @@ from builder.tickets.reproduce.wheels import (
     WheelSelection,
     WheelSelector,
 )
-from builder.tickets.wheel_finder import WheelFinder, locked_packages
+from builder.tickets.wheel_finder import WheelFinder, locked_packages, stated_or_default_target
 
 log = logging.getLogger(__name__)
 

@@ -3,16 +3,18 @@
 import logging
 from dataclasses import dataclass, replace
 
+from packaging.version import Version
+
 from builder.errors import BadInput, NetworkError
 from builder.host import emulation
+from builder.inventory.builds import base_name, environment_cuda
 from builder.inventory.model import Inventory
 from builder.spec.model import Spec
 from builder.spec.platform import Base
 from builder.spec.select import NO_GPU, Choice, parse_cuda, parse_python, select_base
 from builder.spec.target import Target, parse_arch
-from builder.tickets.infer import infer_target, nearest_base, with_cuda
 from builder.tickets.paste.model import Paste
-from builder.tickets.wheel_finder import WheelFinder
+from builder.tickets.wheel_finder import WheelFinder, infer_target, stated_or_default_target
 
 log = logging.getLogger(__name__)
 
@@ -35,37 +37,38 @@ def choose_target(paste: Paste, choice: Choice, finder: WheelFinder, *, probe: b
         "python": parse_python(choice.python) if choice.python else inventory.python,
     }
     inventory = replace(inventory, **stated)  # type: ignore[arg-type]
-    requested = _requested_base(spec, choice, infer_target(inventory, finder).target) if choice.base else None
+    requested = _requested_base(spec, choice, infer_target(inventory, finder)[0]) if choice.base else None
     if requested and choice.python and requested.python != inventory.python:
         raise BadInput(
             f"{requested.reference} has Python {requested.python}, and --python says {inventory.python}"
         )
-    inferred = infer_target(replace(inventory, python=requested.python) if requested else inventory, finder)
+    target, guesses = infer_target(
+        replace(inventory, python=requested.python) if requested else inventory, finder
+    )
+    guesses = [*paste.guesses, *guesses]
     if choice.cuda:
-        inferred = replace(
-            inferred, target=inferred.target.model_copy(update={"cuda": parse_cuda(spec, choice.cuda)})
-        )
+        cuda = parse_cuda(spec, choice.cuda)
     else:
-        described = inventory if inventory.cuda else finder.with_facts(inventory, inferred.target)
-        inferred = with_cuda(inferred, described, spec)
-    own = None if requested else _recorded_base(inventory, inferred.target, spec, probe)
-    base = requested or own or nearest_base(inventory, inferred.target, spec)
-    if base.cuda not in (None, inferred.target.cuda):
-        raise BadInput(
-            f"{base.reference} brings CUDA {base.cuda}, and the environment has {inferred.target.cuda}"
-        )
-    guesses = [*paste.guesses, *inferred.guesses]
+        described = inventory if inventory.cuda else finder.with_facts(inventory, target)
+        cuda, shown = stated_or_default_target(described, spec).cuda, environment_cuda(described, spec)
+        why = f"only the major, {shown}, is shown" if shown else "nothing shows it, and this is the default"
+        guesses += [] if shown == cuda else [f"CUDA is {cuda}: {why}"]
+    target = target.model_copy(update={"cuda": cuda})
+    own = None if requested else _recorded_base(inventory, target, spec, probe)
+    base = requested or own or _nearest_base(inventory, target, spec)
+    if base.cuda not in (None, cuda):
+        raise BadInput(f"{base.reference} brings CUDA {base.cuda}, and the environment has {cuda}")
     if not (requested or own):
         theirs = f"theirs is {inventory.base}" if inventory.base else "theirs is not shown"
         guesses.append(f"the base is {base.reference}: {theirs}; --base takes another")
     if inventory.python not in (None, base.python):
         guesses.append(f"Python is {base.python}, which the base has; theirs is {inventory.python}")
-    target = inferred.target.model_copy(
+    target = target.model_copy(
         update={
             "python": base.python,
             "glibc": base.glibc,
             "base_toolkit": base.cuda is not None,
-            "gpu": _gpu(paste, inferred.target, spec),
+            "gpu": _gpu(paste, target, spec),
             "without_rules": inventory.lock.target.without_rules if inventory.lock else (),
         }
     )
@@ -104,3 +107,33 @@ def _gpu(paste: Paste, target: Target, spec: Spec) -> str | None:
     name = next((gpu for rule in runtimes for gpu in rule.when.gpu), paste.inventory.gpu)
     gpu = spec.gpus.get(name or NO_GPU)
     return name if gpu and gpu.fits(target.arch, target.cuda) else None
+
+
+def _nearest_base(inventory: Inventory, target: Target, spec: Spec) -> Base:
+    """Returns the declared base with the target's Python that is most like the environment.
+
+    If none has that Python, returns a declared base's image under that Python's tag, or the default base.
+    """
+    nvcc_wheel = any(base_name(name) == spec.support.compiler for name in inventory.packages)
+    own_toolkit = (
+        inventory.lock.target.base_toolkit if inventory.lock else bool(inventory.toolkit) and not nvcc_wheel
+    )
+    default = spec.bases[spec.stack.base]
+
+    def likeness(base: Base) -> tuple[bool, ...]:
+        new_enough = Version(base.glibc) >= Version(inventory.glibc or "0")
+        return (
+            (base.cuda is not None) == own_toolkit,
+            base.glibc == inventory.glibc,
+            new_enough,
+            base == default,
+        )
+
+    fitting = [b for b in spec.bases.values() if b.python == target.python and b.cuda in (None, target.cuda)]
+    if fitting:
+        return max(fitting, key=likeness)
+    for base in spec.bases.values():
+        if base.cuda is None and f":{base.python}" in base.reference:
+            reference = base.reference.replace(f":{base.python}", f":{target.python}")
+            return base.model_copy(update={"reference": reference, "python": target.python})
+    return default

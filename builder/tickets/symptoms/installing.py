@@ -6,13 +6,9 @@ from collections.abc import Iterator
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from builder.checks.report import first_few
-from builder.findings import Finding
-from builder.inventory.builds import NO_CUDA, build_of, major_of, matches_any, runtimes, tagged_cuda
+from builder.inventory.builds import major_of, matches_any, tagged_cuda
 from builder.inventory.model import Installed
 from builder.spec.environment import parse_requirement
-from builder.spec.versions import parsed
-from builder.tickets.paste.model import LOG
 from builder.tickets.symptoms.ticket import Cause, Ticket
 from builder.tickets.symptoms.wording import Sighting
 
@@ -143,65 +139,3 @@ def explain_image_tag(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause
         fix=f"use {repository}:{right}, and pin it by digest with `gpubake pin`",
         lines=ticket.lines_of("image"),
     )
-
-
-def silent_faults(ticket: Ticket) -> Iterator[Cause]:
-    """Yields the faults of an install that printed no error."""
-    yield from _fell_back(ticket)
-    yield from _other_cuda(ticket)
-
-
-def _fell_back(ticket: Ticket) -> Iterator[Cause]:
-    spec, stack = ticket.spec, ticket.package(ticket.spec.stack.name)
-    version, lead = parsed(stack.version), ticket.framework
-    unpinned = [
-        command
-        for command in ticket.clues.commands
-        for each in command.requirements
-        if canonicalize_name(each.name) == stack.name and not each.specifier
-    ]
-    is_old = version and spec.releases and version < min(map(Version, spec.releases))
-    logged = ticket.paste.formats == (LOG,) and stack.name in ticket.paste.inventory.packages
-    if unpinned and is_old and logged and lead not in ticket.paste.inventory.packages:
-        newest = f"{stack.name}=={spec.stack.release}"
-        solved = solved_install(ticket, ticket.clues.get("wanted_cuda"))
-        finding = Finding(
-            check="install",
-            severity="error",
-            message=f"the installer fell back to {ticket.named(stack.name)}, "
-            f"whose bare install has no {lead}",
-            packages=(stack.name,),
-            why="with no version given, it goes back silently to the first release that it can solve. "
-            "Later ones need pre-releases, or packages that the first index hides",
-            fix=solved or f"name the release: uv pip install --prerelease=allow {newest}",
-        )
-        yield Cause(finding=finding, lines=(unpinned[0].line, *ticket.lines_of(stack.name)))
-
-
-def _other_cuda(ticket: Ticket) -> Iterator[Cause]:
-    """Yields a cause if the user wants one CUDA, has builds for it, and has another's runtime."""
-    wanted, listed = ticket.clues.get("wanted_cuda"), ticket.paste.inventory
-    others = {major_of(cuda) for cuda in runtimes(listed, ticket.spec).values()} - {major_of(wanted or "0")}
-    if not wanted or len(others) != 1 or ticket.framework in listed.packages:
-        return
-    other = others.pop()
-    shown = (
-        each
-        for name, each in ticket.inventory.packages.items()
-        if not matches_any(name, ticket.spec.support.any_cuda)
-    )
-    majors = {each.name: build.major for each in shown if (build := build_of(each, listed, ticket.spec))}
-    left = [*(n for n, v in runtimes(listed, ticket.spec).items() if major_of(v) == other)]
-    left += [name for name, major in majors.items() if major == other != NO_CUDA and name not in left]
-    if major_of(wanted) in majors.values():
-        finding = Finding(
-            check="cudart",
-            severity="error",
-            message=f"CUDA {other} packages are left in an environment that is meant for CUDA {wanted}: "
-            + first_few(left, 4),
-            packages=tuple(left),
-            why=f"a plain install brings CUDA {other} builds, and replacing {ticket.framework} keeps them",
-            fix=solved_install(ticket, wanted, ticket.context.release)
-            or f"start afresh, and install {ticket.framework} for CUDA {wanted} before anything else",
-        )
-        yield Cause(finding=finding, lines=ticket.lines_of("wanted_cuda", *left[:2]))

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from packaging.utils import canonicalize_name
-
 from builder.checks.rules.requirements import install_advice
 from builder.findings import Finding
 from builder.inventory.builds import matches_any, pinned
@@ -48,16 +46,6 @@ def explain_module(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | 
     dropped = known and ticket.releases.read(name, question) is False
     if dropped and (change := ticket.releases.change(name, question)):
         return changed(cause, change, f"the module {module}", caller, ticket)
-    if name == ticket.framework and not caller.package and (built := _being_built(sighting, ticket)):
-        return cause.refined(
-            check="install",
-            severity="warning",
-            message=f"{built} is built from source in an isolated environment, which has no {name}",
-            packages=(built,),
-            fix=f"install {name} and the build tools first, and add --no-build-isolation",
-            candidates=(f"the build does not see the installed {name}", f"{name} is not installed"),
-            ask=f"python -m pip show {name}",
-        )
     if name in ticket.paste.inventory.packages:
         return cause.refined(
             severity="warning",
@@ -77,14 +65,6 @@ def explain_module(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | 
         fix=install_advice(name, ticket.context) if known else f"install the package that provides {root}",
         lines=ticket.lines_of("image"),
     )
-
-
-def _being_built(sighting: Sighting, ticket: Ticket) -> str | None:
-    """Returns the package of the last install command, unless the ticket shows that it was installed."""
-    commands = [each for each in ticket.clues.commands if each.line <= sighting.line]
-    names = [canonicalize_name(each.name) for each in commands[-1].requirements] if commands else []
-    prebuilt = (ticket.framework, ticket.spec.stack.name, *ticket.paste.inventory.packages)
-    return next((name for name in names if name not in prebuilt and ticket.is_of_stack(name)), None)
 
 
 def explain_package(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:

@@ -51,10 +51,8 @@ class Standing(IntEnum):
 
     ERROR = auto()
     """An error line that says what is wrong."""
-    INSTALL_LOG = auto()
-    """An install that printed no error, and left the wrong packages."""
     MISSING_MODULE = auto()
-    """It often follows from one of the above."""
+    """It often follows from another error."""
     WARNING = auto()
     """A `warning` symptom, or a warning that a binary did not load, before a vague error or none."""
     LIST = auto()
@@ -89,7 +87,6 @@ def find_cause(
 ) -> tuple[Cause | None, list[Finding]]:
     """Returns the cause, and all findings with the cause's first."""
     candidates = list(_from_symptoms(ticket, sightings, judged))
-    candidates += (_Candidate(Standing.INSTALL_LOG, each) for each in installing.silent_faults(ticket))
     vague = [each.cause for each in candidates if each.standing is Standing.VAGUE_ERROR]
     if listed := _from_list(
         ticket, judged, [e.lines[0] for e in vague if e.finding.check in (*_LOADING, "imports")]
@@ -205,14 +202,17 @@ def _from_list(ticket: Ticket, judged: Sequence[Finding], not_loaded: list[int])
             continue
         name, lines = finding.packages[0], ticket.lines_of(*finding.packages[:3])
         is_error = finding.severity == "error"
-        on_gpu = bool(spec.component_of(name)) or base_name(name) == spec.support.runtime
+        is_runtime = base_name(name) == spec.support.runtime
+        on_gpu = is_runtime or bool(spec.component_of(name))
         if is_error and not errors and (on_gpu or only_list or finding.check != "rules"):
             if finding.check == "linkage" and not (ticket.inventory.cuda or ticket.package(lead).version):
                 sides = (f"{name} is the wrong build", f"the other packages are, if {lead} is for its CUDA")
                 return Cause(finding=finding, lines=lines, basis=Basis.READ, candidates=sides)
             return Cause(finding=finding, lines=lines, basis=Basis.PROVED)
-        misbuilt = on_gpu and (is_error or finding.check == "linkage")
-        if misbuilt and (crashes or (only_list and not ticket.paste.unread)):
+        misbuilt = on_gpu and (is_error or is_runtime or finding.check == "linkage")
+        if misbuilt and (
+            crashes or (only_list and {*ticket.paste.unread} <= {*ticket.clues.shown_at.values()})
+        ):
             return Cause(finding=finding, lines=(*crashes[-1:], *lines), basis=Basis.READ)
         for n in errors if finding.check == "rules" and name != spec.stack.name else ():
             involved = (*islice(ticket.traced(n), 2), *canonicalize_name(ticket.text(n)).split())

@@ -22,8 +22,7 @@ from builder.spec.environment import parse_requirement
 from builder.spec.versions import parsed
 from builder.surface.names import Names
 from builder.surface.source import Source, from_index
-from builder.tickets.infer import stated_or_default_target
-from builder.tickets.wheel_finder import WheelFinder
+from builder.tickets.wheel_finder import WheelFinder, stated_or_default_target
 
 T = TypeVar("T")
 

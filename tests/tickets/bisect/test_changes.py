@@ -13,9 +13,8 @@ import pytest
 from builder.images import blob_cache
 from builder.images.stream import ForwardStream, members, unpacked
 from builder.inventory.subject import ImageOrFolder
-from builder.tickets.bisect.changes import ImagePair
-from builder.tickets.bisect.groups import group_changes
-from builder.tickets.bisect.layers import LayerWriter
+from builder.tickets.bisect.changes import ImagePair, group_changes
+from builder.tickets.bisect.steps import LayerWriter
 from tests.helpers.subjects import SITE, Link, package, write_folder
 
 SYSTEM = {"/etc/os-release": "ID=debian\n", "/usr/lib/marker": "", "/bin/sh": ""}
