@@ -140,7 +140,7 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
     ask = command if is_open else None
     if cause and cause.sure == "likely" and not cause.ask and not inventory.complete:
         cause = replace(cause, ask=_ASK_BY_CHECK.get(cause.finding.check, command))
-    if cause and (cause.symptom or cause.ask):
+    if cause and (cause.symptom or cause.ask or clues.errors):
         ask = cause.ask or None
     explained = {*(cause.lines if cause else ()), *clues.shown_at.values()}
     return Diagnosis(

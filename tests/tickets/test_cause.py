@@ -253,3 +253,10 @@ def test_a_projects_own_symptom_opens_the_report_without_the_tickets_secrets(tmp
     assert (result.exit_code, cause["fix"], cause["symptom"]) == (1, "renew acme", "licence")
     assert "hunter2" not in f"{result.stdout}{cause}"
     assert cause["evidence"][0]["text"].endswith("--tp 8")
+
+
+@pytest.mark.parametrize("journey", ["error log", "worker log", "stern", "stream", "job and step", "host"])
+def test_a_list_is_as_good_as_its_rows(ticket, journey):
+    text = "numpy==2.0\ntorch==2.8.0\nsgl-kernel==0.3.20\n"
+    found = ticket(pastes.JOURNEYS[journey](text)).cause
+    assert (found.sure, found.finding) == ("certain", ticket(text).cause.finding)

@@ -18,6 +18,7 @@ from builder.tickets.wheel_finder import in_parallel
 
 _NAMESPACES = ("cuda", "google", "nvidia", "opentelemetry")
 _COMPILED = re.compile(r"\.(?:_\w*C\w*|\w*_(?:ops|cuda|C|ext|cpp))$|_(?:cuda|cpp)$")
+_STRING = re.compile(r"[\"']([^\"']+)[\"']")
 _BUILT_IN = re.compile(r"[a-z_]+|NoneType")
 _MOST_SUSPECTS, _MOST_ERRORS = 40, 20
 
@@ -155,17 +156,23 @@ def changed(cause: Cause, change: Change, what: str, caller: Frame, ticket: Tick
     name, user = change.package, caller.package
     event = f"{'came with' if change.is_upgrade else 'was removed in'} {change.later.version}"
     side = f"older than {change.later.version}" if change.is_upgrade else f"{change.later.version} or later"
-    shown = bool(ticket.package(name).version)
+    doubts = (f"{name} is {side}", "its files are mixed with another version's") * (
+        not ticket.package(name).version
+    )
+    fix = _ways_out([change, _callers_change(caller, what, ticket)], ticket)
+    if not fix.startswith("take "):  # The caller asks for a version that lacks it.
+        doubts = (f"the version of {name}", f"a bug in {user or 'the calling code'}")
+    proved = change.proved and not doubts
     return cause.refined(
         message=f"{ticket.named(name)} lacks {what}, which {event}"
         + (f", and {ticket.named(user)} uses it" if user else ""),
         packages=tuple(filter(None, [name, user])),
         why=f"the wheel of {change.works} has it, and that of {change.fails.version} does not",
-        fix=_ways_out([change, _callers_change(caller, what, ticket)], ticket),
+        fix=fix,
         lines=(caller.line, *ticket.lines_of(name, user)),
-        basis=Basis.PROVED if change.proved else Basis.READ,
-        candidates=() if shown else (f"{name} is {side}", "its files are mixed with another version's"),
-        ask="" if change.proved else f"python -m pip show {name} {user}".strip(),
+        basis=Basis.PROVED if proved else Basis.READ,
+        candidates=doubts,
+        ask="" if proved else f"python -m pip show {name} {user}".strip(),
     )
 
 
@@ -312,7 +319,13 @@ def failed_import(ticket: Ticket) -> Cause | None:
         callee, *outer = [*islice(ticket.frames(number), 4), Frame()]
         caller = next((each for each in outer if each.package != callee.package), Frame())
         is_call = caller.function == "<module>" and not caller.source.startswith(("import ", "from "))
-        if is_call and callee.package and caller.package and not ticket.text(number).startswith("raise "):
+        is_lookup = callee.function.startswith("__getattr")  # Then the fact is a missing name.
+        if (
+            is_call
+            and callee.package
+            and caller.package
+            and not (is_lookup or ticket.text(number).startswith("raise "))
+        ):
             return _refused_call(number, callee, caller, ticket)
     return None
 
@@ -330,9 +343,9 @@ def _refused_call(line: int, callee: Frame, caller: Frame, ticket: Ticket) -> Ca
     )
     ask, lines = f"python -m pip show {name} {user}", (line, caller.line, *ticket.lines_of(name, user))
     cause = Cause(finding=finding, lines=lines, ask=ask)
-    value = next((each for each in re.findall(r"'([^']+)'", ticket.text(line)) if each in caller.source), "")
+    value = next((each for each in _STRING.findall(caller.source) if f"'{each}'" in ticket.text(line)), "")
     code = f'"{value}"' if value else callee.source
-    change = ticket.releases.change(name, _drops(callee.path, code)) if code else None
+    change = ticket.releases.change(name, _drops(callee.path, code)) if _STRING.search(code) else None
     if not change or change.is_upgrade:
         return cause
     fixed = _callers_change(caller, value or caller.source, ticket)

@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from builder.cache import Cache, key_of
 from builder.checks.rules.context import RuleContext
-from builder.checks.rules.requirements import edges, is_met
+from builder.checks.rules.requirements import Dependency, edges, is_met
 from builder.errors import BadInput, NetworkError
 from builder.index.listing import IndexFile
 from builder.inventory.builds import tagged_cuda
@@ -231,8 +231,7 @@ class Releases:
         packages, moved = dict(self._described()), list[str]()
         while pending:
             name, options = pending.popitem()
-            context = replace(self.context, inventory=replace(self.context.inventory, packages=packages))
-            limits = [e for e in edges(context) if e.name == name and e.dependent.name not in pending]
+            limits = [e for e in self._edges(packages) if e.name == name and e.dependent.name not in pending]
             allowed: Iterable[Wheel] = (w for w in options if all(is_met(e, w.version) for e in limits))
             if name == change.package:
                 allowed = filter(change.question, islice(allowed, _MOST_TRIES))
@@ -240,13 +239,19 @@ class Releases:
                 return None
             moved.append(name)
             packages[name] = Installed(name=name, version=str(wheel.version), requires=wheel.requires)
-            for edge in edges(replace(context, inventory=replace(context.inventory, packages=packages))):
+            for edge in self._edges(packages):
                 have = parsed(packages[edge.name].version) if edge.name in packages else None
                 if edge.dependent.name == name and have and not is_met(edge, have):
                     pending = {edge.name: self.of(edge.name)[::-1]} | pending
         command = "pip install " + " ".join(f"{name}=={packages[name].version}" for name in moved)
         on_gpu = self.context.cuda and self.context.spec.needs_cuda & {*moved}
         return command + (f" (as built for CUDA {self.context.cuda})" if on_gpu else "")
+
+    def _edges(self, packages: dict[str, Installed]) -> list[Dependency]:
+        """Returns the requirements among these packages, on the likeliest machine if none is shown."""
+        arch, python = self.target.arch, self.target.python
+        inventory = replace(self.context.inventory, packages=packages, arch=arch, python=python)
+        return edges(replace(self.context, inventory=inventory))
 
     def _described(self) -> Iterator[tuple[str, Installed]]:
         """Yields the ticket's packages. A CUDA build that no index has takes the plain one's requirements."""

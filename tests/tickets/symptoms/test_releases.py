@@ -93,7 +93,12 @@ def test_without_its_version_the_cause_is_likely_and_one_command_settles_it(publ
 def test_a_fix_meets_the_requirements_on_both_sides(publish, index, failure, cause):
     publish("parts", "", "new = 1", requires=["base>=1.3"])
     publish("base", "")
-    publish("app", "from parts import new", versions=["2.0"], requires=["parts!=1.7", "base<1.9"])
+    publish(
+        "app",
+        "from parts import new",
+        versions=["2.0"],
+        requires=["parts!=1.7", "base<1.9; platform_machine == 'x86_64'"],
+    )
     found = cause(failure("import app", app="2.0", parts="1.2"), app="2.0", parts="1.2", base="1.0")
     assert found.finding.fix == "take parts>=1.7: pip install parts==1.8 base==1.8"
 
@@ -103,6 +108,30 @@ def test_a_way_out_that_a_requirement_forbids_is_not_advised(publish, failure, c
     publish("app", "from parts import old", "", requires=["parts>=1.8"])
     found = cause(failure("import app", app="1.0", parts="1.9"), app="1.0", parts="1.9")
     assert found.finding.fix == "take app>=1.7: pip install app==1.7"
+
+
+def test_a_caller_that_requires_the_failing_version_may_have_a_bug(publish, failure, cause):
+    publish("parts", "old = 1", "")
+    publish("app", "from parts import old", versions=["2.0"], requires=["parts>=1.8"])
+    found = cause(failure("import app", app="2.0", parts="1.9"), app="2.0", parts="1.9")
+    assert (found.sure, found.candidates[1], "pip install" in found.finding.fix) == (
+        "likely",
+        "a bug in app",
+        False,
+    )
+
+
+def test_a_name_that_the_users_own_module_lacks_gets_no_cause(cause):
+    assert cause("ImportError: cannot import name 'load' from 'helpers' (/app/helpers.py)") is None
+
+
+def test_a_fix_is_not_what_is_there_already(spec):
+    text = "apache-tvm-ffi==0.1.9\nRuntimeError: Global Function `a.b` is already registered"
+    found = diagnose(spec, parse_paste(text, "ticket", spec), offline=True).cause
+    assert (found.sure, found.finding.fix.startswith("apache-tvm-ffi 0.1.9 is there already")) == (
+        "likely",
+        True,
+    )
 
 
 def test_a_version_whose_wheel_has_the_name_is_not_blamed_for_its_age(publish, failure, cause):

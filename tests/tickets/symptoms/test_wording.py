@@ -92,6 +92,7 @@ def test_a_project_with_no_parent_still_gets_the_packaged_symptoms(tmp_path, spe
 
 def test_a_child_adds_wordings_and_removes_symptoms(tmp_path):
     text = 'extends = "gpubake:cuda"\n[stack]\nname = "a"\nrelease = "1"\nrequires = "a"\n'
+    text += '[symptoms.transformers-interface]\nlines = "cache is gone"\n'
     text += '[symptoms.disk-full]\nlines = "volume is full"\n[remove]\nsymptoms = "page-size"'
     symptoms = symptoms_of(write(tmp_path, text))
     assert {"No space left on device", "volume is full"} <= {*symptoms["disk-full"].lines}
