@@ -251,7 +251,8 @@ def explain_compiler_target(cause: Cause, sighting: Sighting, ticket: Ticket) ->
     number = re.search(r"\d+[a-z]?$", sighting.values.get("target", "").replace(".", ""))
     majors = sorted({major_of(each) for each in spec.cuda})
     names = [spec.support.compiler, *(f"{spec.support.compiler}-cu{major}" for major in majors)]
-    first = number and ticket.releases.first(names, _spells("ptxas$", f"sm_{number[0]}", _COMPILER_BYTES))
+    wheels = sorted((each for name in names for each in ticket.releases.of(name)), key=lambda w: w.version)
+    first = number and ticket.releases.first(wheels, _spells("ptxas$", f"sm_{number[0]}", _COMPILER_BYTES))
     if not (number and first):
         return cause
     least = f"{first.version.major}.{first.version.minor}"

@@ -156,9 +156,17 @@ def changed(cause: Cause, change: Change, what: str, caller: Frame, ticket: Tick
     name, user = change.package, caller.package
     event = f"{'came with' if change.is_upgrade else 'was removed in'} {change.later.version}"
     side = f"older than {change.later.version}" if change.is_upgrade else f"{change.later.version} or later"
-    doubts = (f"{name} is {side}", "its files are mixed with another version's") * (
-        not ticket.package(name).version
-    )
+    doubts: tuple[str, ...] = ()
+    if not ticket.package(name).version:
+        earlier = (
+            []
+            if change.is_upgrade
+            else [w for w in ticket.releases.of(name) if w.version <= change.works.version]
+        )
+        first = ticket.releases.first(earlier, change.question)
+        event = f"came with {first.version} and {event}" if first else event
+        older = [f"{name} is older than {first.version}"] if first else []
+        doubts = (f"{name} is {side}", *older, "its files are mixed with another version's")
     fix = _ways_out([change, _callers_change(caller, what, ticket)], ticket)
     if not fix.startswith("take "):  # The caller asks for a version that lacks it.
         doubts = (f"the version of {name}", f"a bug in {user or 'the calling code'}")
@@ -241,10 +249,10 @@ def _member(
             return any(answers) or (answers[0] if answers else None)
 
         question = Question((what, detail, places), passes)
-        if name == user or (not caller.line and name in ticket.servers):
-            if releases.read(name, question):
-                continue  # It has a wrapper of the same name.
+        if name == user and not releases.read(name, question):
             return None  # A package that fails on its own code has a bug.
+        if name == user or (not caller.line and name in ticket.servers):
+            continue  # That is a wrapper of the same name, or a server, which nothing else calls.
         change = releases.change(name, question)
         if change and not (change.is_upgrade and change.question(change.fails) is None):
             return changed(cause, replace(change, proved=change.proved and is_tied), what, caller, ticket)
@@ -293,13 +301,13 @@ def _newer_class(
 ) -> Cause | None:
     """Returns a cause if the class that the caller trips over is newer than the caller's own release."""
     question = Question(("has", *place), lambda wheel: wheel.names.has(*place))
-    first, fixed = ticket.releases.first([name], question), _callers_change(caller, what, ticket)
+    wheels = ticket.releases.of(name)
+    first, fixed = ticket.releases.first(wheels, question), _callers_change(caller, what, ticket)
     user = caller.package
     callers = fixed.fails if fixed and not ticket.package(user).version else ticket.releases.installed(user)
     new, old = (each and each.file.uploaded for each in (first, callers))
     if not (first and new and old and new > old):
         return None
-    wheels = ticket.releases.of(name)
     before = Question(("lacks", *place), lambda wheel: not question(wheel))
     change = Change(before, wheels[wheels.index(first) - 1], first, False)
     return cause.refined(

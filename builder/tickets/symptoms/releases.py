@@ -166,14 +166,23 @@ class Releases:
         """Returns one Linux wheel for each release, oldest first. It fits the ticket's Python if one does."""
         indexes, shown = self.finder.indexes(self.target), self._shown(name)
         index = indexes.names_for(name)[0]
+        listed = [
+            each
+            for each in self.finder.listing(index, name, self.target)
+            if each.version == shown or not each.yanked
+        ]
         files = [
             file
-            for file in self.finder.listing(index, name, self.target)
+            for file in listed
             if re.search(rf"-any$|linux\w*_{self.target.machine}", file.tags or "")
-            if file.version == shown or not (file.yanked or file.version.is_prerelease)
+            if file.version == shown or not file.version.is_prerelease
         ]
-        if not files and (self.finder.offline or index in self.finder.failed_indexes):
+        if not listed and (self.finder.offline or index in self.finder.failed_indexes):
             self.unread.add(name)
+        # A package that went on to publish only source has no wheels that speak for its later versions.
+        last = max((each.version for each in listed if not each.version.is_prerelease), default=None)
+        if not any(each.tags and each.version in (last, shown) for each in listed):
+            return []
         best = {file.version: file for file in (*files, *reversed(indexes.best_first(files)))}
         return [Wheel(best[version], self) for version in sorted(best)]
 
@@ -262,10 +271,9 @@ class Releases:
                 replace(package, requires=wheel.requires) if wheel and self.is_exact(wheel) else package,
             )
 
-    def first(self, names: Sequence[str], question: Question) -> Wheel | None:
-        """Returns the first release that says yes, of one package that was published under several names."""
-        wheels = sorted((wheel for name in names for wheel in self.of(name)), key=lambda each: each.version)
-        name = wheels[0].file.name if wheels else names[0]
+    def first(self, wheels: Sequence[Wheel], question: Question) -> Wheel | None:
+        """Returns the release from which on these say yes, unless all of them do or none."""
+        name = wheels[0].file.name if wheels else ""
         found = self.read(name, lambda _: bisect_left(wheels, True, key=lambda wheel: bool(question(wheel))))
         return wheels[found] if found and found < len(wheels) else None
 

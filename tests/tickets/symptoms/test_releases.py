@@ -90,6 +90,21 @@ def test_without_its_version_the_cause_is_likely_and_one_command_settles_it(publ
     assert found.candidates[0] == "parts is older than 1.7"
 
 
+def test_without_its_version_both_ends_of_a_names_life_are_candidates(publish, failure, cause):
+    publish("parts", "", versions=["0.1", "0.2"])
+    publish("parts", "old = 1", "")
+    found = cause(failure("from parts import old", parts="0.1"))
+    assert found.candidates[:2] == ("parts is 1.7 or later", "parts is older than 1.0")
+
+
+def test_old_wheels_do_not_speak_for_a_package_that_now_publishes_source(publish, index, failure, cause):
+    publish("parts", "old = 1", "")
+    publish("app", "from parts import old", "")
+    (index.folder / "app-3.0.tar.gz").write_bytes(b"")
+    found = cause(failure("import app", app="1.0", parts="1.9"), parts="1.9")
+    assert found.finding.fix == "take parts<1.7: pip install parts==1.6"
+
+
 def test_a_fix_meets_the_requirements_on_both_sides(publish, index, failure, cause):
     publish("parts", "", "new = 1", requires=["base>=1.3"])
     publish("base", "")
