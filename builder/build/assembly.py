@@ -17,9 +17,9 @@ from packaging.version import Version
 
 from builder.build.jobs import Jobs
 from builder.cache import Cache, key_of, scratch, store
-from builder.dockerfile.baking import BAKED
 from builder.dockerfile.layers import BUILT, METADATA, source_stage_name
 from builder.dockerfile.model import Copy, Env, Exec, Instruction, Label, Run, Stage, User, Workdir
+from builder.dockerfile.render import BAKED
 from builder.dockerfile.shell import Text, Var, parts
 from builder.engine.engine import Engine
 from builder.errors import BadInput, DiskError, EngineError

@@ -35,9 +35,9 @@ class Context:
     copies: dict[str, ProjectFile] = field(default_factory=dict)
     """The files that steps copy, by their path in the context. They never go into a rendered folder."""
     projects: dict[str, Path] = field(default_factory=dict)
-    """The folders that those come from, by the name of the build context that can stand in for the copies."""
+    """The project folders of `copies`, by the name of the build context that can stand in for them."""
     originals: dict[str, Path] = field(default_factory=dict)
-    """What each copy step names, by `steps/NUMBER`."""
+    """The file or folder of each copy step, by the path at which an older gpubake kept a copy."""
     recipes: dict[str, Recipe] = field(default_factory=dict)
     """For the writer, what each stage of layer.py puts into its layer. It holds for a context of one lock."""
     dockerfile: Dockerfile = field(init=False)

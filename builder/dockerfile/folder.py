@@ -4,11 +4,10 @@ import logging
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from builder.dockerfile.context import STEPS, Context
-from builder.dockerfile.ownership import GeneratedFolder
+from builder.dockerfile.context import Context
+from builder.dockerfile.ownership import DockerfileFolder
 from builder.dockerfile.render import render
 from builder.errors import BadInput, GpubakeError, Stale
 from builder.files import exclusive, sha256_of
@@ -31,7 +30,7 @@ _MAX_DIFFERENCES = 10
 LockOf = Callable[[Project, Target, LockOptions], Lock]
 
 
-def render_family(spec: Spec, locks: Sequence[Lock], base: Base | None, folder: Path) -> Context:
+def _render_family(spec: Spec, locks: Sequence[Lock], base: Base | None, folder: Path) -> Context:
     """Returns the build context for the locks of one family. `base` is used if no declared base fits."""
     base = declared_base(spec, locks[0].target) or base
     if base is None:
@@ -39,29 +38,6 @@ def render_family(spec: Spec, locks: Sequence[Lock], base: Base | None, folder: 
             f"no declared base fits {locks[0].target}", ways_out=["declare one under [bases] in constraints/"]
         )
     return render(spec, locks, base, lambda file: _is_local(spec, file), folder=folder)
-
-
-@dataclass(frozen=True)
-class DockerfileFolder:
-    """A build context, and the folder that it belongs in."""
-
-    path: Path
-    context: Context
-
-    def write(self) -> None:
-        self._generated().write()
-        for copies in sorted(path for path in self.path.glob(f"{STEPS}/*") if path.name.isdecimal()):
-            log.warning(
-                "%s is not used by the build. If an older gpubake copied it there, delete it: "
-                "it may hold ignored files",
-                copies,
-            )
-
-    def differences(self) -> list[str]:
-        return self._generated().differences()
-
-    def _generated(self) -> GeneratedFolder:
-        return GeneratedFolder(self.path, self.context.texts, self.context.originals)
 
 
 def plan_folders(
@@ -82,10 +58,10 @@ def plan_folders(
     for family, members in families.items():
         members += [] if one_off else _other_architectures(project, members, lock_of, offline)
         path = parent / (project.spec.prefix + family)
-        context = render_family(project.spec, members, base, path)
+        context = _render_family(project.spec, members, base, path)
         if context.copies_files and not one_off:  # Copies of the user's files are never to be committed.
             path = project.build / "dockerfiles" / path.name
-            context = render_family(project.spec, members, base, path)
+            context = _render_family(project.spec, members, base, path)
         folders.append(DockerfileFolder(path, context))
     return folders
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from builder.dockerfile.context import WORK, Context, IsLocal, requirements
 from builder.dockerfile.layer_tool import PATCHES, UV_CACHE
-from builder.dockerfile.layout import LOADER_CONFIG, Layout
+from builder.dockerfile.layout import LOADER_CONFIG, Layout, PlannedLayer
 from builder.dockerfile.model import (
     Arg,
     Bind,
@@ -23,7 +23,6 @@ from builder.dockerfile.model import (
     Stage,
     Workdir,
 )
-from builder.dockerfile.plan import PlannedLayer
 from builder.dockerfile.shell import Command, Statement
 from builder.dockerfile.system import TOOLS
 from builder.errors import BadInput

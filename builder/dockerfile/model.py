@@ -81,7 +81,7 @@ class CacheMount:
 
 @dataclass(frozen=True)
 class Secret:
-    """It reaches no layer, history entry or cache key."""
+    """A mounted secret, which reaches no layer, history entry or cache key."""
 
     id: str
     target: str | None = None

@@ -4,16 +4,19 @@ The proof is a manifest in the folder, with the name and checksum of each genera
 """
 
 import hashlib
+import logging
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from builder.dockerfile.context import STEPS, Context
 from builder.errors import BadInput, DiskError
 from builder.files import sha256_of, write_atomic
+
+log = logging.getLogger(__name__)
 
 MANIFEST = ".gpubake.sha256"
 
@@ -27,12 +30,11 @@ _MOUNTED = re.compile(
 
 
 @dataclass(frozen=True)
-class GeneratedFolder:
+class DockerfileFolder:
+    """A build context, and the folder that it belongs in."""
+
     path: Path
-    texts: Mapping[str, str]
-    """The files that belong in the folder, by relative path."""
-    originals: Mapping[str, Path]
-    """The project's files and folders, by the path at which an older gpubake kept copies of them."""
+    context: Context
 
     def write(self) -> None:
         """Changes nothing if a file of the user's is in the way."""
@@ -52,6 +54,12 @@ class GeneratedFolder:
                     (self.path / folder).rmdir()
         for name in self._outdated():
             write_atomic(self.path / name, self._wanted[name])
+        for copies in sorted(path for path in self.path.glob(f"{STEPS}/*") if path.name.isdecimal()):
+            log.warning(
+                "%s is not used by the build. If an older gpubake copied it there, delete it: "
+                "it may hold ignored files",
+                copies,
+            )
 
     def differences(self) -> list[str]:
         """Returns a line for each file that `write` would add, change or remove."""
@@ -62,8 +70,9 @@ class GeneratedFolder:
     @cached_property
     def _wanted(self) -> dict[str, str]:
         """The manifest comes first, so that it covers what an interrupted run has written."""
-        lines = (f"{_checksum(text.encode())}  {name}\n" for name, text in sorted(self.texts.items()))
-        return {MANIFEST: "".join(lines), **self.texts}
+        texts = self.context.texts
+        lines = (f"{_checksum(text.encode())}  {name}\n" for name, text in sorted(texts.items()))
+        return {MANIFEST: "".join(lines), **texts}
 
     def _outdated(self) -> list[str]:
         return [name for name, text in self._wanted.items() if self._found(name) != _checksum(text.encode())]
@@ -96,7 +105,7 @@ class GeneratedFolder:
         for found in _MOUNTED.finditer(text):
             name = found["per_arch"]
             names += [f"{arch}/{name}" for arch in arches] if name else [found["shared"] or found["tool"]]
-        for name, original in self.originals.items():
+        for name, original in self.context.originals.items():
             top = self.path / name
             for copy in (top, *top.rglob("*")) if f"--mount=source={name}," in text else ():
                 twin = original / copy.relative_to(top)

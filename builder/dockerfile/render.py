@@ -3,15 +3,14 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from builder.dockerfile.baking import BAKED, bake_stage
-from builder.dockerfile.context import STACK, STEPS, Context, IsLocal
+from builder.dockerfile.context import STACK, STEPS, WORK, Context, IsLocal
 from builder.dockerfile.layer_tool import PATCHES
 from builder.dockerfile.layers import CERTIFICATE, FINISH, INSTALLER, METADATA, MIRRORS, SEAL, TOOL, Stages
-from builder.dockerfile.layout import KEYED_NOTE, Layout
+from builder.dockerfile.layout import KEYED_NOTE, Layout, plan_layers
 from builder.dockerfile.model import (
     Arg,
     Copy,
@@ -25,8 +24,7 @@ from builder.dockerfile.model import (
     User,
     Workdir,
 )
-from builder.dockerfile.plan import plan_layers
-from builder.dockerfile.shell import WIDTH, Comment, Text, Var
+from builder.dockerfile.shell import WIDTH, Command, Comment, Text, Var
 from builder.dockerfile.sources import source_stages
 from builder.dockerfile.steps import OwnSteps, project_stages
 from builder.dockerfile.system import BASE, SYSTEM, system_stage, tools_stage
@@ -36,9 +34,11 @@ from builder.spec.fields import Arch
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.platform import Base
+from builder.spec.smoke import program_file, simulation_env
 
 IMAGE = "image"
 """The last stage."""
+BAKED = "baked-kernels"
 
 _LAYERS = (
     "One stage per layer, from the one that changes least to the one that changes most. `layer seal`\n"
@@ -58,9 +58,10 @@ def render(
     pinned_base: str | None = None,
     system_digest: str | None = None,
 ) -> Context:
-    """`is_local` says which files the build must be handed. The last two end up in image.json.
+    """Returns the build context. `is_local` says which files the build must be handed.
 
-    `folder` is where the Dockerfile will be kept, for the paths in its header.
+    `folder` is where the Dockerfile will be kept, for the paths in its header. `pinned_base` and
+    `system_digest` go into image.json.
     """
     context = Context()
     context.tool("layer_tool.py", TOOL)
@@ -125,7 +126,7 @@ def _without_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers:
     """Returns the last stages of an image that ends with its metadata."""
     arches, stages = list(layouts), []
     if any(each.bakes for each in layouts.values()):
-        baking = {arch: bake_stage(each, context, SYSTEM, layers) for arch, each in layouts.items()}
+        baking = {arch: _bake_stage(each, context, SYSTEM, layers) for arch, each in layouts.items()}
         stages += _merge(baking, arches)
         layers = [*layers, BAKED]
     keyed = {arch: (Env(values),) for arch, each in layouts.items() if (values := each.keyed_caches())}
@@ -144,7 +145,7 @@ def _with_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers: li
     steps = _merge({a: OwnSteps(each, context).stage(STACK) for a, each in layouts.items()}, arches)
     stages += [*project_stages(context), *steps]
     if any(each.bakes for each in layouts.values()):
-        stages += _merge({a: bake_stage(each, context, STEPS, ()) for a, each in layouts.items()}, arches)
+        stages += _merge({a: _bake_stage(each, context, STEPS, ()) for a, each in layouts.items()}, arches)
         baked = [Copy("/out/", "/", stage=BAKED, link=True)]
     images = {arch: Stage(IMAGE, STEPS, (*baked, *_start(each))) for arch, each in layouts.items()}
     return stages + _merge(images, arches)
@@ -205,3 +206,44 @@ def _header(locks: list[Lock], context: Context, folder: Path | None) -> str:
         how = "gpubake has copied them here" if context.copies_files else "Copy them here first"
         paragraphs.append(f"No index serves these to the build. {how}:{listed}")
     return "\n\n".join(paragraphs)
+
+
+def _bake_stage(layout: Layout, context: Context, parent: str, below: Iterable[str]) -> Stage:
+    """Returns the stage that compiles one GPU's start-up kernels, on the target platform.
+
+    `below` names the stages that hold the locked packages, if `parent` lacks them.
+    """
+    smoke, target = layout.spec.smoke, layout.lock.target
+    gpu = str(target.gpu)
+    sm = layout.spec.gpus[gpu].sm
+    programs = {
+        name: program
+        for name, program in smoke.baked.items()
+        if (package := layout.lock.package(program.package))
+        and program.knows(package.version)
+        and program.supports(sm)
+    }
+    if not programs:
+        raise BadInput(
+            f"no program under [smoke.baked] fits {target}, so there is nothing to bake",
+            ways_out=["add one for these versions", "leave out that feature"],
+        )
+    mounts = [
+        context.tool("bake_tool.py", "bake.py"),
+        context.tool("finish.py", "finish.py", "builder.layers"),
+    ]
+    mounts += [context.text(target.arch, name, code) for name, code in smoke.program_files(programs).items()]
+    caches = layout.caches() | layout.keyed_caches()
+    settings = {**layout.paths(), **caches, **layout.image.env, **smoke.env, **simulation_env(gpu, sm)}
+    bake = Command(
+        "python3", "bake.py", *map(program_file, programs), "--into", layout.baked, "--caches", *caches
+    )
+    instructions: tuple[Instruction, ...] = (
+        *(Copy("/out/", "/", stage=name, link=True) for name in below),
+        Arg("TARGETARCH"),
+        Env(settings | {"GPUBAKE_PREPARE_CACHES": "0"}),
+        Workdir(WORK),
+        Run((bake,), tuple(mounts), network="none"),
+    )
+    note = f"Kernels that every model needs, for sm_{sm}. Python copies them into the caches when it starts."
+    return Stage(BAKED, parent, instructions, note=note)

@@ -15,6 +15,7 @@ from builder.dockerfile.layers import (
     Stages,
     source_stage_name,
 )
+from builder.dockerfile.layout import plan_layers
 from builder.dockerfile.model import (
     Arg,
     Bind,
@@ -29,7 +30,6 @@ from builder.dockerfile.model import (
     Stage,
     Workdir,
 )
-from builder.dockerfile.plan import plan_layers
 from builder.dockerfile.shell import Command, Export, Statement, Var
 from builder.dockerfile.source_tool import CARGO_CACHE, METADATA_ONLY, SOURCE
 from builder.dockerfile.system import SYSTEM, apt_install

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from builder.dockerfile.plan import plan_layers
+from builder.dockerfile.layout import plan_layers
 from builder.errors import BadInput
 from builder.spec.embedded import parse_image_file
 from builder.spec.lock import Lock, LockedClash, read_lock
