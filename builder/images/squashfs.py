@@ -247,8 +247,9 @@ def _running(
             try:
                 yield process
                 process.wait()
-            except BaseException:
-                if process.poll() in (None, 0):  # Otherwise its failure is the cause of this one.
+            except BaseException as problem:
+                # If the program has failed, that is the cause of an error in reading what it sent.
+                if not (isinstance(problem, BadInput) and process.poll()):
                     process.kill()
                     raise
         if process.returncode:

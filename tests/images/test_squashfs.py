@@ -142,7 +142,7 @@ def test_the_small_stack_is_checked_compared_and_started_from_its_file(stack, en
         assert built.exit_code == 0, built.stderr
     ours, theirs = (json.loads(stack.run("check", each, "--json").stdout) for each in (path, archive))
     assert ours["checks"] == theirs["checks"] and ours["checks"]["serve"] == "passed", ours["findings"]
-    assert stack.run("diff", archive, path).stdout.startswith("Packages: 0 ")
+    assert "Packages: 0 different" in stack.run("diff", archive, path).stdout
 
     code = "import os, sglang; print(sglang.__version__, os.environ['VIRTUAL_ENV'])"
     apptainer = [program("apptainer"), "--silent", "run", "--userns", "--unsquash", "--contain", "--cleanenv"]
