@@ -67,7 +67,7 @@ print(open({IMAGE_PATH!r}).read())
 """
     mapped, by_name, description = python(engine, built.digest, code).split("\n", 2)
     image = parse_image_file(description)
-    copy, user = image.patched
+    user, copy = image.patched  # By path.
     assert copy.path.startswith(f"{SITE}/mooncake_transfer_engine.libs/libcudart-")
     assert user.path == f"{SITE}/mooncake/libengine.so"
     assert (mapped, by_name) == (str([copy.path.rpartition("/")[2], "libcudart.so.13"]), "not by name")

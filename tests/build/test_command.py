@@ -54,7 +54,8 @@ def test_it_ends_with_a_reference_that_runs(stack, engine, name, monkeypatch, ar
     record = json.loads(path.read_text())
     assert (record["format"], record["ok"], record["reference"]) == (1, True, result.stdout.strip())
     assert tags(engine, name) == [f"{name}:{path.stem}"] == [record["tag"]]
-    assert "@sha256:" in record["base"] and record["system"]["packages"]["python3"] and record["buildkit"]
+    assert "@sha256:" in record["base"] and record["system"]["packages"]["python3"]
+    assert record["buildkit"] == ""  # It made no layer above the system image.
 
     # With nothing changed, neither BuildKit nor the index is asked.
     monkeypatch.setattr(buildx, "_build", None)
