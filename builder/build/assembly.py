@@ -153,7 +153,7 @@ class Assembly:
         if not (kept and kept.wheel and downloads.cached_file(kept.wheel.sha256, kept.wheel.filename)):
             log.info("Building %s %s from source", package.name, package.version)
             with explaining_failure(package), self.files_of(stage, BUILT, [package]) as folder:
-                wheel = _keep_wheel(package, next(folder.glob("*.whl")))
+                wheel = keep_wheel(package, next(folder.glob("*.whl")))
             _OUTPUTS.put(key, kept := _Output(buildkit=self.buildkit, wheel=wheel))
         assert kept.wheel
         self.buildkit = kept.buildkit
@@ -202,7 +202,8 @@ def _on_given_layers(stage: Stage, folder: str) -> tuple[Stage, Stage]:
     return Stage(stage.name, _BELOW, rest), output
 
 
-def _keep_wheel(package: LockedPackage, path: Path) -> LockedFile:
+def keep_wheel(package: LockedPackage, path: Path) -> LockedFile:
+    """Moves the wheel that was built of a package into the download cache."""
     name, version, _, _ = parse_wheel_filename(path.name)
     if name != package.name or Version(package.version).public != version.public:
         raise BadInput(f"{package.name} was locked as version {package.version}, and built {path.name}")

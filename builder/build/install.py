@@ -5,6 +5,7 @@ import posixpath
 import shutil
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
+from builder.build.host_build import build_wheel
 from builder.build.venv import OWN, Changes, Venv
 from builder.checks.check import check
 from builder.checks.options import CheckOptions
@@ -24,6 +26,7 @@ from builder.layers.finish import Site
 from builder.layers.recipe import PATCHER, Recipe
 from builder.resolve.locks import ensure_lock
 from builder.resolve.options import LockOptions
+from builder.resolve.sources import reader
 from builder.spec.lock import Lock
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
@@ -85,10 +88,12 @@ def install_lock(project: Project, lock: Lock, venv: Venv, *, offline: bool = Fa
     if not venv.exists:
         venv.create(lock.target.python)
     empty = Recipe(name="links and variables", site=layout.site)
-    recipes = [replace(empty, name=each.name).of_packages(lock, [each]) for each in lock.packages]
+    fetch = partial(reader.fetch, indexes)
+    wheels = [build_wheel(layout, each, venv, fetch) if each.source else each for each in lock.packages]
+    recipes = [replace(empty, name=each.name).of_packages(lock, [each]) for each in wheels]
     recipes.append(replace(empty, texts=layout.texts(), links=layout.own_links()))
     with exclusive(venv.folder / ".gpubake.lock", str(venv.folder)):
-        changes = venv.sync(recipes, indexes.fetch, [patchelf or PATCHER])
+        changes = venv.sync(recipes, fetch, [patchelf or PATCHER])
         script = read_text(activate := venv.folder / "bin/activate")
         if _EXPORT not in script:
             write_atomic(activate, script.replace(_DEACTIVATE, _DEACTIVATE + _UNDO, 1) + _EXPORT)

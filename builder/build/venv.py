@@ -89,12 +89,13 @@ class Venv:
     def site_packages(self) -> Path:
         return self.folder / f"lib/python{self.minor}/site-packages"
 
-    def create(self, minor: str) -> None:
-        own = sys.executable if sys.version.startswith(f"{minor}.") else None
+    def create(self, minor: str, like: Path | None = None) -> None:
+        own = like or (sys.executable if sys.version.startswith(f"{minor}.") else None)
         if not (python := own or shutil.which(f"python{minor}")):
             ways_out = [f"make the venv first, as with `uv venv --python {minor}`", "pass --python"]
             raise CannotRun(f"the lock is for Python {minor}, which is not on PATH", ways_out=ways_out)
-        _run(python, "-I", "-m", "venv", "--without-pip", owned.claim(self.folder))
+        write_atomic(owned.claim(self.folder) / ".gitignore", "*\n")  # So `--source .` leaves the venv out.
+        _run(python, "-I", "-m", "venv", "--without-pip", self.folder)
 
     def sync(
         self, recipes: Sequence[Recipe], fetch: Callable[[LockedFile], Path], patchelf: Sequence[str]

@@ -22,12 +22,15 @@ import time
 import zipfile
 from pathlib import Path
 
-SOURCE = Path("/source")
-BUILT = Path("/built")
-CARGO_CACHE = "/var/cache/cargo"
+ROOT_VARIABLE = "GPUBAKE_BUILD_ROOT"
+"""Names the folder that stands for the root, in a build outside a container."""
+_ROOT = Path(os.environ.get(ROOT_VARIABLE, "/"))
+SOURCE = _ROOT / "source"
+BUILT = _ROOT / "built"
+CARGO_CACHE = str(_ROOT / "var/cache/cargo")
 METADATA_ONLY = "GPUBAKE_METADATA_ONLY"
 _MIRRORS = "/run/secrets/mirrors"
-_PLUGIN = Path("/tmp/file-finder")
+_PLUGIN = _ROOT / "tmp/file-finder"
 _EARLIEST_IN_ZIP = 315619200
 # The wheel is unpacked at once, and a line for every file would push errors out of BuildKit's log.
 _SETUPTOOLS_SETTINGS = "[global]\nverbose = 0\n[bdist_wheel]\ncompression = stored\n"
@@ -37,14 +40,14 @@ _SETUPTOOLS_SETTINGS = "[global]\nverbose = 0\n[bdist_wheel]\ncompression = stor
 _FILE_FINDER = f"""import json, os
 def find(folder=""):
     top = os.path.abspath(folder) + "/"
-    with open("{_PLUGIN}/files.json") as stream:
+    with open({str(_PLUGIN / "files.json")!r}) as stream:
         return [os.path.join(folder, path[len(top):]) for path in json.load(stream) if path.startswith(top)]
 """
 
 
 def unpack_sdist(archive: Path) -> None:
     """uv would unpack it in a random folder, whose name compilers write into their output."""
-    shutil.unpack_archive(archive, top := Path("/sdist"))
+    shutil.unpack_archive(archive, top := _ROOT / "sdist")
     inner = list(top.iterdir())
     (inner[0] if len(inner) == 1 and inner[0].is_dir() else top).rename(SOURCE)
 

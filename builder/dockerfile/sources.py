@@ -15,7 +15,7 @@ from builder.dockerfile.layers import (
     Stages,
     source_stage_name,
 )
-from builder.dockerfile.layout import plan_layers
+from builder.dockerfile.layout import Layout, plan_layers
 from builder.dockerfile.model import (
     Arg,
     Bind,
@@ -95,7 +95,7 @@ def _stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage 
         Workdir(WORK),
     ]
     mounts: list[Mount] = [context.tool("source_tool.py", "source.py")]
-    options, download = ["--version", package.version], None
+    options, download = build_options(layout, package, layout.site_packages), None
     if package.index == GIT and package.repository and not stages.is_local(package):
         instructions.append(Checkout(*package.repository, str(SOURCE)))
     else:
@@ -105,15 +105,8 @@ def _stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage 
             download = _download_stage(stages, package)
             archive = Bind(f"/out/{package.filename}", package.filename, stage=download.name)
         mounts.append(archive)
-        options += ["--tree" if package.index in (SUPPLIED, GIT) else "--sdist", archive.target]
-        options += [] if package.index == GIT else ["--sha256", package.sha256]
-    options += ["--subdirectory", f"./{tree.subdirectory}"] if tree.subdirectory else []
-    if package.index == SUPPLIED and VERSIONS_FROM_GIT & set(map(name_of, recipe.build_requires)):
-        options.append("--tracked-files")
-    cuda, seen = layout.spec.cuda.get(target.cuda), [each.name for each in stages.lock.built_with(package)]
-    if cuda and cuda.toolkit_root and layout.spec.support.compiler in seen and not target.base_toolkit:
-        mounts.append(Bind(FINISH, FINISH))
-        options += ["--toolkit", f"{layout.site_packages}/{cuda.toolkit_root}"]
+        options += archive_options(package, archive.target)
+    mounts += [Bind(FINISH, FINISH)] if "--toolkit" in options else []
     if tree.editable:
         mounts.append(hook := context.tool("editable_hook.py", "editable_hook.py"))
         options += ["--editable", checkout_mount(package.name), hook.target]
@@ -129,6 +122,26 @@ def _stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage 
     network = "Cargo fetches its crates, and keeps what it compiled." if tree.rust else "It has no network."
     note = f"{package.name} is built from {origin}.\n{network}"
     return download, requirements, Stage(source_stage_name(package), parent, tuple(instructions), note=note)
+
+
+def build_options(layout: Layout, package: LockedPackage, site_packages: str) -> list[str]:
+    """Returns the options of source.py that say how to build, in a venv with this site-packages folder."""
+    assert package.source
+    target, options = layout.lock.target, ["--version", package.version]
+    if package.tree and package.tree.subdirectory:
+        options += ["--subdirectory", f"./{package.tree.subdirectory}"]
+    if package.index == SUPPLIED and VERSIONS_FROM_GIT & set(map(name_of, package.source.build_requires)):
+        options.append("--tracked-files")
+    cuda, seen = layout.spec.cuda.get(target.cuda), [each.name for each in layout.lock.built_with(package)]
+    if cuda and cuda.toolkit_root and layout.spec.support.compiler in seen and not target.base_toolkit:
+        options += ["--toolkit", f"{site_packages}/{cuda.toolkit_root}"]
+    return options
+
+
+def archive_options(package: LockedPackage, archive: str) -> list[str]:
+    """Returns the options of source.py that name the package's archive."""
+    checked = [] if package.index == GIT else ["--sha256", package.sha256]
+    return ["--tree" if package.index in (SUPPLIED, GIT) else "--sdist", archive, *checked]
 
 
 def _split_requirements(stages: Stages, package: LockedPackage) -> tuple[list[str], list[LockedPackage]]:

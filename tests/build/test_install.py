@@ -16,6 +16,7 @@ import uv
 
 from builder.spec.target import host_arch
 from tests.helpers.stack import cudart, platform_tag
+from tests.helpers.trees import BACKEND, Tree, make_sdist, pyproject
 from tests.helpers.wheels import make_wheel
 
 SITE = "lib/python3.11/site-packages"
@@ -125,6 +126,31 @@ def test_a_supplied_wheel_is_not_swapped_for_the_published_one(stack, venv, tmp_
         assert module.read_text() == "pr = 1\n"
         uv_install(venv, next(stack.index.folder.glob("tinydep-1.0*")))
         assert "pr" not in module.read_text()
+
+
+@pytest.mark.slow
+def test_a_checkout_a_commit_and_an_sdist_are_built_here_and_only_once(stack, tmp_path, caplog):
+    stack.index.add("backend", "1", files={"backend.py": BACKEND})
+    make_sdist(stack.index.folder, "packed", "1")
+    remote = Tree(tmp_path / "remote", {"pyproject.toml": pyproject("remote"), "remote/__init__.py": ""})
+    stack.require("packed", f"remote @ {remote.url}@{remote.commit()}")
+    tree = Tree(
+        tmp_path / "checkout", {"pyproject.toml": pyproject("tinydep"), "tinydep/__init__.py": "n = 1"}
+    )
+    tree.commit()
+    venv = tree.root / "venv"
+    code = f"{venv}/bin/python -c 'import packed, remote, tinydep; print(tinydep.n)'"
+    install(stack, venv, "--source", tree.root)
+    assert shell(code) == "1" and not (venv / SITE / "backend.py").exists()
+    assert install(stack, venv, "--source", tree.root)["installed"] == []
+
+    tree.write({"tinydep/__init__.py": "n = 2"})
+    assert install(stack, venv, "--source", tree.root)["installed"] == ["tinydep-1"]
+    assert shell(code) == "2" and caplog.text.count("from source, on this machine") == 4
+
+    tree.write({"pyproject.toml": pyproject("tinydep").replace('backend = "backend"', 'backend = "absent"')})
+    assert "No module named 'absent'" in install(stack, venv, "--source", tree.root, status=2)
+    assert shell(code) == "2"
 
 
 def test_what_another_tool_installed_goes_and_what_it_overwrote_comes_back(stack, venv, tmp_path):
