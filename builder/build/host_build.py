@@ -35,7 +35,9 @@ def build_wheel(
     if package.tree and package.tree.editable:
         raise BadInput("--editable is for images", ways_out=["run `install --source` again after each edit"])
     lock = layout.lock
-    needed = {each.name: each for each in lock.installers if each.arch == lock.target.arch}
+    needed: dict[str, LockedFile] = {
+        each.name: each for each in lock.installers if each.arch == lock.target.arch
+    }
     needed |= {each.name: each for each in lock.built_with(package)}
     machine = (venv.version, lock.target.arch, os.confstr("CS_GNU_LIBC_VERSION"))
     inputs = (package.model_dump(exclude={"why", "rules"}), [each.sha256 for each in needed.values()])
