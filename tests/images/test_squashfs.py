@@ -145,8 +145,9 @@ def test_the_small_stack_is_checked_compared_and_started_from_its_file(stack, en
     assert "Packages: 0 different" in stack.run("diff", archive, path).stdout
 
     code = "import os, sglang; print(sglang.__version__, os.environ['VIRTUAL_ENV'])"
-    apptainer = [program("apptainer"), "--silent", "run", "--userns", "--unsquash", "--contain", "--cleanenv"]
-    done = subprocess.run([*apptainer, path, "python", "-c", code], capture_output=True, text=True)
+    apptainer = [program("apptainer"), "--silent", "run", "--userns", "--no-privs", "--contain", "--cleanenv"]
+    subprocess.run(["unsquashfs", "-d", root := tmp_path / "root", path], check=True, capture_output=True)
+    done = subprocess.run([*apptainer, root, "python", "-c", code], capture_output=True, text=True)
     assert done.stdout.split() == ["0.5.22", "/opt/sglang"], done.stderr
 
     stack.break_import()
