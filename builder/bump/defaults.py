@@ -80,7 +80,8 @@ def flag_defaults(old: ServerParser, new: ServerParser) -> Iterator[ChangedDefau
         if was.dest != now.dest and (was.deprecation or now.deprecation):
             continue
         for key, (value, computed) in now.keys.items():
-            if was.keys.get(key, now.keys[key]) != now.keys[key]:
+            # None and a marker object both leave a field to be worked out, and both have no value here.
+            if was.keys.get(key, now.keys[key])[0] != value:
                 side = "after" if computed else "before" if was.keys[key][1] else ""
                 yield ChangedDefault(f"{name}.{key}", was.keys[key][0], value, side, options=(was, now))
         before, after = (each.fallback if each.default is None else each.default for each in (was, now))

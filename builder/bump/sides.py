@@ -116,7 +116,7 @@ def _installed(subject: ImageOrFolder, package: Installed, module: str) -> Sourc
     return Source(with_version(package), key, lambda: files().paths, lambda path: files().read(path))
 
 
-def named_package(name: str) -> tuple[str, str] | None:
+def _named_package(name: str) -> tuple[str, str] | None:
     """Returns the package and the version of a side that is NAME==VERSION or a wheel."""
     if match := _PINNED.fullmatch(name):
         return None if os.path.lexists(name) else (canonicalize_name(match[1]), match[2])
@@ -141,7 +141,7 @@ def open_side(
     name: str, wheels: Wheels, read_list: Callable[[str], Inventory], arch: Arch | None
 ) -> Iterator[Side]:
     """Opens a release, a wheel, a folder or an image. `read_list` reads a lock or a paste."""
-    if named := named_package(name):
+    if named := _named_package(name):
         wheel = Path(name) if name.endswith(".whl") else None
         package = Installed(name=named[0], version=named[1], sha256=local_sha256(wheel) if wheel else None)
         if not wheel:

@@ -20,7 +20,7 @@ from builder.images.tree import MAX_FILES, MAX_KEPT_BYTES, FileNode, Tree, globs
 from builder.inventory.builds import framework_name
 from builder.inventory.model import Inventory
 from builder.inventory.subject import ImageOrFolder
-from builder.spec.embedded import LOCK_PATH
+from builder.spec.embedded import LABEL_LOCK, LOCK_PATH
 from builder.spec.lock import Lock, parse_lock
 from builder.spec.model import Spec
 from builder.surface.flags import top_module
@@ -53,7 +53,7 @@ class SkimmedImage(ImageOrFolder):
     def __init__(self, name: str, image: RegistryImage, spec: Spec) -> None:
         super().__init__(name, image, binaries=False)
         self.bytes_read = 0
-        self._image, self._spec, self._may_hide_packages = image, spec, False
+        self._image, self._spec = image, spec
         sources = spec.support.recipe
         self._top = top_module(sources) if sources.parser else spec.stack.name
         tops = [self._top, *(module.partition(".")[0] for module in sources.companions.values())]
@@ -71,8 +71,7 @@ class SkimmedImage(ImageOrFolder):
     @cached_property
     def inventory(self) -> Inventory:
         def read() -> Inventory:
-            found = super(SkimmedImage, self).inventory
-            return replace(found, complete=found.complete and not self._may_hide_packages, env={}, hidden={})
+            return replace(super(SkimmedImage, self).inventory, env={}, hidden={})
 
         return replace(kept(Inventory, key_of("inventory", self.digest, self._key), read), source=self.name)
 
@@ -84,9 +83,11 @@ class SkimmedImage(ImageOrFolder):
         while numbers and prefix is None:
             layers.insert(0, self._layer(numbers.pop()))
             prefix = self._environment_with_source(layers)
-        locked = self.untouched_lock()
-        while numbers and not locked and not _starts_venv(layers[0], prefix):
-            if self._may_install(number := numbers.pop(), layers):
+        # gpubake's own layers may lie in any order, so beneath a project's steps all of them are read.
+        locked, is_ours = self.untouched_lock(), LABEL_LOCK in self.labels
+        while numbers and not locked and (is_ours or not _starts_venv(layers[0], prefix)):
+            number = numbers.pop()
+            if is_ours or self._may_install(number, layers):
                 layers.insert(0, self._layer(number))
         return merge_layers(layers)
 
@@ -116,9 +117,7 @@ class SkimmedImage(ImageOrFolder):
         is_above = not any(framework in path for layer in above for path, _ in layer)
         if is_above and self._requires_framework(above):
             return True
-        shows_some = kept(bool, key_of("sample", digest, self._top), lambda: self._sample(number))
-        self._may_hide_packages |= not shows_some
-        return shows_some
+        return kept(bool, key_of("sample", digest, self._top), lambda: self._sample(number))
 
     def _requires_framework(self, layers: list[Layer]) -> bool:
         own = re.compile(rf".*/{self._spec.stack.name.replace('-', '_')}-[^/]*-info/METADATA")

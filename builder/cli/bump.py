@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from builder.bump.bump import bump
-from builder.cli.diff import arch_option, print_report
-from builder.cli.options import current_project, json_option
+from builder.cli.diff import arch_option, print_report, spec_for
+from builder.cli.options import json_option
 from builder.cli.pin import enroot_version_option, from_option, key_option
 from builder.errors import BadInput
 from builder.findings import has_errors
@@ -42,7 +42,7 @@ def command(
     if markdown and as_json:
         raise BadInput("--markdown and --json cannot go together")
     report = bump(
-        current_project().spec,
+        spec_for(to),
         files,
         Reference.parse(to),
         replacing=None if replacing is None else Reference.parse(replacing),

@@ -9,7 +9,6 @@ import click
 
 from builder.bump.diff import diff
 from builder.bump.report import Report, default_rows, defaults_title, identity
-from builder.bump.sides import named_package
 from builder.checks.report import printable, tally
 from builder.cli.options import chosen_stack, current_project, json_option, print_json
 from builder.cli.report import print_findings
@@ -52,15 +51,19 @@ def command(
     """Compare any two of: an image, a folder, a lock, a paste, a wheel, NAME==VERSION."""
     if markdown and as_json:
         raise BadInput("--markdown and --json cannot go together")
-    project, named = current_project(), named_package(b) or named_package(a)
-    if named and not chosen_stack() and named[0] in stacks_in(project.constraints):
-        project = Project.find(click.get_current_context().find_root().obj, named[0])
-    spec, chosen = project.spec, parse_arch(arch) if arch else None
+    spec, chosen = spec_for(b), parse_arch(arch) if arch else None
     result = diff(
         spec, (a, b), lambda name: _read_list(name, spec), recipes=recipes, arch=chosen, offline=offline
     )
     print_report(report := Report([result]), markdown=markdown, as_json=as_json)
     sys.exit(has_errors(report.all_findings))
+
+
+def spec_for(new: str) -> Spec:
+    """Returns the project's constraints. Without --stack, a name like vllm-openai:v1 chooses the stack."""
+    project = current_project()
+    named = [stack for stack in stacks_in(project.constraints) if stack in Path(new).name.lower()]
+    return (Project(project.root, named[0]) if len(named) == 1 and not chosen_stack() else project).spec
 
 
 def _read_list(name: str, spec: Spec) -> Inventory:

@@ -155,7 +155,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     ),
     "decimal.Decimal": float,
     "copy.deepcopy": copy,
-    "json.loads": json.loads,
+    **dict.fromkeys(["json.loads", "orjson.loads"], json.loads),
 }
 """Functions, and methods under the name of their class."""
 EMPTY = (external("os.environ"), external("sys.modules"))

@@ -148,6 +148,14 @@ def test_a_deleted_tag_is_said_and_the_new_image_is_still_judged(bump, images):
     assert "v0 has been deleted" in found(result)[1][1]
 
 
+def test_a_release_moves_to_a_nightly_of_the_same_cuda(bump, images):
+    put_layers(f"{images[0]}:v0.5.20-cu130", layers(OLD, "0.5.20", "2.13"))
+    tag = "nightly-dev-cu13-20261014-ab12cd34"
+    put_layers(f"{images[0]}:{tag}", layers(NEW, "0.0.0.dev2", "2.14"))
+    assert bump({"run.sh": f"docker run {images[0]}:v0.5.20-cu130 sglang serve m"}, to=tag).exit_code == 0
+    assert f"{tag}@sha256:" in Path("run.sh").read_text()
+
+
 def test_a_file_with_no_server_is_no_pass(bump):
     pin, script = {"values.yaml": "image: IMAGE\n"}, {"run.sh": "sglang serve m --tp 1"}
     for files, severity in ((pin, "error"), (pin | script, "skipped")):
@@ -196,7 +204,7 @@ def test_layers_without_packages_are_not_read_and_no_layer_is_read_twice(bump, i
     put_layers(f"{images[0]}:v4", [*below, *layers(NEW, "0.0.0.dev2", "2.14")], history=history)
     arguments = {"run.sh": "docker run IMAGE sglang serve m"}, "--json", "--dry-run"
     first = json.loads(bump(*arguments, to="v4").stdout)
-    assert [each["name"] for each in first["packages"]] == ["mooncake"]
+    assert [(each["name"], each["kind"]) for each in first["packages"]] == [("mooncake", "added")]
     assert size / 2 < first["bytes_read"] < (0.6 if history else 1.3) * size
     monkeypatch.setattr(Registry, "open_blob", None)
     assert json.loads(bump(*arguments, to="v4").stdout) == first | {"bytes_read": 0}
