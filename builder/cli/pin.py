@@ -7,9 +7,8 @@ import click
 
 from builder.cli.options import current_project, json_option, print_json
 from builder.cli.report import print_findings
-from builder.deploy.pins.check import check_pins
 from builder.deploy.pins.image_files import read_files
-from builder.deploy.pins.pin import Pin, pin
+from builder.deploy.pins.pin import Pin, check_pins, pin
 from builder.findings import has_errors
 from builder.registry.reference import Reference
 from builder.spec.target import parse_arch

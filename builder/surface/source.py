@@ -17,6 +17,8 @@ from builder.index.client import IndexClient
 from builder.index.listing import IndexFile
 from builder.inventory.subject import ImageOrFolder
 
+_MAX_MEMBER_BYTES = 2**31
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -62,6 +64,8 @@ def from_download(name: str, sha256: str, fetch: Callable[[], Path]) -> Source:
 
     def read(path: str) -> bytes:
         with archive() as files:
+            if files.getinfo(path).file_size > _MAX_MEMBER_BYTES:
+                raise BadInput(f"{wheel().name}: {path} is larger than the limit of 2 GiB")
             return files.read(path)
 
     return Source(name, sha256, paths, read)

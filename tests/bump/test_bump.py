@@ -148,12 +148,13 @@ def test_a_deleted_tag_is_said_and_the_new_image_is_still_judged(bump, images):
     assert "v0 has been deleted" in found(result)[1][1]
 
 
-def test_a_release_moves_to_a_nightly_of_the_same_cuda(bump, images):
-    put_layers(f"{images[0]}:v0.5.20-cu130", layers(OLD, "0.5.20", "2.13"))
-    tag = "nightly-dev-cu13-20261014-ab12cd34"
-    put_layers(f"{images[0]}:{tag}", layers(NEW, "0.0.0.dev2", "2.14"))
-    assert bump({"run.sh": f"docker run {images[0]}:v0.5.20-cu130 sglang serve m"}, to=tag).exit_code == 0
-    assert f"{tag}@sha256:" in Path("run.sh").read_text()
+def test_a_project_whose_stack_declares_no_server_is_told_so(bump):
+    Path("constraints").mkdir()
+    stack = '[stack]\nname = "torch"\nrelease = "2.14"\nrequires = ["torch"]\n'
+    Path("constraints/project.toml").write_text(f'format = 1\nextends = "gpubake:cuda"\n{stack}')
+    assert found(bump({"run.sh": "docker run IMAGE vllm serve m --no-such-flag"}, "--json")) == [
+        ("error", "run.sh: no flag can be checked: the stack torch declares no server")
+    ]
 
 
 def test_a_file_with_no_server_is_no_pass(bump):

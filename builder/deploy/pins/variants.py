@@ -31,9 +31,7 @@ class TagParts:
             if first_number or counter or _BUILD.fullmatch(word[0]):
                 version.append(word)
             numbered |= first_number
-        # Upstream's nightlies say cu13 where its releases say cu130.
-        variant = (re.sub(r"^cu\d\d$", r"\g<0>0", word[0]) for word in words if word not in version)
-        return cls(tag, tuple(version), frozenset(variant))
+        return cls(tag, tuple(version), frozenset(word[0] for word in words if word not in version))
 
     def at_version_of(self, other: "TagParts") -> str:
         """Returns this variant's tag for the other's version."""

@@ -10,8 +10,7 @@ from functools import partial
 
 from tree_sitter import Node
 
-from builder.deploy.reader.builtin import BUILTINS, run_builtin
-from builder.deploy.reader.commands import run_program
+from builder.deploy.reader.commands import BUILTINS, run_builtin, run_program
 from builder.deploy.reader.effects import note_output
 from builder.deploy.reader.expansion import (
     BREAK,
