@@ -20,13 +20,13 @@ from functools import cached_property
 from pathlib import Path
 
 from builder import owned, progress
-from builder.cache import key_of
+from builder.cache import FileCache, key_of, scratch
 from builder.errors import BadInput, CannotRun
 from builder.files import code_checksum, read_text, write_atomic
 from builder.layers import finish
 from builder.layers.files import Entry, LayerFiles
 from builder.layers.recipe import Recipe
-from builder.layers.wheel import File, open_wheel
+from builder.layers.wheel import File, Member, open_wheel
 from builder.layers.writer import BYTECODE
 from builder.spec.lock import LockedFile
 
@@ -37,6 +37,9 @@ OWN = ".gpubake"
 
 _INPUTS = "gpubake-inputs"
 _DOWNLOADS = 8
+# Smaller files are copied. Those are the ones that people edit, and an edit must not reach another venv.
+_SHARED_ABOVE_BYTES = 2 * 2**20
+_SHARED = FileCache("large-files")
 
 
 @dataclass(frozen=True)
@@ -184,7 +187,7 @@ class Venv:
         write_atomic(Path(record), layer.read(record))
         for path, entry in layer.entries.items():
             if path != record:
-                layer.hashes[path] = _put(path, entry)
+                layer.hashes[path] = _share(path, entry, listed.rows[path][0])
         for path in filter(layer.hashes.get, layer.hashes):
             digest = base64.urlsafe_b64encode(bytes.fromhex(layer.hashes[path])).rstrip(b"=").decode()
             listed.rows[path] = [f"sha256={digest}", str(layer.measure(path)[1])]
@@ -220,6 +223,27 @@ def _intact(info: Path, paths: Iterable[str], wanted: Collection[str]) -> str | 
         log.warning("%s was changed or removed, so its package is installed again", path)
         return None
     return key
+
+
+def _share(path: str, entry: Entry, stated: str) -> str:
+    """As `_put`, but a large file is a hard link to the cache's copy. `stated` is its hash in RECORD."""
+    if not (
+        isinstance(entry, File) and isinstance(entry.content, Member) and entry.size > _SHARED_ABOVE_BYTES
+    ):
+        return _put(path, entry)
+    name = f"{entry.content.info.CRC}-{entry.size}-{entry.executable}"  # A wheel's RECORD can be out of date.
+    with suppress(OSError, ValueError):  # The cache may be on another file system.
+        sha256 = base64.urlsafe_b64decode(stated.partition("=")[2] + "=").hex()
+        if kept := _SHARED.get(sha256, name, trust_unchanged=True):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            os.link(kept, path)
+            os.utime(path, (0, 0))
+            return sha256
+    sha256 = _put(path, entry)
+    with suppress(OSError), scratch() as folder:
+        os.link(path, folder / name)
+        _SHARED.put(sha256, folder / name)
+    return sha256
 
 
 def _put(path: str, entry: Entry) -> str:

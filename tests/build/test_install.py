@@ -165,6 +165,19 @@ def test_what_another_tool_installed_goes_and_what_it_overwrote_comes_back(stack
     assert shell(f". {venv}/bin/activate; deactivate; echo ${{CUDA_HOME-unset}}") == "unset"
 
 
+def test_venvs_share_a_large_file_until_one_edits_it(stack, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUBAKE_CACHE_DIR", str(tmp_path / "cache"))
+    stack.index.add("tinydep", "1.0", files={"tinydep/weights": bytes(3 * 2**20), "tinydep/__init__.py": ""})
+    first, second = (tmp_path / name / SITE / "tinydep" for name in ("first", "second"))
+    install(stack, tmp_path / "first")
+    install(stack, tmp_path / "second")
+    assert (first / "weights").samefile(second / "weights")
+    assert not (first / "__init__.py").samefile(second / "__init__.py")
+    (first / "weights").write_bytes(b"edited")
+    assert install(stack, tmp_path / "second")["installed"] == ["tinydep-1.0"]
+    assert (second / "weights").read_bytes() == bytes(3 * 2**20)
+
+
 def test_a_record_cannot_remove_a_file_outside_the_venv(stack, venv, tmp_path):
     install(stack, venv)
     (outside := tmp_path / "mine").mkdir()
