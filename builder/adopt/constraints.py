@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -15,7 +16,7 @@ from builder.address import PUBLIC
 from builder.adopt.stack import Environment, ExistingIndex, ExistingStack, Tables, holds
 from builder.index.listing import parse_filename
 from builder.index.settings import index_variable
-from builder.inventory.builds import base_name, driver_floor, tagged_cuda
+from builder.inventory.builds import base_name, driver_floor, major_of, tagged_cuda
 from builder.spec.direct import Direct
 from builder.spec.fields import ARCHES, Arch, covers, name_of
 from builder.spec.folder import NO_STACK, packaged_constraints, stacks_in
@@ -75,6 +76,11 @@ def constraints_for(stack: ExistingStack, source: str, trials: Mapping[Arch, Tri
         new.own.setdefault("indexes", {})[index.name] = {key: value for key, value in table.items() if value}
         if index.strategy:
             new.choices.append(f"the index {index.name} is asked before the main one, as by {index.strategy}")
+    own_globs = [glob for index in stack.indexes for glob in index.packages]
+    for name, inherited in parent.indexes.items():
+        rivals = (fnmatchcase(a, b) or fnmatchcase(b, a) for a in own_globs for b in inherited.packages)
+        if not inherited.fallback and any(rivals):
+            new.own["remove"].setdefault("indexes", []).append(name)
     if stack.as_of:
         new.own["stack"]["as-of"] = stack.as_of
     if stack.unsettled:
@@ -227,21 +233,34 @@ def _set_cuda(
             new.choices.append(f"CUDA {cuda} on {arch}, {origin}")
 
     named = (canonicalize_name(each.name) for each in (*stack.requires, *stack.brought, *stack.pins))
-    compiling = sorted(
-        {*named, *(name for each in trials.values() for name in each.versions)}
-        & {spec.stack.name, *spec.checks.jit.needed_by}
-    )
-    for cuda in dict.fromkeys([own["cuda"], *own.get("cuda-by-arch", {}).values()]):
-        if cuda not in spec.cuda:
-            new.own.setdefault("cuda", {})[cuda] = {"driver": driver_floor(cuda, spec) or 0}
-        elif spec.cuda[cuda].toolkit and compiling:
-            new.choices.append(f"CUDA's compiler is added, since {compiling[0]} compiles kernels at run time")
-        elif spec.cuda[cuda].toolkit:
-            new.own["remove"].setdefault("cuda", {})[cuda] = ["toolkit"]
-            new.choices.append(
-                "the image has no CUDA compiler; if kernels are compiled at run time, delete [remove.cuda]"
-            )
+    present = {*named, *(name for each in trials.values() for name in each.versions)}
+    compiling = min(present & {spec.stack.name, *spec.checks.jit.needed_by}, default=None)
+    for cuda, arch in {own.get("cuda-by-arch", {}).get(each, own["cuda"]): each for each in ARCHES}.items():
+        _set_toolkit(new, spec, cuda, compiling, versions[arch].get(spec.support.compiler))
     return cudas
+
+
+def _set_toolkit(
+    new: NewConstraints, spec: Spec, cuda: str, compiling: str | None, nvcc: Version | None
+) -> None:
+    """Gives the image nvcc if a package is `compiling`. An undeclared CUDA follows another of its major."""
+    like = cuda if cuda in spec.cuda else next((c for c in spec.cuda if major_of(c) == major_of(cuda)), None)
+    inherited = spec.cuda[like].toolkit if like else ()
+    toolkit = [each.replace(f"=={like}.", f"=={cuda}.") for each in inherited if compiling]
+    if toolkit and nvcc and not str(nvcc).startswith(f"{cuda}."):  # The file has an nvcc of its own.
+        toolkit = [spec.support.compiler, *(each for each in toolkit if "==" not in each)]
+    table: Tables = {"toolkit": toolkit} if toolkit else {}
+    if cuda != like:
+        root = {"toolkit-root": spec.cuda[like].toolkit_root} if like and inherited else {}
+        new.own.setdefault("cuda", {})[cuda] = {"driver": driver_floor(cuda, spec) or 0} | table | root
+    elif toolkit != list(inherited):
+        new.own["remove"].setdefault("cuda", {})[cuda] = ["toolkit"]
+        new.own |= {"cuda": new.own.get("cuda", {}) | {cuda: table}} if table else {}
+    if toolkit:
+        new.choices.append(f"CUDA's compiler is added, since {compiling} compiles kernels at run time")
+    elif inherited:
+        how = "delete [remove.cuda]" if cuda == like else f'give [cuda."{cuda}"] a `toolkit`'
+        new.choices.append(f"the image has no CUDA compiler; if kernels are compiled at run time, {how}")
 
 
 def _exact_versions(stack: ExistingStack, environment: Environment) -> dict[str, Version]:
@@ -281,7 +300,7 @@ def _settle_inherited_rules(
         for arch in ARCHES:
             cuda = own.get("cuda-by-arch", {}).get(arch, own["cuda"])
             if rule.when.holds(
-                release=own["release"], arch=arch, cuda=cuda, python=python, features=(), gpu=""
+                **spec.defaults(arch) | {"release": own["release"], "cuda": cuda, "python": python}
             ):
                 pins_runtime = any(base_name(name_of(pin)) == spec.support.runtime for pin in rule.pin)
                 guess = "any other minor version of CUDA" if pins_runtime and not cudas[arch] else None
@@ -306,6 +325,9 @@ def _conflict(rule: Rule, versions: Versions) -> str | None:
     ]
     wanted = [*rule.pin, *(text for of, text in conditional if of is None or pinned(of))]
     broken = [*filter(pinned, rule.forbid), *(t for t in wanted if name_of(t) in versions and not pinned(t))]
+    family = [name for name in rule.same_build if name in versions]
+    if len({bool(versions[name].local) for name in family}) > 1:
+        broken += [name for name in family if not versions[name].local]
     return next((f"your {name}=={versions[name]}" for name in map(name_of, broken)), None)
 
 

@@ -59,7 +59,9 @@ def read_project(stack: ExistingStack, data: Tables, path: Path) -> None:
 
     is_built = stack.name and (dynamic or own.get("package", "build-system" in data))
     if is_built:
-        stack.add(stack.requires, written(str(stack.name), stack.extras, " @ ."), folder=folder, own=True)
+        stack.add(
+            stack.requires, written(str(stack.name), stack.extras, " @ ."), folder=folder, optional=True
+        )
     elif stack.name:
         why = f"uv does not install it; {SUPPLY_IT}"
         stack.leave_out(f"{stack.name} itself", why, package=stack.name, optional=True)

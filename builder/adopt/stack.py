@@ -173,11 +173,12 @@ class ExistingStack:
         text: str,
         where: str = "a requirement",
         folder: Path = Path(),
-        own: bool = False,
+        optional: bool | None = None,
     ) -> Requirement | None:
         """Appends a requirement and returns it, unless it is invalid or never installed on Linux.
 
-        A path starts at `folder`. `own` says that the image may lack the package.
+        A path starts at `folder`. `optional` says whether the image may lack the package, as it may
+        by default if that is no root.
         """
         try:
             requirement = Requirement(text)
@@ -191,7 +192,12 @@ class ExistingStack:
         try:
             requirement.url = requirement.url and self._carried(requirement.url, folder)
         except ValueError as error:
-            settled_by = {"package": requirement.name, "optional": own or to is not self.requires}
+            roots = (canonicalize_name(each.name) for each in (*self.requires, *self.brought))
+            is_root = to is not self.pins or canonicalize_name(requirement.name) in roots
+            settled_by = {
+                "package": requirement.name,
+                "optional": not is_root if optional is None else optional,
+            }
             self.leave_out(where, f"{error}; {SUPPLY_IT}", line=text, **settled_by)
             return None
         to.append(requirement)
@@ -204,7 +210,7 @@ class ExistingStack:
             return url
         path = folder / direct.location
         if not (path.is_file() or is_package(path / direct.subdirectory)):
-            raise ValueError("its path holds no package")
+            raise ValueError("its path holds no package, as when a submodule is not checked out")
         return relative(path, self.root) + "".join(url.partition("#")[1:])
 
     def add_hashes(self, package: str, hashes: Iterable[str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from builder.spec.fields import covers
 from builder.spec.lock import STRAY, Lock
 from builder.spec.model import Spec
 from builder.spec.rules import Rule
@@ -40,14 +41,27 @@ def advice(spec: Spec, lock: Lock) -> list[str]:
 
 def applied_rules(spec: Spec, lock: Lock) -> list[str]:
     """Returns a line for each rule that may make the lock differ from what another installer would take."""
-    lines = []
+    cuda = lock.target.cuda
+    toolkit = [p.name for p in lock.packages if any(each.startswith(f"CUDA {cuda}:") for each in p.why)]
+    place = toolkit and spec.place("cuda", cuda, "toolkit")
+    lines = [f"The toolkit of CUDA {cuda} adds {', '.join(toolkit)} ({place})"] if toolkit else []
     for rule in spec.rules_for(lock.target):
         shaped = [f"{p.name} {p.version}" for p in lock.packages if rule.id in p.rules]
-        if shaped and (spec.places["rules", rule.id].packaged or not rule.optional):
+        if (
+            shaped
+            and (spec.places["rules", rule.id].packaged or not rule.optional)
+            and _has_cause(rule, lock)
+        ):
             verb = "replaces a requirement, and gives" if rule.override or rule.replace else "applies to"
             verb = "takes a requirement from" if rule.drop and not rule.override else verb
             lines.append(f"Rule {rule.id} {verb} {', '.join(shaped)}: {rule.reason} ({spec.where(rule)})")
     return lines
+
+
+def _has_cause(rule: Rule, lock: Lock) -> bool:
+    """A `pair` marks its second package in any lock. It binds only beside the versions that it is `of`."""
+    wanted = [each.of for each in rule.pair if not (rule.pin or rule.forbid)]
+    return not wanted or any(covers(of, p.name, p.version) for of in wanted for p in lock.packages)
 
 
 def stray_files(lock: Lock) -> list[str]:

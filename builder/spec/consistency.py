@@ -85,17 +85,15 @@ def _check_contradictions(spec: Spec) -> None:
 
 
 def _overlap(spec: Spec, *rules: Rule) -> bool:
-    """Returns whether a target has both rules. gpubake's own count only for the default CUDA and release."""
+    """Returns whether a target has both rules. Beside a project's, gpubake's count for default targets."""
     first, second = (rule.when for rule in rules)
-    inherited = any(spec.places["rules", rule.id].packaged for rule in rules)
+    if sum(spec.places["rules", rule.id].packaged for rule in rules) == 1:
+        return any(first.holds(**each) and second.holds(**each) for each in map(spec.defaults, ARCHES))
     hardware = [(arch, name) for name, gpu in spec.gpus.items() for arch in gpu.arch]
-    for arch, gpu in (*hardware, *product(ARCHES, [""])):
-        cuda, release = (spec.stack.cuda_on(arch), spec.stack.release) if inherited else (None, None)
-        if False not in (
-            each.holds(arch=arch, gpu=gpu, cuda=cuda, release=release) for each in (first, second)
-        ):
-            break
-    else:
+    if not any(
+        first.holds(arch=arch, gpu=gpu) is not False and second.holds(arch=arch, gpu=gpu) is not False
+        for arch, gpu in (*hardware, *product(ARCHES, [""]))
+    ):
         return False
     for key in ("release", "cuda", "python"):
         ranges = [specifier(text) for scope in (first, second) if (text := getattr(scope, key))]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from builder.spec.checks import Checks
-from builder.spec.fields import Id, Minor, Name, Requirements, Table, name_of
+from builder.spec.fields import Arch, Id, Minor, Name, Requirements, Table, name_of
 from builder.spec.image import Image
 from builder.spec.platform import Base, Cuda, DriverBranch, Gpu
 from builder.spec.positions import Key, Place
@@ -141,6 +141,13 @@ class Spec:
             }
             image = image.model_copy(update=merged)
         return image
+
+    def defaults(self, arch: Arch) -> dict[str, Any]:
+        """Returns what a scope can ask of the architecture's default target."""
+        gpu = next((name for name, each in self.gpus.items() if each.default_for == arch), "")
+        stack, python = self.stack, self.bases[self.stack.base].python
+        hardware = {"arch": arch, "cuda": stack.cuda_on(arch), "gpu": gpu}
+        return {"release": stack.release, "python": python, "features": (), **hardware}
 
     def sms_for(self, target: Target) -> str:
         """Returns the compute capabilities of the GPUs that share the target's lock, such as 9.0;10.0."""

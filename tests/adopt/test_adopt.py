@@ -31,7 +31,7 @@ PINNED = {"app": "1", "lib": "1", "speed": "1"}
 def adopt(index, tmp_path, monkeypatch):
     """Writes files, runs `init --from` on the first, and returns the result."""
     monkeypatch.chdir(tmp_path)
-    for name in ("pytorch", "sglang", "flashinfer"):
+    for name in ("pytorch", "sglang", "flashinfer", "flashinfer_jit"):
         monkeypatch.setenv(f"GPUBAKE_INDEX_{name.upper()}", index.url)
     index.add("app", "1", requires=["lib", "speed; extra == 'fast'"])
     for name in ("lib", "speed", "other", "windows-only", "uv"):
@@ -290,6 +290,7 @@ def test_a_pylock_gives_its_default_groups_and_its_python(adopt, index, tmp_path
         ("--extra-index-url https://localhost/whl/cu128\ntorch", "12.8", []),
         ("torch==2.9.1+cu128\nnvidia-cudnn-cu12==9.10.2.21", "12.8", ["torch-2.9-cudnn"]),
         ("torch==2.8.0+cu128\nnvidia-cudnn-cu12==9.10.2.21\nsgl-kernel==0.3.20", "12.8", []),
+        ("torch==2.11.0+cu130\ntorchaudio==2.11.0", "13.0", ["torch-one-build"]),
         ("torch==2.5.1", "12.8", ["toolkit-12.8"]),
         ("nvidia-cuda-runtime==13.0.96\nnvidia-cuda-nvcc==13.2.1", "13.0", ["toolkit-13.0"]),
     ],
@@ -302,12 +303,37 @@ def test_the_pins_decide_cuda_and_outrank_inherited_rules(adopt, tmp_path, text,
     assert all(f"without the rule {rule}" in output for rule in removed)
 
 
+@pytest.mark.parametrize(
+    ("pins", "cuda", "first"),
+    [
+        ("nvidia-cuda-runtime==13.2.86", "13.2", "cuda-toolkit[nvcc,cccl,crt,nvvm]==13.2.*"),
+        ("nvidia-cuda-runtime==13.0.96\nnvidia-cuda-nvcc==13.2.1", "13.0", "nvidia-cuda-nvcc"),
+    ],
+)
+def test_the_toolkit_follows_the_pins(adopt, tmp_path, pins, cuda, first):
+    adopt({"requirements.txt": f"flashinfer-python\n{pins}"})
+    declared = Project(tmp_path / "new").spec.cuda[cuda]
+    assert (declared.toolkit[0], declared.toolkit_root) == (first, "nvidia/cu13")
+
+
+def test_the_files_own_index_replaces_an_inherited_one(adopt, tmp_path):
+    adopt({"requirements.txt": "-i https://localhost/whl/cu130\nflashinfer-jit-cache"})
+    assert "flashinfer-jit" not in Project(tmp_path / "new").spec.indexes
+
+
 def test_sglang_gets_its_rules_and_none_of_its_other_roots(adopt, tmp_path):
     adopt({"requirements.txt": "sglang[all]==0.5.21\nlib"})
     spec = Project(tmp_path / "new").spec
     assert (spec.stack.release, spec.releases) == ("0.5.21", {})
     assert spec.stack.requires == ("sglang=={release}", "sglang[all]==0.5.21", "lib")
     assert spec.rule("deep-ep-nccl") and spec.rule("cuda-tile-wheel") and spec.smoke.serve
+
+
+@pytest.mark.parametrize(
+    "text", ["vllm==0.26.0\nnixl==0.10.1", "sglang==0.5.22\nmooncake-transfer-engine==0.3.9"]
+)
+def test_a_pin_outranks_the_rules_of_features_and_gpus(adopt, text):
+    assert "Wrote" in adopt({"requirements.txt": text}).stdout
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ VERSIONS_FROM_GIT = frozenset({"setuptools-scm", "hatch-vcs", "flit-scm", "vcs-v
 
 _DOWNLOADERS = frozenset({"wheel-stub", "nvidia-stub"})
 """Build back ends that fetch a wheel from another index."""
+_HATCH_VERSION = r"""(?i)^(?:__version__|version) *= *["']v?(?P<version>[^"']+)"""
 _CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".rs", ".so")
 
 
@@ -246,7 +247,14 @@ def _listed_in_files(folder: Path, setting: Any) -> tuple[str, ...] | None:
 
 
 def _version_in_files(folder: Path, pyproject: Pyproject) -> str | None:
-    """Returns the version that setuptools would read from a file, or from a module's literal."""
+    """Returns the version that setuptools or Hatch would read from a file, or from a module's literal."""
+    hatch = pyproject.setting("hatch", "version")
+    if isinstance(hatch, dict) and "path" in hatch and hatch.get("source", "regex") == "regex":
+        with suppress(re.error, IndexError, TypeError):
+            found = re.search(
+                hatch.get("pattern", _HATCH_VERSION), _text(folder / hatch["path"]), re.MULTILINE
+            )
+            return found and found["version"]
     setting = pyproject.setting("setuptools", "dynamic", "version")
     if texts := _file_texts(folder, setting):
         return "".join(texts).strip()
@@ -256,6 +264,6 @@ def _version_in_files(folder: Path, pyproject: Pyproject) -> str | None:
         with suppress(BadInput, SyntaxError, ValueError):
             for statement in ast.parse(read_text(path, errors="replace")).body:
                 match statement:
-                    case ast.Assign([ast.Name(found)], ast.Constant(str(version))) if found == name:
+                    case ast.Assign([ast.Name(target)], ast.Constant(str(version))) if target == name:
                         return version
     return None

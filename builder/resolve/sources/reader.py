@@ -15,10 +15,17 @@ from builder.errors import BadInput
 from builder.files import sha256_of
 from builder.index.indexes import Indexes
 from builder.index.listing import IndexFile
-from builder.index.settings import index_cache_dir
+from builder.index.settings import default_index_url, index_cache_dir
 from builder.resolve.sources import git, uv
 from builder.resolve.sources.archive import MAX_BYTES, pack
-from builder.resolve.sources.metadata import Answer, Declared, Metadata, is_package, read_declared
+from builder.resolve.sources.metadata import (
+    Answer,
+    Declared,
+    Metadata,
+    is_package,
+    read_declared,
+    read_pyproject,
+)
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.direct import Direct
 from builder.spec.environment import marker_values
@@ -133,14 +140,16 @@ class SourceReader:
         target = self._indexes.target
         values = marker_values(target.machine, target.python)
         try:
+            indexes = read_pyproject(uv.workspace_of(folder, top)).setting("uv", "index") or ()
+            main = [i.get("name") for i in indexes if i["url"].rstrip("/") == default_index_url().rstrip("/")]
             return {
                 name: uv.reference(each, top or self._root)
                 for name, sources in uv.sources_of(folder, top).items()
                 for each in sources
-                if not each.keys() & {"extra", "group"}
+                if not each.keys() & {"extra", "group"} and each.get("index", "") not in main
                 if "marker" not in each or Marker(each["marker"]).evaluate(values)
             }
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(f"[tool.uv.sources] of the package in {folder} is not valid: {error}") from None
 
 
