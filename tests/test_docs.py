@@ -21,8 +21,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # Any other command is only parsed. Before adding one, give its paths and images stand-ins below.
 RUN = {"lock", "why", "export", "render", "targets", "init", "install", "check", "diff", "pin"}
 RUN |= {"collect", "diagnose", "reproduce"}
-# The first two need an engine, and --stack needs more than the small stack's index has.
-NOT_RUN = {"--model", "--source", "--stack"}
+# The first two need an engine, and the others need more than the small stack's index has.
+NOT_RUN = {"--model", "--source", "--stack", "--extra"}
 # The small stack has one release and few packages.
 STAND_INS = {"--release": RELEASE, "--upgrade": "tinydep"}
 FREEZE = "sglang==0.5.22\ntorch==2.14.1\nnvidia-cuda-runtime==13.0.96\nnvidia-cuda-runtime-cu12==12.9.79\n"
