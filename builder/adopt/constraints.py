@@ -299,9 +299,8 @@ def _settle_inherited_rules(
             continue
         for arch in ARCHES:
             cuda = own.get("cuda-by-arch", {}).get(arch, own["cuda"])
-            if rule.when.holds(
-                **spec.defaults(arch) | {"release": own["release"], "cuda": cuda, "python": python}
-            ):
+            target: Tables = spec.defaults(arch) | {"release": own["release"], "cuda": cuda, "python": python}
+            if rule.when.holds(**target):
                 pins_runtime = any(base_name(name_of(pin)) == spec.support.runtime for pin in rule.pin)
                 guess = "any other minor version of CUDA" if pins_runtime and not cudas[arch] else None
                 conflicts.append(_conflict(rule, versions[arch]) or guess)

@@ -129,7 +129,7 @@ class Assembly:
             patched = (entry for entries in self._patched.values() for entry in entries)
             description = finish.describe(recipe.texts[embedded.IMAGE_PATH], patched).decode()
             recipe = replace(recipe, texts=recipe.texts | {embedded.IMAGE_PATH: description})
-        built = {package.name: self.wheel(package) for package in _built_from_source(recipe)}
+        built = {package.name: self._wheel(package) for package in _built_from_source(recipe)}
         wheels = tuple(built.get(each.name, each) for each in recipe.wheels)
         return self.writer.start(replace(recipe, wheels=wheels, keep_wheels=True)).result()
 
@@ -143,8 +143,8 @@ class Assembly:
         self.buildkit = kept.buildkit
         return kept.written
 
-    def wheel(self, package: LockedPackage) -> LockedFile:
-        """Returns the wheel of a source build, which is in the download cache."""
+    def _wheel(self, package: LockedPackage) -> LockedFile:
+        """Returns a source build's wheel. Only the wheels that the build sees count for its cache."""
         stage = self._stage(source_stage_name(package))
         below = [each.sha256 for each in self.jobs.lock.built_with(package)]
         key, kept = self._kept(

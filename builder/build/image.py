@@ -36,10 +36,9 @@ from builder.registry.manifest import Descriptor
 from builder.spec import embedded
 from builder.spec.bases import declared_base
 from builder.spec.fields import Table
-from builder.spec.lock import Lock, LockedFile, LockedPackage
+from builder.spec.lock import Lock, LockedPackage
 from builder.spec.model import Spec
 from builder.spec.platform import Base
-from builder.spec.project import Project
 
 log = logging.getLogger(__name__)
 
@@ -88,20 +87,6 @@ def build_image(
         labels=build.labels,
         reused=reused,
     )
-
-
-def built_wheels(project: Project, lock: Lock) -> dict[str, LockedFile]:
-    """Returns a wheel for each package that the lock builds from source. `Indexes.fetch` gives its path.
-
-    A wheel is cached by its source, its recipe, the wheels that its build sees and the system image.
-    """
-    if not (packages := [each for each in lock.packages if each.source]):
-        return {}
-    spec = replace(project.spec, image=project.spec.image.model_copy(update={"steps": ()}))
-    options = BuildOptions(bootstrap=True, via="wheels")
-    build = _Build(spec, lock, Connection(), options, BasesLock.of(project), project.build / "logs")
-    with build.assembly() as assembly:
-        return {each.name: assembly.wheel(each) for each in packages}
 
 
 def export_metadata(

@@ -63,9 +63,22 @@ class Layout:
         return f"{self.site_packages}/{cuda.toolkit_root}" if present else None
 
     @property
+    def _library_paths(self) -> list[str]:
+        """Those of [image] and, in an image with no toolkit, the folder of the CUDA runtime's wheel."""
+        spec, target = self.spec, self.lock.target
+        runtime, names = spec.support.runtime_folders.get(target.cuda_major), ("", f"-cu{target.cuda_major}")
+        is_needed = not (self.toolkit or target.base_toolkit or spec.stack.as_found)
+        is_there = any(self.lock.package(spec.support.runtime + suffix) for suffix in names)
+        return list(
+            dict.fromkeys(
+                [*([runtime] if runtime and is_needed and is_there else []), *spec.image.library_paths]
+            )
+        )
+
+    @property
     def library_folders(self) -> list[str]:
         """The wheels' folders whose libraries must load by name, whatever LD_LIBRARY_PATH holds."""
-        own = (posixpath.normpath(f"{self.site_packages}/{each}") for each in self.spec.image.library_paths)
+        own = (posixpath.normpath(f"{self.site_packages}/{each}") for each in self._library_paths)
         return [*([f"{self.toolkit}/lib"] if self.toolkit else []), *own]
 
     def loader_config(self) -> str:
@@ -86,7 +99,7 @@ class Layout:
         home = CUDA_LINK if self.lock.target.base_toolkit else self.toolkit
         programs = [f"{self.venv}/bin", *([f"{CUDA_LINK}/bin"] if home else []), _DRIVER_PROGRAMS]
         libraries = [*_DRIVER_FOLDERS, *([f"{home}/lib64"] if home else [])]
-        libraries += [f"{self.site_packages}/{folder}" for folder in self.spec.image.library_paths]
+        libraries += [f"{self.site_packages}/{folder}" for folder in self._library_paths]
         paths: dict[str, Text] = {
             "VIRTUAL_ENV": self.venv,
             "PATH": (":".join(programs) + ":", Var("PATH")),

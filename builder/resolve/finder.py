@@ -306,6 +306,8 @@ class Finder:
     def _located(self, dist: Distribution, edge: Edge) -> Edge:
         """Notes where a source wants a dependency from. Raises ValueError if that cannot be honoured."""
         url = dist.tree.links.get(edge.name, edge.url) if dist.tree else edge.url
+        if url is None and not self.policy.direct:
+            return edge
         indexes = self.index_names(edge.name)
         if url is None or indexes[0] in NO_INDEX or (not url and indexes != [MAIN_INDEX]):
             return self._while_unversioned(edge)

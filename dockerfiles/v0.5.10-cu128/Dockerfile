@@ -52,6 +52,7 @@ RUN --mount=source=${TARGETARCH}/uv.txt,target=uv.txt --mount=type=secret,id=mir
     layer install-uv uv.txt
 ENV VENV="/opt/sglang" \
     SITE_PACKAGES="/opt/sglang/lib/python3.11/site-packages" \
+    LIBRARY_FOLDERS="/opt/sglang/lib/python3.11/site-packages/nvidia/cuda_runtime/lib" \
     GLIBC="2.36"
 RUN python3 -m venv --without-pip /opt/sglang
 
@@ -166,7 +167,7 @@ COPY --link --from=metadata /out/ /
 # The host's driver comes first on the loader's path, wherever it is mounted.
 ENV VIRTUAL_ENV="/opt/sglang" \
     PATH="/opt/sglang/bin:/usr/local/nvidia/bin:${PATH}" \
-    LD_LIBRARY_PATH="/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
+    LD_LIBRARY_PATH="/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/opt/sglang/lib/python3.11/site-packages/nvidia/cuda_runtime/lib"
 
 # For the NVIDIA container runtime.
 ENV NVIDIA_VISIBLE_DEVICES="all" \

@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from builder.build.image import built_wheels
 from builder.build.jobs import Jobs
 from builder.engine.buildx import BuildRequest, run_build, store_exporter
 from tests.helpers.registry import closed_port
@@ -116,8 +115,8 @@ def test_sources_with_no_rule_are_built_and_only_their_own_inputs_repeat_that(
     own.write({"own/__init__.py": "line = 2"})
     run, job = [], Jobs.job
     monkeypatch.setattr(Jobs, "job", lambda *arguments: run.append(arguments[-1]) or job(*arguments))
-    wheels = built_wheels(stack.project, stack.lock(gpu="none"))
-    assert (sorted(wheels), run) == (["fromgit", "fromsdist", "own"], ["build-own"])
+    assert python(engine, stack.build(engine, gpu="none").digest, code) == "2"
+    assert run == ["build-own"]
 
 
 def test_a_failing_build_says_what_to_do(stack):

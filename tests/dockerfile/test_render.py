@@ -153,3 +153,10 @@ def test_render_imports_no_docker_client():
 def test_a_newer_or_damaged_description_is_refused(text, said):
     with pytest.raises(BadInput, match=said):
         parse_image_file(text)
+
+
+def test_an_image_with_no_toolkit_still_loads_the_runtime_by_name(unbuilt_stack):
+    unbuilt_stack.set("platforms.toml", "cuda", "13.0", "toolkit", [])
+    text = unbuilt_stack.run("render", "--stdout", "--arch", "amd64").stdout
+    assert 'site-packages/nvidia/cu13/lib"' in text.partition("LD_LIBRARY_PATH=")[2].splitlines()[0]
+    assert "CUDA_HOME" not in text

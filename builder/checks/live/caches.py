@@ -107,7 +107,10 @@ def _judge(
             why=_LOST,
             fix=f"remove the image's VOLUME that lies under {session.mount}",
         )
-    if session.venv and (unset := [n for n, seen in stack.seen["variables"].items() if not seen["answer"]]):
+    lock, caches = session.inventory.lock, session.spec.image.caches.values()
+    used = {name for cache in caches if not lock or cache.is_used(lock) for name in cache.variables}
+    unset = [name for name, seen in stack.seen["variables"].items() if name in used and not seen["answer"]]
+    if session.venv and unset:
         yield Finding(
             check="caches",
             severity="warning",
