@@ -186,7 +186,9 @@ def changed(cause: Cause, change: Change, what: str, caller: Frame, ticket: Tick
 
 def _drops(path: str, code: str) -> Question:
     """A release without the file may only have moved the code, so it gives no answer."""
-    return Question(("drops", path, code), lambda w: code not in text if (text := w.text(path)) else None)
+    return Question(
+        ("drops", path, code), lambda w: code not in w.text(path) if path in w.names.source.paths else None
+    )
 
 
 def _callers_change(caller: Frame, what: str, ticket: Ticket) -> Change | None:

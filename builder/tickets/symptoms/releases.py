@@ -15,7 +15,9 @@ from builder.cache import Cache, key_of
 from builder.checks.rules.context import RuleContext
 from builder.checks.rules.requirements import Dependency, edges, is_met
 from builder.errors import BadInput, NetworkError
+from builder.files import code_checksum
 from builder.index.listing import IndexFile
+from builder.index.settings import index_cache_dir
 from builder.inventory.builds import tagged_cuda
 from builder.inventory.model import Installed
 from builder.spec.environment import parse_requirement
@@ -26,8 +28,8 @@ from builder.tickets.wheel_finder import WheelFinder, stated_or_default_target
 
 T = TypeVar("T")
 
-_ANSWERS = Cache("wheel-answers", tuple[bool | None])
-_DEFINITIONS = Cache("wheel-definitions", dict[str, str])
+_ANSWERS = Cache("wheel-answers", tuple[bool | None], root=index_cache_dir)
+_DEFINITIONS = Cache("wheel-definitions", dict[str, str], root=index_cache_dir)
 _DEFINITION = re.compile(rb"\n(?:class|def|async def) (\w+)")
 # Folders that the installer or a .pth file puts on Python's path.
 _IMPORT_FOLDER = re.compile(r"^[^/]+\.data/\w+lib/|^\w+/\w+_packages/")
@@ -97,6 +99,11 @@ class Wheel:
         return found
 
 
+@cache
+def _version() -> str:
+    return code_checksum("tickets/symptoms/*.py", "surface/names.py")
+
+
 def _is_code(path: str) -> bool:
     return path.endswith(".py") and not re.search(r"(?:^|/)(?:tests?|examples?|_vendor)/", path)
 
@@ -110,7 +117,7 @@ class Question:
     """Returns None where the files prove neither answer."""
 
     def __call__(self, wheel: Wheel) -> bool | None:
-        key = key_of(wheel.own_files.key, *self.key)
+        key = key_of(wheel.own_files.key, _version(), *self.key)
         if (known := _ANSWERS.get(key)) is None:
             try:
                 known = (self.test(wheel),)
