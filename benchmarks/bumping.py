@@ -1,5 +1,6 @@
 """`gpubake bump` between two images in a local registry, against `docker pull` of both."""
 
+import compileall
 import hashlib
 import os
 import random
@@ -12,6 +13,7 @@ from unittest import mock
 
 from isal import igzip
 
+import builder
 from benchmarks.measure import GPUBAKE, Figure, measured, median, run
 from builder.host.connect import connect
 from builder.index.indexes import Indexes
@@ -39,6 +41,7 @@ _FLAGS = """tp-size: 8, mem-fraction-static: 0.85, kv-cache-dtype: fp8_e4m3, con
 
 
 def bumping(project: Project, scratch: Path, runs: int) -> Iterator[Figure]:
+    compileall.compile_dir(Path(builder.__file__).parent, quiet=1)  # As an installed gpubake is.
     with LocalRegistry(scratch / "upstream") as registry:
         old, new = (f"{registry.host}/upstream/sglang:v{release}" for release in RELEASES)
         cuda = _filler(old, scratch, "/usr/local/cuda", CUDA_MB, {})

@@ -55,7 +55,7 @@ def bump(
     for (old, new), tried in _by_move(recipes, pins, report).items():
         after, before = side(new, host_arch()), None
         try:
-            before = side(old, after.inventory.arch or host_arch())
+            before = side(old, (after.subject.arch if after.subject else None) or host_arch())
             if old.tag and old.digest:
                 lookup.digest(old.tagged(old.tag))
         except (NotFound, Denied) as error:

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from builder.bump.skim import SkimmedImage
-from builder.cache import key_of
+from builder.cache import OncePerKey, key_of
 from builder.errors import BadInput, NetworkError
 from builder.images.image import RegistryImage
 from builder.index.indexes import Indexes, new_client
@@ -37,7 +37,7 @@ class Wheels:
 
     def __init__(self, spec: Spec, *, offline: bool = False) -> None:
         self.spec, self._offline = spec, offline
-        self.listed = cache(self._listed)
+        self.listed, self.once = cache(self._listed), OncePerKey()
 
     @cached_property
     def _indexes(self) -> Indexes:
@@ -71,10 +71,22 @@ class Wheels:
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    inventory: Inventory
+    given: Inventory | ImageOrFolder
     wheels: Wheels
-    subject: ImageOrFolder | None = None
     wheel: Path | None = None
+
+    @property
+    def subject(self) -> ImageOrFolder | None:
+        return self.given if isinstance(self.given, ImageOrFolder) else None
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        if isinstance(self.given, Inventory):
+            return self.given
+        if not (inventory := inventory_of(self.given)).packages:
+            advice = "name a venv, a site-packages folder, a root file system or an image that holds one"
+            raise BadInput(f"no Python package was found in {self.given.name}", ways_out=[advice])
+        return inventory
 
     @property
     def commit(self) -> str | None:
@@ -126,14 +138,8 @@ def _named_package(name: str) -> tuple[str, str] | None:
 
 def image_side(subject: ImageOrFolder, wheels: Wheels) -> Side:
     if isinstance(subject.image, RegistryImage):
-        subject = SkimmedImage(subject.name, subject.image, wheels.spec)
-    inventory = inventory_of(subject)
-    if not inventory.packages:
-        raise BadInput(
-            f"no Python package was found in {subject.name}",
-            ways_out=["name a venv, a site-packages folder, a root file system or an image that holds one"],
-        )
-    return Side(inventory, wheels, subject)
+        subject = SkimmedImage(subject.name, subject.image, wheels.spec, wheels.once)
+    return Side(subject, wheels)
 
 
 @contextmanager

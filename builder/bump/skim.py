@@ -2,15 +2,17 @@
 
 import hashlib
 import re
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import zstandard
 
-from builder.cache import Cache, key_of
+from builder.cache import Cache, OncePerKey, key_of
 from builder.errors import BadInput
 from builder.files import code_checksum
 from builder.images.image import SMALL_LAYER_BYTES, RegistryImage, lock_in
@@ -26,6 +28,8 @@ from builder.spec.model import Spec
 from builder.surface.flags import top_module
 from builder.surface.kept import kept
 from builder.surface.source import folder_of
+
+T = TypeVar("T")
 
 _SAMPLE_BYTES = _MAX_HASHED_BYTES = 4 * 2**20
 _MAX_KEPT_PER_LAYER = 2**30
@@ -50,18 +54,30 @@ _SKIMS = _Skims("skimmed-layers", Layer)
 class SkimmedImage(ImageOrFolder):
     """No binary is parsed, and the sources of the stack and its companions are kept as they pass."""
 
-    def __init__(self, name: str, image: RegistryImage, spec: Spec) -> None:
+    def __init__(self, name: str, image: RegistryImage, spec: Spec, once: OncePerKey) -> None:
+        """`once` is shared by the images of one run, so that a layer of two images is fetched once."""
         super().__init__(name, image, binaries=False)
         self.bytes_read = 0
-        self._image, self._spec = image, spec
+        self._image, self._spec, self._once = image, spec, once
         sources = spec.support.recipe
         self._top = top_module(sources) if sources.parser else spec.stack.name
         tops = [self._top, *(module.partition(".")[0] for module in sources.companions.values())]
         self._patterns = [*sources.variables, *(f"{top}/*.py" for top in tops)]
         self._key = key_of(self._patterns, code_checksum("bump/skim.py", "images/layer.py"))
+        threading.Thread(target=self._read_ahead, daemon=True).start()
+
+    def _read_ahead(self) -> None:
+        """Reads the image while the other side is being read. A failure is raised again for whoever asks."""
+        with suppress(Exception):
+            if not self.untouched_lock():
+                self._kept(Inventory, "inventory", self._read_inventory)
+
+    def _kept(self, model: type[T], what: str, read: Callable[[], T]) -> T:
+        key = key_of(what, self.digest, self._key)
+        return self._once.get(key, lambda: kept(model, key, read))
 
     def untouched_lock(self) -> Lock | None:
-        text = kept(str, key_of("lock", self.digest), self._top_lock)
+        text = self._kept(str, "lock", self._top_lock)
         return parse_lock(text, f"{self.name}:{LOCK_PATH}") if text else None
 
     def _top_lock(self) -> str:
@@ -70,14 +86,23 @@ class SkimmedImage(ImageOrFolder):
 
     @cached_property
     def inventory(self) -> Inventory:
-        def read() -> Inventory:
-            return replace(super(SkimmedImage, self).inventory, env={}, hidden={})
+        return replace(self._kept(Inventory, "inventory", self._read_inventory), source=self.name)
 
-        return replace(kept(Inventory, key_of("inventory", self.digest, self._key), read), source=self.name)
+    def _read_inventory(self) -> Inventory:
+        return replace(self._seen(self._layers()).inventory, env={}, hidden={})
 
     @cached_property
     def tree(self) -> Tree:
-        """The layers that were read, merged."""
+        return merge_layers(self._layers())
+
+    def _seen(self, layers: list[Layer]) -> ImageOrFolder:
+        """Returns the image as these layers alone show it."""
+        seen = ImageOrFolder(self.name, self._image)
+        seen.tree = merge_layers(layers)
+        return seen
+
+    def _layers(self) -> list[Layer]:
+        """Returns the layers that have to be read, lowest first."""
         layers: list[Layer] = []
         numbers, prefix = list(range(len(self.layers))), None
         while numbers and prefix is None:
@@ -89,15 +114,14 @@ class SkimmedImage(ImageOrFolder):
             number = numbers.pop()
             if is_ours or self._may_install(number, layers):
                 layers.insert(0, self._layer(number))
-        return merge_layers(layers)
+        return layers
 
     def _environment_with_source(self, layers: list[Layer]) -> str | None:
         """Returns the prefix that the stack is installed in, if the lowest layer brought its source."""
         paths, stack = {path for path, _ in layers[0]}, self._spec.stack.name
         if not any(path.endswith(f"/{self._top}/__init__.py") for path in paths):
             return None
-        seen = ImageOrFolder(self.name, self._image)
-        seen.tree = merge_layers(layers)
+        seen = self._seen(layers)
         folder = folder_of(seen, stack, self._top) if stack in seen.distributions else None
         # A layer that only patches files has few of them, and so is unlikely to have the parser's too.
         parsers = [each.partition(":")[0].split(".")[1:] for each in self._spec.support.recipe.parser]
@@ -135,11 +159,15 @@ class SkimmedImage(ImageOrFolder):
 
     def _layer(self, number: int) -> Layer:
         digest, size = self.layers[number]
-        if (layer := _SKIMS.get(key := key_of(digest, self._key))) is None:
-            with self._image.open_layer(number) as packed, reading(packed.name):
-                _SKIMS.put(key, layer := _skim(packed, self._patterns))
-            self.bytes_read += size
-        return layer
+
+        def read() -> Layer:
+            if (layer := _SKIMS.get(key := key_of(digest, self._key))) is None:
+                with self._image.open_layer(number) as packed, reading(packed.name):
+                    _SKIMS.put(key, layer := _skim(packed, self._patterns))
+                self.bytes_read += size
+            return layer
+
+        return self._once.get(digest, read)
 
 
 def _starts_venv(layer: Layer, prefix: str | None) -> bool:

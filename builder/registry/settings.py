@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import docker.credentials
-
 from builder import http
 from builder.errors import BadInput
 from builder.files import read_text
@@ -47,7 +45,7 @@ def stored_login(registry: str) -> Login:
                 return login
         source = str(path)
         return _login(_entry(config, registry))
-    except docker.credentials.StoreError as error:
+    except ChildProcessError as error:
         cause = str(error)
     except (ValueError, KeyError, TypeError, AttributeError):
         cause = f"{source} is malformed"
@@ -73,14 +71,19 @@ def _login(entry: dict[str, str]) -> Login:
 
 
 def _ask_helper(helper: str, key: str) -> Login | None:
-    # A missing helper warns, and then raises.
-    with suppress(docker.credentials.CredentialsNotFound), warnings.catch_warnings(action="ignore"):
-        store: Any = docker.credentials.Store(helper)
-        answer = store.get(key)
-        if answer["Username"] == _TOKEN_USER:
-            return Login(refresh_token=answer["Secret"])
-        return _login({"username": answer["Username"], "password": answer["Secret"]})
-    return None
+    import docker.credentials  # Slow to import, and most registries need no helper.
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # A missing helper warns, and then raises.
+            store: Any = docker.credentials.Store(helper)
+            answer = store.get(key)
+    except docker.credentials.CredentialsNotFound:
+        return None
+    except docker.credentials.StoreError as error:
+        raise ChildProcessError(str(error)) from None
+    if answer["Username"] == _TOKEN_USER:
+        return Login(refresh_token=answer["Secret"])
+    return _login({"username": answer["Username"], "password": answer["Secret"]})
 
 
 def certificate_files(registry: str) -> list[Path]:

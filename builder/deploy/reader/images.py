@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from builder.deploy.pins.mentions import (
@@ -69,9 +70,7 @@ class Images:
 
     def names_image(self, key: str) -> bool:
         """Returns whether a key or a variable ends in one of the keys of images, as `BASE_IMAGE` does."""
-        words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])", key)[-8:]
-        words = words[:-1] if words and words[-1].lower() in ("name", "ref", "uri", "url") else words
-        return any("".join(words[start:]).lower() in {*self.keys, "img"} for start in range(len(words)))
+        return not _endings(key).isdisjoint({*self.keys, "img"})
 
     def add(self, word: LocatedText, **details: Any) -> None:
         self.candidates.append(candidate := Candidate(word, **details))
@@ -196,6 +195,14 @@ class Images:
         )
 
 
+@cache
+def _endings(key: str) -> frozenset[str]:
+    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+(?![a-z])", key)[-8:]
+    words = words[:-1] if words and words[-1].lower() in ("name", "ref", "uri", "url") else words
+    return frozenset("".join(words[start:]).lower() for start in range(len(words)))
+
+
+@cache
 def plain_key(key: str) -> str:
     return re.sub(r"[-_]", "", key).strip().lower()
 

@@ -90,7 +90,7 @@ class Shell:
     def interpolate(self, text: LocatedText) -> Value:
         """Returns what a string may be in Compose, CI and Dockerfiles, which borrow the shell's `$`."""
         values: list[LocatedText] = []
-        for each in self.fill(text):
+        for each in (text,) if text.known and text.value else self.fill(text):
             if "$" not in each.value:
                 values.append(each)
                 continue

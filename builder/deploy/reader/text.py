@@ -112,6 +112,8 @@ class LocatedText:
 
     def cut(self, start: int, end: int | None = None) -> "LocatedText":
         value = self.value[start:end]
+        if len(self.marks) == 1 and (only := self.marks[0]).start == 0:
+            return LocatedText(value, (Mark(0, only.source, only.offset + max(0, start), only.uses),))
         first, last = (
             bisect_right(self.marks, index, key=lambda mark: mark.start)
             for index in (start, start + max(0, len(value) - 1))
