@@ -121,9 +121,15 @@ class Side:
 
 def _installed(subject: ImageOrFolder, package: Installed, module: str) -> Source:
     """Returns a source whose image is opened only for a question that no earlier run has answered."""
+
+    @cache
+    def files() -> Source:
+        if not (source := from_installed(subject, package.name, module)).paths:
+            raise BadInput(f"{subject.name} has none of the files of {source.name}")
+        return source
+
     if not subject.digest:
-        return from_installed(subject, package.name, module)
-    files = cache(lambda: from_installed(subject, package.name, module))
+        return files()
     key = kept(str, key_of("source", subject.digest, package.name, module), lambda: files().key)
     return Source(with_version(package), key, lambda: files().paths, lambda path: files().read(path))
 

@@ -157,6 +157,12 @@ def test_a_project_whose_stack_declares_no_server_is_told_so(bump):
     ]
 
 
+def test_an_editable_install_whose_checkout_is_not_in_the_image_is_refused(bump, images):
+    put_layers(f"{images[0]}:v5", layers({}, "0.5.21", "2.14"))
+    result = bump({"run.sh": "docker run IMAGE sglang serve m"}, to="v5")
+    assert (result.exit_code, "has none of the files of sglang 0.5.21" in result.stderr) == (2, True)
+
+
 def test_a_file_with_no_server_is_no_pass(bump):
     pin, script = {"values.yaml": "image: IMAGE\n"}, {"run.sh": "sglang serve m --tp 1"}
     for files, severity in ((pin, "error"), (pin | script, "skipped")):
