@@ -243,7 +243,12 @@ def watching_arguments():
 
 @pytest.mark.slow
 @pytest.mark.engine
-def test_a_build_keeps_no_credential_and_no_mirrors_address(stack, engine, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("via", "installer"), [("wheels", b"--library-path"), ("dockerfile", b"--python-platform")]
+)
+def test_a_build_keeps_no_credential_and_no_mirrors_address(
+    stack, engine, tmp_path, monkeypatch, caplog, via, installer
+):
     """Wheels come through a proxy and from an index with a token. Then apt fails at a mirror with a login."""
     caplog.set_level(logging.DEBUG)
     password = f"{MARK}#/?[:% '$x"
@@ -262,7 +267,7 @@ def test_a_build_keeps_no_credential_and_no_mirrors_address(stack, engine, tmp_p
         stack.write("more.toml", 'indexes.extra = { url = "wheels", packages = "tied" }')
         stack.require("tied")
         with watching_arguments() as arguments:
-            built = stack.run("image", "--arch", engine.arch, "--no-cache", "--json")
+            built = stack.run("image", "--arch", engine.arch, "--via", via, "--no-cache", "--json")
             assert built.exit_code == 0, built.stderr
             assert logins == {login}
 
@@ -273,7 +278,7 @@ def test_a_build_keeps_no_credential_and_no_mirrors_address(stack, engine, tmp_p
             failed = stack.run("image", "--arch", engine.arch)
         assert failed.exit_code == 3 and "set GPUBAKE_APT_MIRROR" in failed.stderr
         assert login in logins and mirror.requests
-    assert any(b"--python-platform" in each for each in arguments)
+    assert any(installer in each for each in arguments)
     for data in (*arguments, (built.output + failed.output + caplog.text).encode()):
         assert MARK.encode() not in data
     hosts = [each.url.split("/")[2].encode() for each in (stack.index, extra)]

@@ -121,9 +121,9 @@ def test_a_stop_at_any_stage_names_nothing_and_the_next_run_finishes(stack, engi
         return lambda process: any(line.startswith(start_of_line) for line in process.stderr)
 
     stages = [
+        (lambda: stall_at(f"/{wheel.name}", "gpubake"), signal.SIGINT, 130),  # Before any run has cached it.
         (lambda: stall_at("/simple/torch", "gpubake"), signal.SIGINT, 130),
         (lambda: stall_at("/simple/torch", "gpubake"), signal.SIGKILL, -9),
-        (lambda: stall_at(f"/{wheel.name}", "gpubake"), signal.SIGINT, 130),
         (lambda: said("Building sglang"), signal.SIGTERM, 143),
         (lambda: said("  layer-sglang: done"), signal.SIGKILL, -9),
         (lambda: said("Checking"), signal.SIGINT, 130),

@@ -85,8 +85,8 @@ def test_two_engines_are_joined_into_one_index(stack, registry, engine, second_e
     assert "no part for v0.5.22-cu130-arm64" in release(stack, repository, "--join", parts, status=1).stderr
     release(stack, repository, "--arch", "arm64", *contexts, parts / "two")
     assert tags(repository) == {}
-    built_there = second_engine.docker("buildx", "du", "--verbose", doing="list the build cache")
-    assert "python:12" in built_there
+    ran_there = second_engine.docker("events", "--since=1h", "--until=0s", doing="list the events")
+    assert "container start" in ran_there
     assert "was pushed to" in release(stack, f"{repository}-other", "--join", parts, status=2).stderr
 
     printed = release(stack, repository, "--join", parts, "--mirror-base").stdout.split()
