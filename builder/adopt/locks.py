@@ -15,7 +15,6 @@ from builder.adopt.pyproject import add_build_settings, add_metadata, add_modifi
 from builder.adopt.stack import SUPPLY_IT, Environment, ExistingStack, Tables, holds, written
 from builder.errors import BadInput
 from builder.resolve.sources import uv
-from builder.resolve.sources.metadata import read_pyproject
 from builder.spec.environment import marker_values
 from builder.spec.fields import MACHINES
 
@@ -39,7 +38,7 @@ def read_uv_lock(stack: ExistingStack, data: Tables, path: Path) -> None:
         {"name": "", "source": {"virtual": "."}, "dev-dependencies": manifest.get("dependency-groups", {})},
     ]
     known = [{name for p in owners for name in _declared(p, *keys)} for keys in _OPTIONAL]
-    settings = read_pyproject(path.parent).setting("uv") or {}
+    settings = uv.settings_of(path.parent)
     groups = choose(stack, sorted(known[0]), sorted(known[1]), settings, data.get("conflicts", ()))
     parts = ["", *(f"extra-{each}" for each in stack.extras), *(f"group-{each}" for each in groups)]
 

@@ -10,12 +10,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from builder.address import quotable
 from builder.adopt.stack import SUPPLY_IT, Environment, ExistingStack, Tables, holds, written
 from builder.errors import BadInput
 from builder.files import read_text
 from builder.resolve.options import parse_date
 from builder.resolve.sources import uv
-from builder.resolve.sources.metadata import read_declared, read_pyproject
+from builder.resolve.sources.metadata import read_declared
+from builder.spec.environment import parse_requirement
 
 _READ = """
     build-constraint-dependencies conflicts constraint-dependencies default-groups dependency-metadata
@@ -48,9 +50,9 @@ def read_project(stack: ExistingStack, data: Tables, path: Path) -> None:
         raise BadInput(f"{path}: {problem}", ways_out=ways_out)
     name_and_version(stack, project)
     stack.requires_python = SpecifierSet(project.get("requires-python", ""))
-    own = data.get("tool", {}).get("uv", {})
     workspace = uv.workspace_of(folder)
-    settings = own if workspace == folder else read_pyproject(workspace).setting("uv")
+    own = uv.settings_of(folder) if path.name == "pyproject.toml" else data.get("tool", {}).get("uv", {})
+    settings = own if workspace == folder else uv.settings_of(workspace)
     extras = _by_name(project.get("optional-dependencies", {}))
     groups = _by_name(data.get("dependency-groups", {}))
     if "dev-dependencies" in own:
@@ -194,6 +196,8 @@ def _add_sources(
                 each for each in left if holds(Marker(source["marker"]) if "marker" in source else None, each)
             ]
             left = [each for each in left if each not in where]
+            if "index" in source and source["index"] not in urls:
+                raise ValueError(f"the source of {name} is the undeclared index {source['index']}")
             if where and "index" in source:
                 stack.add_index(urls[source["index"]], folder, name, environments=where)
             elif where:
@@ -215,7 +219,10 @@ def add_modifiers(stack: ExistingStack, overrides: Any, excludes: Any, folder: P
     dropped = [(of, canonicalize_name(name)) for of, name in by_owner(excludes)]
     grouped: dict[tuple[str | None, str], list[Requirement]] = {each: [] for each in dropped}
     for of, entry in by_owner(overrides):
-        requirement = Requirement(entry if isinstance(entry, str) else locked_requirement(entry))
+        text = entry if isinstance(entry, str) else locked_requirement(entry)
+        if parse_requirement(text) is None:
+            raise ValueError(f"the override {quotable(text)!r} is no requirement")
+        requirement = Requirement(text)
         name: str = canonicalize_name(requirement.name)
         if not {(None, name), (of, name)} & {*dropped}:
             grouped.setdefault((of, name), []).append(requirement)

@@ -347,6 +347,13 @@ def test_a_pin_outranks_the_rules_of_features_and_gpus(adopt, text):
         ("pyproject.toml", '[project]\ndependencies = "lib"', "is not a list"),
         ("pyproject.toml", "[project]\ndependencies = [1]", "project.name: Field required"),
         ("pyproject.toml", '[project]\nname = 1\ndependencies = ["lib"]', "is not valid"),
+        (
+            "pyproject.toml",
+            PROJECT + '[tool.uv]\noverride-dependencies = "lib"',
+            "tool.uv.override-dependencies",
+        ),
+        ("pyproject.toml", PROJECT + '[tool.uv.workspace]\nmembers = ["/a/*"]', "tool.uv.workspace"),
+        ("pyproject.toml", PROJECT + '[tool.uv.sources]\nlib = { index = "a" }', "the undeclared index a"),
         ("pyproject.toml", "[project", "pyproject.toml:1"),
         ("uv.lock", 'version = 2\n[[package]]\nname = "a"', "uv's format 2"),
         ("uv.lock", 'version = 1\n[[package]]\nname = "a"', "'source' is missing"),

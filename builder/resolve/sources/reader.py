@@ -24,7 +24,6 @@ from builder.resolve.sources.metadata import (
     Metadata,
     is_package,
     read_declared,
-    read_pyproject,
 )
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.direct import Direct
@@ -140,7 +139,7 @@ class SourceReader:
         target = self._indexes.target
         values = marker_values(target.machine, target.python)
         try:
-            indexes = read_pyproject(uv.workspace_of(folder, top)).setting("uv", "index") or ()
+            indexes = uv.settings_of(uv.workspace_of(folder, top)).get("index", ())
             main = [i.get("name") for i in indexes if i["url"].rstrip("/") == default_index_url().rstrip("/")]
             return {
                 name: uv.reference(each, top or self._root)

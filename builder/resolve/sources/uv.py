@@ -3,26 +3,50 @@
 import os
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
+from pydantic import StringConstraints, TypeAdapter, ValidationError
 
+from builder.errors import BadInput
 from builder.resolve.sources.metadata import read_pyproject
 
 Source = dict[str, Any]
+
+_Entry = dict[str, str | bool]
+_KINDS: dict[str, Any] = {
+    "sources": dict[str, _Entry | list[_Entry]],
+    "workspace": dict[str, list[Annotated[str, StringConstraints(pattern="^[^/]")]]],
+    "index": list[dict[str, Any]],
+    **dict.fromkeys(("override-dependencies", "exclude-dependencies"), list[str | dict[str, Any]]),
+    **dict.fromkeys(("constraint-dependencies", "dev-dependencies", "extra-index-url"), list[str]),
+    **dict.fromkeys(("no-build-package", "no-binary-package", "build-constraint-dependencies"), list[str]),
+}
+
+
+def settings_of(folder: Path) -> dict[str, Any]:
+    """Returns [tool.uv] of the folder's pyproject.toml. Raises BadInput if a setting has the wrong form."""
+    settings, key = read_pyproject(folder).setting("uv") or {}, ""
+    try:
+        for key in TypeAdapter(dict[str, Any]).validate_python(settings).keys() & _KINDS.keys():
+            TypeAdapter(_KINDS[key]).validate_python(settings[key], strict=True)
+    except ValidationError as error:
+        place = ".".join(filter(None, ["tool.uv", key]))
+        raise BadInput(f"{folder / 'pyproject.toml'}: {place}: {error.errors()[0]['msg']}") from None
+    return dict(settings)
 
 
 def workspace_of(folder: Path, top: Path | None = None) -> Path:
     """Returns the root of the workspace that has this member, or else the folder. It stops at `top`."""
     for root in (folder, *(each for each in folder.parents if top is None or each.is_relative_to(top))):
-        if read_pyproject(root).setting("uv", "workspace") is not None:
+        if "workspace" in settings_of(root):
             return root if folder in _members(root) else folder
     return folder
 
 
 def _members(root: Path) -> list[Path]:
-    settings = read_pyproject(root).setting("uv", "workspace") or {}
+    settings = settings_of(root).get("workspace", {})
     found = (
         each.resolve() for glob in settings.get("members", ()) if Path(glob).parts for each in root.glob(glob)
     )
@@ -34,7 +58,7 @@ def sources_of(folder: Path, top: Path | None = None) -> dict[str, list[Source]]
     """Returns each package's sources, with absolute paths. A workspace's member is given by its path."""
     root, found = workspace_of(folder, top), {}
     for origin in (root, folder):
-        for written, listed in (read_pyproject(origin).setting("uv", "sources") or {}).items():
+        for written, listed in settings_of(origin).get("sources", {}).items():
             name: str = canonicalize_name(written)
             found[name] = [dict(each) for each in (listed if isinstance(listed, list) else [listed])]
             for source in found[name]:
