@@ -295,7 +295,7 @@ class Policy:
             way_out = f"pass a CUDA {major} build with --wheel"
             if is_renamed(facts.cuda[0].library):
                 way_out = "accept its renamed copy with a private-runtime rule"
-            elif pinning := next((rule for rule in self.limiting_rules(name) if rule.pin), None):
+            elif pinning := next((r for r in self.limiting_rules(name) if len(r.pin) == 1), None):
                 way_out = f"give it a private runtime in rule {pinning.id}"
             return Rejection(
                 f"{facts.cuda[0]}, and this target provides libcudart.so.{major}",
