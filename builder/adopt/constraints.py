@@ -236,18 +236,23 @@ def _set_cuda(
     present = {*named, *(name for each in trials.values() for name in each.versions)}
     compiling = min(present & {spec.stack.name, *spec.checks.jit.needed_by}, default=None)
     for cuda, arch in {own.get("cuda-by-arch", {}).get(each, own["cuda"]): each for each in ARCHES}.items():
-        _set_toolkit(new, spec, cuda, compiling, versions[arch].get(spec.support.compiler))
+        _set_toolkit(new, spec, cuda, compiling, versions[arch])
     return cudas
 
 
 def _set_toolkit(
-    new: NewConstraints, spec: Spec, cuda: str, compiling: str | None, nvcc: Version | None
+    new: NewConstraints, spec: Spec, cuda: str, compiling: str | None, versions: Versions
 ) -> None:
     """Gives the image nvcc if a package is `compiling`. An undeclared CUDA follows another of its major."""
     like = cuda if cuda in spec.cuda else next((c for c in spec.cuda if major_of(c) == major_of(cuda)), None)
     inherited = spec.cuda[like].toolkit if like else ()
     toolkit = [each.replace(f"=={like}.", f"=={cuda}.") for each in inherited if compiling]
-    if toolkit and nvcc and not str(nvcc).startswith(f"{cuda}."):  # The file has an nvcc of its own.
+    of_other_minor = {name for name, version in versions.items() if not str(version).startswith(f"{cuda}.")}
+    for part in (
+        name.removeprefix("nvidia-cuda-") for name in of_other_minor if name.startswith("nvidia-cuda-")
+    ):
+        toolkit = [each.replace(f",{part}", "") for each in toolkit]  # That extra would contradict the pin.
+    if toolkit and spec.support.compiler in of_other_minor:
         toolkit = [spec.support.compiler, *(each for each in toolkit if "==" not in each)]
     table: Tables = {"toolkit": toolkit} if toolkit else {}
     if cuda != like:

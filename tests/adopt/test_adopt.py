@@ -308,6 +308,7 @@ def test_the_pins_decide_cuda_and_outrank_inherited_rules(adopt, tmp_path, text,
     [
         ("nvidia-cuda-runtime==13.2.86", "13.2", "cuda-toolkit[nvcc,cccl,crt,nvvm]==13.2.*"),
         ("nvidia-cuda-runtime==13.0.96\nnvidia-cuda-nvcc==13.2.1", "13.0", "nvidia-cuda-nvcc"),
+        ("nvidia-cuda-cccl==13.3.5", "13.0", "cuda-toolkit[nvcc,crt,nvvm]==13.0.*"),
     ],
 )
 def test_the_toolkit_follows_the_pins(adopt, tmp_path, pins, cuda, first):
