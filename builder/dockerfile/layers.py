@@ -9,7 +9,7 @@ from typing import Any
 
 from builder.dockerfile.context import WORK, Context, IsLocal, requirements
 from builder.dockerfile.layer_tool import PATCHES, UV_CACHE
-from builder.dockerfile.layout import LOADER_CONFIG, Layout, PlannedLayer
+from builder.dockerfile.layout import LOADER_CONFIG, LOGIN_SCRIPT, Layout, PlannedLayer
 from builder.dockerfile.model import (
     Arg,
     Bind,
@@ -124,9 +124,11 @@ class Stages:
                 step.mount(self.context.text(self.lock.target.arch, f"{_HOOK}.pth", line)),
             ]
         folders = step.mount(self.context.text(self.lock.target.arch, "ld.so.conf", layout.loader_config()))
+        login = step.mount(self.context.text(self.lock.target.arch, "profile.sh", layout.login_script()))
         step.statements += [
             Command("layer", "venv", *hook, "--cache-mount", layout.spec.image.cache_mount),
             Command("install", "-D", "--mode=644", folders, _OUT + LOADER_CONFIG),
+            Command("install", "-D", "--mode=644", login, _OUT + LOGIN_SCRIPT),
             *(Command("layer", "link", link, to) for link, to in layout.links().items()),
             *([Command("mkdir", "-p", _OUT + layout.image.workdir)] if layout.image.workdir else []),
         ]
@@ -141,7 +143,7 @@ class Stages:
             venv=True,
             folders={path: mode for path, mode in folders_made.items() if path != "/"},
             texts={f"{site.site_packages}/{name}": text for name, text in hook_files.items()}
-            | {LOADER_CONFIG: layout.loader_config()},
+            | {LOADER_CONFIG: layout.loader_config(), LOGIN_SCRIPT: layout.login_script()},
             links={
                 posixpath.normpath(link.replace("{machine}", site.machine)): to.replace(
                     "{machine}", site.machine

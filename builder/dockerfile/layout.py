@@ -1,6 +1,7 @@
 """Where things are in the image: each package's layer, each folder, and the variables and labels."""
 
 import posixpath
+import shlex
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -15,6 +16,7 @@ from builder.spec.model import Spec
 KEYED_NOTE = "Caches that cannot tell when a source has changed get a folder for each set of wheels."
 CUDA_LINK = "/usr/local/cuda"
 LOADER_CONFIG = "/etc/ld.so.conf.d/gpubake.conf"
+LOGIN_SCRIPT = "/etc/profile.d/gpubake.sh"
 # Where GKE, and container runtimes before it, mount the host's driver.
 _DRIVER_FOLDERS = ("/usr/local/nvidia/lib", "/usr/local/nvidia/lib64")
 _DRIVER_PROGRAMS = "/usr/local/nvidia/bin"
@@ -95,14 +97,26 @@ class Layout:
             for link, to in self.image.links.items()
         }
 
+    @property
+    def _programs(self) -> str:
+        """The folders that come first on PATH."""
+        has_toolkit = self.lock.target.base_toolkit or self.toolkit
+        return ":".join(
+            [f"{self.venv}/bin", *([f"{CUDA_LINK}/bin"] if has_toolkit else []), _DRIVER_PROGRAMS]
+        )
+
+    def login_script(self) -> str:
+        """Returns the text of LOGIN_SCRIPT. enroot starts a login shell, where Debian resets PATH."""
+        folders = shlex.quote(self._programs)
+        return f'case ":$PATH:" in *:{folders}:*) ;; *) export PATH={folders}:"$PATH" ;; esac\n'
+
     def paths(self) -> dict[str, Text]:
         home = CUDA_LINK if self.lock.target.base_toolkit else self.toolkit
-        programs = [f"{self.venv}/bin", *([f"{CUDA_LINK}/bin"] if home else []), _DRIVER_PROGRAMS]
         libraries = [*_DRIVER_FOLDERS, *([f"{home}/lib64"] if home else [])]
         libraries += [f"{self.site_packages}/{folder}" for folder in self._library_paths]
         paths: dict[str, Text] = {
             "VIRTUAL_ENV": self.venv,
-            "PATH": (":".join(programs) + ":", Var("PATH")),
+            "PATH": (f"{self._programs}:", Var("PATH")),
             "LD_LIBRARY_PATH": ":".join(libraries),
         }
         return paths | ({"CUDA_HOME": home} if home else {})

@@ -62,10 +62,12 @@ RUN python3 -m venv --without-pip /opt/sglang
 FROM installer AS venv
 RUN --mount=source=gpubake_caches.py,target=gpubake_caches.py \
     --mount=source=${TARGETARCH}/gpubake_caches.pth,target=gpubake_caches.pth \
-    --mount=source=${TARGETARCH}/ld.so.conf,target=ld.so.conf <<'EOF'
+    --mount=source=${TARGETARCH}/ld.so.conf,target=ld.so.conf \
+    --mount=source=${TARGETARCH}/profile.sh,target=profile.sh <<'EOF'
 set -eu
 layer venv gpubake_caches.py gpubake_caches.pth --cache-mount /root/.cache
 install -D --mode=644 ld.so.conf /out/etc/ld.so.conf.d/gpubake.conf
+install -D --mode=644 profile.sh /out/etc/profile.d/gpubake.sh
 layer link /usr/local/cuda /opt/sglang/lib/python3.11/site-packages/nvidia/cu13
 layer link /opt/sglang/lib/python3.11/site-packages/nvidia/cu13/lib64 lib
 layer link '/usr/lib/{machine}-linux-gnu/libmlx5.so' libmlx5.so.1

@@ -55,6 +55,13 @@ def test_the_same_lock_gives_the_same_digest_and_a_bump_changes_one_layer(stack,
     assert changed[-2:] == [True, True] and sum(changed) == 2  # sglang, and the lock above it.
 
 
+@pytest.mark.slow
+def test_a_login_shell_finds_the_venvs_python(stack, engine):
+    code = "import subprocess; subprocess.run(['sh', '-lc', 'command -v python; echo $PATH'])"
+    program, path = python(engine, stack.build(engine, engine.arch, gpu="none").digest, code).splitlines()
+    assert program == "/opt/sglang/bin/python" and path.count("/opt/sglang/bin") == 1
+
+
 def test_a_private_runtime_loads_for_its_package_and_not_by_name(stack, engine):
     built = stack.build(engine, "arm64")
     code = f"""
