@@ -21,7 +21,7 @@ from isal import igzip_lib, isal_zlib
 
 from builder.errors import BadInput
 from builder.images.stream import CHUNK, MAX_RATIO, MIN_UNPACK_LIMIT
-from builder.layers.finish import Site, launcher
+from builder.layers.finish import Site, launchers
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _UTF8 = 0x800
@@ -179,9 +179,8 @@ class _Destination(WheelDestination):
         self.files: dict[str, File] = {}
 
     def write_script(self, name: str, module: str, attr: str, section: str) -> RecordEntry:
-        self.files[f"{self._folders['scripts']}/{_checked(name)}"] = File(
-            launcher(self._site, module, attr), True
-        )
+        for path, script in launchers(self._site, _checked(name), module, attr).items():
+            self.files[path] = File(script, True)
         return RecordEntry(name, None, None)
 
     def write_file(self, scheme: Scheme, path: Any, stream: BinaryIO, is_executable: bool) -> RecordEntry:

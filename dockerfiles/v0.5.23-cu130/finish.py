@@ -133,10 +133,12 @@ def update_records(files: Files, site: Site) -> None:
         record.save()
 
 
-def launcher(site: Site, module: str, attribute: str) -> bytes:
-    """Returns the script for an entry point."""
+def launchers(site: Site, name: str, module: str, attribute: str) -> dict[str, bytes]:
+    """Returns the scripts for an entry point, by path. pip also gets its Python's version, as from uv."""
     imported = f"import sys\n\nfrom {module} import {attribute.partition('.')[0]}\n"
-    return f'#!{site.python}\n{imported}\nif __name__ == "__main__":\n    sys.exit({attribute}())\n'.encode()
+    script = f'#!{site.python}\n{imported}\nif __name__ == "__main__":\n    sys.exit({attribute}())\n'
+    names = [name, site.site_packages.split("/")[-2].replace("python", "pip")] if name == "pip3" else [name]
+    return {f"{site.venv}/bin/{each}": script.encode() for each in names}
 
 
 def give_up(files: Files, site: Site, package: str, paths: Iterable[str], *, keep_record: bool) -> None:

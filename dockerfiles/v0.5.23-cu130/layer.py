@@ -135,10 +135,11 @@ def _as_pypa_installs(where: finish.Site, records: set[str]) -> None:
         record = finish.Record(FILES, path)
         record.rows = {each: row for each, row in record.rows.items() if FILES.exists(each)}
         record.save()
+        staged(path).chmod(0o644)  # Some wheels mark their RECORD as executable.
         for point in PathDistribution(staged(path).parent).entry_points:
             if point.group in ("console_scripts", "gui_scripts"):
-                script = finish.launcher(where, point.module, point.attr)
-                FILES.write(f"{where.venv}/bin/{point.name}", script, executable=True)
+                for place, script in finish.launchers(where, point.name, point.module, point.attr).items():
+                    FILES.write(place, script, executable=True)
     for folder, _, _ in os.walk(staged(where.venv), topdown=False):
         with suppress(OSError):
             Path(folder).rmdir()

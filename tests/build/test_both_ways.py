@@ -31,7 +31,8 @@ def test_both_ways_give_the_same_files_modes_links_and_settings(stack, engine, m
     stack.index.add("winner", "1.0", files={"both.py": "origin = 'winner'"})
     rule = '{ id = "both", reason = "a test", winner = { package = "winner", paths = "both.py" } }'
     stack.write("more.toml", f"rules = [{rule}]")
-    stack.require("parts-a", "winner")
+    stack.index.add("pip", "1.0", scripts={"pip": "pip:main", "pip3": "pip:main"})
+    stack.require("parts-a", "winner", "pip")
     stack.set("image.toml", "image", "links", {"/usr/lib/{machine}-linux-gnu/libx.so": "{site-packages}/x"})
     stack.set("image.toml", "image", "workdir", "/work/here")
     stack.set("image.toml", "image", "user", "1000")
@@ -54,6 +55,7 @@ def test_both_ways_give_the_same_files_modes_links_and_settings(stack, engine, m
     }
     found = entries(*written.blobs[1:])
     assert found[f"{SITE}/both.py"][2] == b"origin = 'winner'" and "/usr/lib/libcudart.so.13" in found
+    assert "/opt/sglang/bin/pip3.11" in found
     assert [path for path in found if "mooncake_transfer_engine.libs/libcudart-" in path]
 
     # The writer called the very file that the Dockerfile's layer.py imports.
