@@ -59,3 +59,14 @@ def test_a_lock_of_a_source_tree_loses_nothing_and_keeps_its_checksum():
     assert (lock.format, lock.text) == (2, path.read_text())
     assert lock.checksum == "sha256:2a413a3f3f969140e175138ec4917548d2c7bbbb68993e89b1426c7acd502886"
     assert lock.package("app").tree.editable
+
+
+def test_a_lock_of_an_sdist_a_url_and_a_path_loses_nothing_and_keeps_its_checksum():
+    path = FIRST.with_name("3") / "lock.toml"
+    lock = read_lock(path)
+    assert (lock.format, lock.text) == (3, path.read_text())
+    assert lock.checksum == "sha256:29c870971f94f9bc82dd2082f8cceca8a450702fbaca39c3f701e9c1022bd2eb"
+    app, local, remote = map(lock.package, ("app", "local", "remote"))
+    assert {each.name: each.version for each in lock.built_with(app)} == {"backend": "1", "lib": "2"}
+    assert (local.url, local.is_folder) == ("./local", True)
+    assert remote.url.endswith(f"/files/{remote.filename}") and not remote.is_folder
