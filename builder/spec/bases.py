@@ -7,10 +7,8 @@ from builder.spec.target import Target
 
 def declared_base(spec: Spec, target: Target) -> Base | None:
     """Returns the first declared base that fits the target, trying the default first, or None."""
-    for base in (spec.bases[spec.stack.base], *spec.bases.values()):
-        if base_mismatch(base, target) is None:
-            return base
-    return None
+    bases = (spec.bases[spec.stack.base], *spec.bases.values())
+    return next((base for base in bases if base_mismatch(base, target) is None), None)
 
 
 def base_mismatch(base: Base, target: Target) -> str | None:

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, ClassVar, Literal, Self, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -29,7 +29,7 @@ CheckId = Literal[
 ]
 CHECKS: tuple[str, ...] = get_args(CheckId)
 
-Names = Annotated[tuple[Name, ...], OneOrMore]
+Names = OneOrMore[Name]
 
 
 class FileGroup(Table):
@@ -55,7 +55,7 @@ class JitTools(Table):
 
 
 class DefaultPath(Table):
-    sm: Annotated[tuple[int, ...], OneOrMore]
+    sm: OneOrMore[int]
     """The compute capabilities that it applies to."""
     uses: str
     """The default code path on those GPUs, which downloads its kernels."""

@@ -87,7 +87,8 @@ def _invalid(problem: ErrorDetails, model: type[BaseModel], locate: Callable[...
     if problem["type"] == "missing":
         return BadInput(f"{place}: {path} is missing")
     if problem["type"] == "string_type" and isinstance(value, int | float):
-        written = _as_written(value, place.text.split("\n")[place.line - 1])
+        numbers = re.findall(r"\d+(?:\.\d+)?", place.text.split("\n")[place.line - 1])
+        written = next((each for each in numbers if float(each) == value), str(value))
         return BadInput(
             f"{place}: {path} is a number, and TOML cannot tell 13.10 from 13.1",
             ways_out=[f'quote it: "{written}"'],
@@ -96,10 +97,6 @@ def _invalid(problem: ErrorDetails, model: type[BaseModel], locate: Callable[...
         return BadInput(f"{place}: {path}: {value!r} is not {meaning}")
     shown = f" (found {value!r})" if isinstance(value, str) and problem["type"] != "value_error" else ""
     return BadInput(f"{place}: {path}: {problem['msg'].removeprefix('Value error, ')}{shown}")
-
-
-def _as_written(number: float, line: str) -> str:
-    return next((n for n in re.findall(r"\d+(?:\.\d+)?", line) if float(n) == number), str(number))
 
 
 def _known_keys(model: type[BaseModel], keys: tuple[Key, ...]) -> list[str]:

@@ -101,10 +101,8 @@ class ImageFile(Table):
 
     @property
     def text(self) -> str:
-        return (
-            self.model_dump_json(by_alias=True, indent=2, exclude=None if self.patches else {"patches"})
-            + "\n"
-        )
+        absent = None if self.patches else {"patches"}
+        return self.model_dump_json(by_alias=True, indent=2, exclude=absent) + "\n"
 
 
 def parse_image_file(text: str, file: str = IMAGE_PATH) -> ImageFile:

@@ -12,25 +12,21 @@ _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 def marker_values(machine: str, python: str, extra: str = "") -> dict[str, str]:
     """Returns every marker variable, since packaging would fill a missing one from the host."""
+    full_version = f"{python}.0"  # A lock holds for every patch release, so it is made for the first.
     return {
         "extra": extra,
         "implementation_name": "cpython",
-        "implementation_version": _full_version(python),
+        "implementation_version": full_version,
         "os_name": "posix",
         "platform_machine": machine,
         "platform_python_implementation": "CPython",
         "platform_release": "",
         "platform_system": "Linux",
         "platform_version": "",
-        "python_full_version": _full_version(python),
+        "python_full_version": full_version,
         "python_version": python,
         "sys_platform": "linux",
     }
-
-
-def _full_version(python: str) -> str:
-    """A lock holds for every patch release, so it is made for the first."""
-    return f"{python}.0"
 
 
 @cache

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
 
 from builder.address import quotable
@@ -39,11 +39,15 @@ def matching(pattern: str, meaning: str) -> StringConstraints:
     return StringConstraints(pattern=pattern)
 
 
-def _parses(parse: Callable[[str], object], error: type[ValueError], example: str) -> AfterValidator:
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _parses(parse: Callable[[str], object], example: str) -> AfterValidator:
     def validate(text: str) -> str:
         try:
             parse(text)
-        except error:
+        except ValueError:
             raise ValueError(f"{quotable(text)!r} is not {example}") from None
         return text.strip()
 
@@ -65,16 +69,14 @@ def _reference(text: str) -> str:
     return text.strip()
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def specifier(text: str) -> SpecifierSet:
     """Returns the version range. A bare version means that version alone."""
     return SpecifierSet(f"=={text}" if text[:1].isdigit() else text, prereleases=True)
 
 
-OneOrMore = BeforeValidator(_as_list)
+T = TypeVar("T")
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+"""A list, which may be written without its brackets if it has one item."""
 
 Id = Annotated[
     str, matching(r"^[a-z0-9][a-z0-9._-]*$", "a name of lower-case letters, digits, '.', '_' and '-'")
@@ -82,7 +84,7 @@ Id = Annotated[
 Minor = Annotated[str, matching(r"^[0-9]+\.[0-9]+$", "a version of two parts, such as '13.0'")]
 Sha256 = Annotated[str, matching(r"^[0-9a-f]{64}$", "a sha256 of 64 lower-case hex digits")]
 Variable = Annotated[str, matching(r"^[A-Za-z_][A-Za-z0-9_]*$", "an environment variable's name")]
-Globs = Annotated[tuple[str, ...], OneOrMore]
+Globs = OneOrMore[str]
 Name = Annotated[
     str,
     matching(r"^[A-Za-z0-9][A-Za-z0-9._-]*$", "a package's name, with no version"),
@@ -93,13 +95,11 @@ NameGlob = Annotated[
     matching(r"^[A-Za-z0-9*][A-Za-z0-9*._-]*$", "a package's name, in which * may stand for any text"),
     AfterValidator(canonicalize_name),
 ]
-VersionText = Annotated[str, _parses(Version, InvalidVersion, "a version such as '1.2.3'")]
-Range = Annotated[str, _parses(specifier, InvalidSpecifier, "a version range such as '>=1.2,<2'")]
-RequirementText = Annotated[
-    str, _parses(_requirement, InvalidRequirement, "a requirement such as 'name==1.2'")
-]
-Requirements = Annotated[tuple[RequirementText, ...], OneOrMore]
-References = Annotated[tuple[Annotated[str, AfterValidator(_reference)], ...], OneOrMore]
+VersionText = Annotated[str, _parses(Version, "a version such as '1.2.3'")]
+Range = Annotated[str, _parses(specifier, "a version range such as '>=1.2,<2'")]
+RequirementText = Annotated[str, _parses(_requirement, "a requirement such as 'name==1.2'")]
+Requirements = OneOrMore[RequirementText]
+References = OneOrMore[Annotated[str, AfterValidator(_reference)]]
 """Requirements that may also be `NAME @ URL` or `NAME @ PATH`."""
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import tomlkit
-
 from builder.files import read_text
 from builder.spec.folder import stacks_in, toml_files
 from builder.spec.model import FORMAT, Spec
@@ -11,12 +9,13 @@ from builder.spec.model import FORMAT, Spec
 
 def standalone_files(spec: Spec) -> dict[str, str]:
     """Returns each file's text by its path under constraints/. What is inherited is written out."""
+    import tomlkit  # Slow to import.
+
     if not spec.parents and not stacks_in(spec.folder):
         paths = [*toml_files(spec.folder), *toml_files(spec.folder / "releases")]
         return {path.relative_to(spec.folder).as_posix(): read_text(path) for path in paths}
-    tables = {
-        key: each for key, each in spec.settings.data.items() if key not in ("extends", "default-stack")
-    }
+    inheriting = ("extends", "default-stack")
+    tables = {key: each for key, each in spec.settings.data.items() if key not in inheriting}
     files = {f"releases/{version}.toml": release for version, release in tables.pop("releases").items()}
     files["constraints.toml"] = tables
     for each in files.values():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from builder.errors import BadInput
 from builder.files import read_text
@@ -16,17 +16,10 @@ from builder.spec.document import parse_toml, suggest, validate
 from builder.spec.model import FORMAT, Document, WithReleases
 from builder.spec.positions import PACKAGED, Place
 from builder.spec.settings import Setting, merge
+from builder.spec.versions import parsed
 
-NAMED_TABLES = (
-    "components",
-    "variants",
-    "features",
-    "indexes",
-    "gpus",
-    "cuda",
-    "drivers",
-    "bases",
-    "symptoms",
+NAMED_TABLES = tuple(
+    key for key, field in Document.model_fields.items() if field.default == {} and key != "remove"
 )
 """Tables whose entries may be spread over a folder's files. Any other table is in one file."""
 
@@ -146,14 +139,9 @@ class ConstraintsFolder:
             )
         if path.resolve().name == "constraints":
             project = path.resolve().parent
-        label = os.path.normpath(
-            Path(self._project_label, name, "constraints" if path != self.project / name else "")
-        )
+        start = Path(self.label) if self.path == self.project else Path(self.label).parent
+        label = os.path.normpath(start / name / ("constraints" if path != self.project / name else ""))
         return ConstraintsFolder(path.resolve(), project.resolve(), label)
-
-    @property
-    def _project_label(self) -> str:
-        return self.label if self.path == self.project else str(Path(self.label).parent)
 
 
 def read_with_parents(path: Path, stack: str | None = None) -> list[tuple[ConstraintsFolder, Setting]]:
@@ -195,7 +183,6 @@ def _declare(table: dict[str, Setting], name: str, setting: Setting, prefix: str
 
 
 def _release_of(path: Path) -> Version:
-    try:
-        return Version(path.stem)
-    except InvalidVersion:
-        raise BadInput(f"{path}: a release's file is named after its version, as in 1.2.3.toml") from None
+    if (version := parsed(path.stem)) is None:
+        raise BadInput(f"{path}: a release's file is named after its version, as in 1.2.3.toml")
+    return version

@@ -29,9 +29,9 @@ LinkTarget = Annotated[str, matching(r"^[^-]", "a path that does not start with 
 class RuntimeCache(Table):
     variables: dict[Variable, str]
     """Environment variables, each with its folder under the cache mount. "." is the mount itself."""
-    used_by: Annotated[tuple[NameGlob, ...], OneOrMore] = ("*",)
+    used_by: OneOrMore[NameGlob] = ("*",)
     """Only an image that has one of these packages gets the variables."""
-    keyed_by: Annotated[tuple[NameGlob, ...], OneOrMore] = ()
+    keyed_by: OneOrMore[NameGlob] = ()
     """Packages whose files its kernels are compiled from. Each set of their wheels gets its own folder."""
     disposable: bool = True
     """Whether a UID that cannot write to it may get an empty one. Not so for downloaded models."""
@@ -51,7 +51,7 @@ class Layer(Table):
     name: Annotated[
         str, matching(r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$", "a name of lower-case words joined by '-'")
     ]
-    packages: Annotated[tuple[str, ...], OneOrMore] = ()
+    packages: OneOrMore[str] = ()
     """Names or globs. The longest match wins. The one layer that lists none takes all the rest."""
     download_cache: bool = True
     """Whether to keep its wheels in the installer's cache too. Not worth the disk for a few huge ones."""

@@ -6,20 +6,14 @@ from pathlib import Path
 from packaging.version import Version
 
 from builder.errors import BadInput
-from builder.spec.checks import Checks
 from builder.spec.consistency import check_consistency
 from builder.spec.document import validate
 from builder.spec.folder import NAMED_TABLES, read_with_parents
-from builder.spec.image import Image
 from builder.spec.model import Document, ReleaseDocument, Spec, WithReleases
 from builder.spec.positions import Place
-from builder.spec.publish import Publish
-from builder.spec.rules import Rule
 from builder.spec.settings import Setting, merge, remove
-from builder.spec.smoke import Smoke
-from builder.spec.support import Support
 
-_OPTIONAL = {"image": Image, "checks": Checks, "smoke": Smoke, "publish": Publish, "support": Support}
+_SECTIONS = ("image", "checks", "smoke", "publish", "support")
 
 
 def load_spec(folder: Path, stack_name: str | None = None) -> Spec:
@@ -53,7 +47,10 @@ def load_spec(folder: Path, stack_name: str | None = None) -> Spec:
     rules = [(rule, settings.locate("rules", number)) for number, rule in enumerate(document.rules)]
     for version, release in releases.items():
         for number, rule in enumerate(release.rules):
-            rules.append((_scoped(rule, version), release_files[version].locate("rules", number)))
+            when = rule.when.model_copy(update={"release": version})
+            rules.append(
+                (rule.model_copy(update={"when": when}), release_files[version].locate("rules", number))
+            )
     for rule, place in rules:
         if (first := places.setdefault(("rules", rule.id), place)) is not place:
             raise BadInput(f"{place}: rules.{rule.id} is already declared at {first}")
@@ -63,8 +60,7 @@ def load_spec(folder: Path, stack_name: str | None = None) -> Spec:
         parents=tuple(path for each, _ in chain[1:] for path in each.paths),
         prefix=chain[0][0].prefix,
         stack=document.stack,
-        **{name: getattr(document, name) for name in NAMED_TABLES},
-        **{name: getattr(document, name) or model() for name, model in _OPTIONAL.items()},
+        **{name: getattr(document, name) for name in (*NAMED_TABLES, *_SECTIONS)},
         releases=dict(sorted(releases.items(), key=lambda item: Version(item[0]))),
         rules=tuple(rule for rule, _ in rules),
         places=places,
@@ -79,14 +75,13 @@ def _extended(inherited: Setting, own: Setting) -> Setting:
     """Returns a parent's settings, less what the child removes, with the child's own laid over them."""
     replaced = set(_rule_ids(own))
     if unwanted := own.table.get("remove"):
-        validate(Document, {"remove": unwanted.data}, own.locate)
+        if not isinstance(unwanted.value, dict):  # It must be a table, and this says so.
+            validate(Document, {"remove": unwanted.data}, own.locate)
         rest = dict(unwanted.table)
         if rules := rest.pop("rules", None):  # They are in the release files too.
-            known = Setting(
-                {"rules": Setting(dict.fromkeys(_rule_ids(inherited), rules), rules.place)}, rules.place
-            )
-            kept = remove(known, Setting({"rules": rules}, rules.place)).table.get("rules")
-            replaced |= set(_rule_ids(inherited)) - set(kept.table if kept else ())
+            known = Setting(dict.fromkeys(_rule_ids(inherited), rules), rules.place)
+            kept = {} if rules.value is True else remove(known, rules, "remove.rules").table
+            replaced |= known.table.keys() - kept.keys()
         inherited = remove(inherited, Setting(rest, unwanted.place))
     additions = {key: each for key, each in own.table.items() if key != "remove"}
     return merge(_without_rules(inherited, replaced), Setting(additions, own.place), WithReleases)
@@ -110,7 +105,3 @@ def _without_rules(settings: Setting, ids: Collection[str]) -> Setting:
 
 def _id_of(rule: Setting) -> str:
     return str(rule.table["id"].value) if "id" in rule.table else ""
-
-
-def _scoped(rule: Rule, version: str) -> Rule:
-    return rule.model_copy(update={"when": rule.when.model_copy(update={"release": version})})

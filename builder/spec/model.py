@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from builder.spec.checks import Checks
 from builder.spec.fields import Arch, Id, Minor, Name, Requirements, Table, name_of
 from builder.spec.image import Image
@@ -46,11 +48,11 @@ class Document(Table):
     bases: dict[Id, Base] = {}
     symptoms: dict[Id, Symptom] = {}
     rules: tuple[Rule, ...] = ()
-    image: Image | None = None
-    checks: Checks | None = None
-    smoke: Smoke | None = None
-    publish: Publish | None = None
-    support: Support | None = None
+    image: Image = Field(default_factory=Image)
+    checks: Checks = Field(default_factory=Checks)
+    smoke: Smoke = Field(default_factory=Smoke)
+    publish: Publish = Field(default_factory=Publish)
+    support: Support = Field(default_factory=Support)
 
 
 class ReleaseDocument(Release):

@@ -12,7 +12,7 @@ DriverBranch = Annotated[str, matching(r"^[1-9][0-9]{2,3}$", "a driver branch su
 class Gpu(Table):
     sm: int
     """Compute capability without the dot: 100 for 10.0."""
-    arch: Annotated[tuple[Arch, ...], OneOrMore]
+    arch: OneOrMore[Arch]
     """The CPU architectures it is sold with."""
     first_cuda: Minor
     """The oldest CUDA that supports it."""

@@ -8,11 +8,10 @@ from pydantic import AfterValidator
 
 from builder.spec.fields import OneOrMore, Table
 
-_ALWAYS = ("stack", "release", "cuda", "cuda_major", "variant")
-_NIGHTLY = (*_ALWAYS, "date", "revision")
 
+def _template(*more: str) -> AfterValidator:
+    names = ("stack", "release", "cuda", "cuda_major", "variant", *more)
 
-def _template(names: tuple[str, ...]) -> AfterValidator:
     def validate(text: str) -> str:
         for _, name, style, conversion in Formatter().parse(text):
             if name is not None and (name not in names or style or conversion):
@@ -25,21 +24,21 @@ def _template(names: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(validate)
 
 
+_Templates = OneOrMore[Annotated[str, _template()]]
+_NightlyTemplates = OneOrMore[Annotated[str, _template("date", "revision")]]
+
+
 class Tags(Table):
-    fixed: Annotated[tuple[Annotated[str, _template(_ALWAYS)], ...], OneOrMore] = (
-        "v{release}-{cuda}{variant}",
-    )
+    fixed: _Templates = ("v{release}-{cuda}{variant}",)
     """Tags that name one image for good. Only --force moves them."""
-    moving: Annotated[tuple[Annotated[str, _template(_ALWAYS)], ...], OneOrMore] = ()
+    moving: _Templates = ()
     """Tags that follow the newest image."""
 
 
 class NightlyTags(Table):
-    fixed: Annotated[tuple[Annotated[str, _template(_NIGHTLY)], ...], OneOrMore] = (
-        "nightly-dev-cu{cuda_major}-{date}-{revision}{variant}",
-    )
+    fixed: _NightlyTemplates = ("nightly-dev-cu{cuda_major}-{date}-{revision}{variant}",)
     """Tags that name one image for good. Only --force moves them."""
-    moving: Annotated[tuple[Annotated[str, _template(_NIGHTLY)], ...], OneOrMore] = ()
+    moving: _NightlyTemplates = ()
     """Tags that follow the newest image."""
 
 
@@ -47,5 +46,5 @@ class Publish(Table):
     release: Tags = Tags()
     nightly: NightlyTags = NightlyTags()
     """For a release of a supplied wheel, with its --revision."""
-    image_keys: Annotated[tuple[str, ...], OneOrMore] = ("image", "container", "container-image")
+    image_keys: OneOrMore[str] = ("image", "container", "container-image")
     """The YAML keys that `pin` reads an image from. Letter case, '-' and '_' do not matter."""

@@ -26,14 +26,18 @@ from builder.spec.fields import (
 )
 from builder.spec.target import Target
 
+_GitUrl = Annotated[
+    str, matching(r"^(https?|git)://[^@\s#]+$", "an http(s) or git URL with no login and no '#'")
+]
+
 
 class Scope(Table):
     """The targets that something applies to. Every key that is given must hold."""
 
     release: Range | None = None
-    arch: Annotated[tuple[Arch, ...], OneOrMore] = ()
+    arch: OneOrMore[Arch] = ()
     cuda: Range | None = None
-    gpu: Annotated[tuple[Id, ...], OneOrMore] = ()
+    gpu: OneOrMore[Id] = ()
     python: Range | None = None
     feature: Id | None = None
 
@@ -56,16 +60,8 @@ class Scope(Table):
         return False if False in answers else None if None in answers else True
 
     def matches(self, target: Target) -> bool:
-        return bool(
-            self.holds(
-                release=target.release,
-                arch=target.arch,
-                cuda=target.cuda,
-                gpu=target.gpu,
-                python=target.python,
-                features=target.features,
-            )
-        )
+        facts = ("release", "arch", "cuda", "gpu", "python", "features")
+        return bool(self.holds(**{name: getattr(target, name) for name in facts}))
 
 
 class Override(Table):
@@ -114,19 +110,14 @@ class PrivateRuntime(Table):
 
 class Winner(Table):
     package: Name
-    paths: Annotated[tuple[str, ...], OneOrMore]
+    paths: OneOrMore[str]
     """Paths or globs under site-packages where this package's copy stays."""
 
 
 class SourceBuild(Table):
     package: RequirementText
     """What to build: an exact version for git, any range for sdists."""
-    git: (
-        Annotated[
-            str, matching(r"^(https?|git)://[^@\s#]+$", "an http(s) or git URL with no login and no '#'")
-        ]
-        | None
-    ) = None
+    git: _GitUrl | None = None
     commit: Annotated[str, matching(r"^[0-9a-f]{40}$", "a whole commit hash, in lower case")] | None = None
     requires: Requirements = ()
     """What the built wheel needs. If this is left out, the source's own metadata is read."""
@@ -152,13 +143,13 @@ class TreeBuild(Table):
     """Only for a build that requires this package, or whose setup.py imports it."""
     build_requires: Requirements = ()
     """Further build requirements. Those of an optional rule are left out if no index has them."""
-    locked: Annotated[tuple[Name, ...], OneOrMore] = ()
+    locked: OneOrMore[Name] = ()
     """Packages that the build gets as the image has them, whatever versions it asks for."""
     pin: Requirements = ()
     """If the build has the package, its version must be in this range."""
-    drop_requires: Annotated[tuple[Name, ...], OneOrMore] = ()
+    drop_requires: OneOrMore[Name] = ()
     """Build requirements to leave out."""
-    debian_packages: Annotated[tuple[str, ...], OneOrMore] = ()
+    debian_packages: OneOrMore[str] = ()
     """Debian packages for the build. The image does not get them."""
     env: dict[Variable, str] = {}
     """Environment variables for the build. {sms} stands for a list such as 9.0;10.0."""
@@ -183,23 +174,23 @@ class Rule(Table):
     """If the package is there, its version must be in this range, or it comes from this URL or path."""
     forbid: Requirements = ()
     """These versions must not be there."""
-    hashes: dict[Name, Annotated[tuple[Sha256, ...], OneOrMore]] = {}
+    hashes: dict[Name, OneOrMore[Sha256]] = {}
     """If the package is there, its wheel must have one of these sha256 hashes."""
-    override: Annotated[tuple[Override, ...], OneOrMore] = ()
-    drop: Annotated[tuple[Drop, ...], OneOrMore] = ()
-    metadata: Annotated[tuple[StatedMetadata, ...], OneOrMore] = ()
+    override: OneOrMore[Override] = ()
+    drop: OneOrMore[Drop] = ()
+    metadata: OneOrMore[StatedMetadata] = ()
     together: tuple[Name, ...] = ()
     """Those of these packages that are there share one version, local tags aside."""
     same_build: tuple[Name, ...] = ()
     """Those of these packages that are there have one CUDA tag, such as +cu129, or all have none."""
-    pair: Annotated[tuple[Pair, ...], OneOrMore] = ()
+    pair: OneOrMore[Pair] = ()
     replace: Replace | None = None
     private_runtime: PrivateRuntime | None = None
     winner: Winner | None = None
     build: SourceBuild | None = None
-    no_build: Annotated[tuple[NameGlob, ...], OneOrMore] = ()
+    no_build: OneOrMore[NameGlob] = ()
     """Packages whose sdists are never built, unless a `build` rule says so."""
-    prefer_wheels: Annotated[tuple[NameGlob, ...], OneOrMore] = ()
+    prefer_wheels: OneOrMore[NameGlob] = ()
     """Packages for which an older version with a wheel is taken before a newer one that must be built."""
     tree_build: TreeBuild | None = None
     image_env: dict[Variable, str] = {}

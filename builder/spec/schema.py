@@ -29,9 +29,9 @@ class _ForToml(GenerateJsonSchema):
 
     def default_schema(self, schema: Any) -> dict[str, Any]:
         found = super().default_schema(schema)
-        return {
-            key: value for key, value in found.items() if key != "default" or isinstance(value, str | int)
-        }
+        if not isinstance(found.get("default"), str | int):
+            found.pop("default", None)
+        return found
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
         """Describes each key. pydantic can, but would then parse the models' source at every start."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from builder.errors import BadInput
 from builder.spec.document import suggest
@@ -12,6 +12,7 @@ from builder.spec.fields import Arch
 from builder.spec.model import Spec
 from builder.spec.platform import Base
 from builder.spec.target import Target, host_arch, parse_arch
+from builder.spec.versions import parsed
 
 NO_GPU = "none"
 
@@ -119,10 +120,9 @@ def with_minor(spec: Spec, cuda: str) -> str:
 
 
 def parse_release(text: str) -> str:
-    try:
-        return str(Version(text))
-    except InvalidVersion:
-        raise BadInput(f"the release {text!r} is not a version such as 1.2.3") from None
+    if (version := parsed(text)) is None:
+        raise BadInput(f"the release {text!r} is not a version such as 1.2.3")
+    return str(version)
 
 
 def parse_python(text: str) -> str:
@@ -149,12 +149,10 @@ def _arch(spec: Spec, choice: Choice) -> Arch:
 
 
 def _gpu(spec: Spec, choice: Choice, arch: Arch, cuda: str) -> str | None:
-    name = named_gpu(spec, choice)
-    gpu = spec.gpus.get(name or "")
-    if not choice.gpu:
-        name, gpu = next(((n, g) for n, g in spec.gpus.items() if g.default_for == arch), (None, None))
-    if gpu is None:
+    name: str | None = named_gpu(spec, choice) if choice.gpu else spec.defaults(arch)["gpu"]
+    if not name:
         return None
+    gpu = spec.gpus[name]
     if arch not in gpu.arch:
         raise BadInput(f"{name} comes with {' or '.join(gpu.arch)} hosts, and the target is {arch}")
     if not gpu.runs(cuda):

@@ -67,7 +67,7 @@ class Program(Table):
     """It is run if this package is installed."""
     versions: Range | None = None
     """The versions of the package that have the entry points which it calls. All, if left out."""
-    sm: Annotated[tuple[int, ...], OneOrMore] = ()
+    sm: OneOrMore[int] = ()
     """The GPUs that the library supports. All, if left out."""
     slow: bool = False
     """Whether `image` leaves it to `check` and `release`."""

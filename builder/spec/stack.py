@@ -1,7 +1,7 @@
 """What goes into an image: the stack, its releases, features and indexes."""
 
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import AwareDatetime, PrivateAttr, model_validator
 
@@ -68,7 +68,7 @@ class Stack(Table):
     """The default base."""
     requires: References
     """The roots of the graph. {release} stands for the release number."""
-    core: Annotated[tuple[Name, ...], OneOrMore] = ()
+    core: OneOrMore[Name] = ()
     """Packages that the roots must bring. A lock without one of them is refused."""
     as_of: AwareDatetime | None = None
     """Files that were uploaded after this moment are passed over."""
@@ -82,9 +82,9 @@ class Stack(Table):
 class Component(Table):
     """A part of the GPU stack. Reports list components in the order of their declaration."""
 
-    packages: Annotated[tuple[Name, ...], OneOrMore]
+    packages: OneOrMore[Name]
     """Every name that it goes by."""
-    imports: Annotated[tuple[str, ...], OneOrMore] = ()
+    imports: OneOrMore[str] = ()
     """Modules that must import when one of those packages is installed."""
     needs_cuda: bool = False
     """Whether a build with no CUDA in it is refused."""
@@ -95,7 +95,7 @@ class Component(Table):
 class Feature(Additions):
     description: str
     requires: References = ()
-    includes: Annotated[tuple[Id, ...], OneOrMore] = ()
+    includes: OneOrMore[Id] = ()
     """Other features that come with it."""
     bakes: bool = False
     """Whether the kernels under [smoke.baked] are compiled into the image, for the target's GPU."""
@@ -104,7 +104,7 @@ class Feature(Additions):
 class Index(Table):
     url: str
     """A simple index or a folder of wheels. {cuda} stands for a tag such as cu130."""
-    packages: Annotated[tuple[NameGlob, ...], OneOrMore]
+    packages: OneOrMore[NameGlob]
     """The only packages ever taken from it. * stands for any text."""
     fallback: bool = False
     """Ask it after the main index has nothing that fits. Otherwise it is these packages' only index."""
@@ -142,14 +142,14 @@ class Index(Table):
 
 
 class MatrixEntry(Table):
-    arch: Annotated[tuple[Arch, ...], OneOrMore]
+    arch: OneOrMore[Arch]
     cuda: Minor
     gpu: Id | None = None
     """No GPU in particular, if left out."""
 
 
 class Release(Table):
-    cuda: Annotated[tuple[Minor, ...], OneOrMore] = ()
+    cuda: OneOrMore[Minor] = ()
     """The CUDA versions that it was published for. A bare `--cuda 12` takes the first of that major."""
     versions: Requirements = ()
     """Versions that its metadata leaves open. A rule's pin on the same package takes precedence."""

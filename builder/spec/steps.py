@@ -42,7 +42,7 @@ class Step(Table):
     run: Annotated[str, matching(r"^[^\x00]*[^\x00\s][^\x00]*$", "a script")] | None = None
     """A script for `sh -e`, or for the program in its #! line. It runs as root."""
     patch: PatchStep | None = None
-    secrets: Annotated[tuple[SecretName, ...], OneOrMore] = ()
+    secrets: OneOrMore[SecretName] = ()
     """For `run`. Each is the file /run/secrets/NAME and the variable NAME, for this step alone."""
     when: Scope = Field(default_factory=Scope)
     """The targets that have this step. By default, all."""

@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 from builder.spec.fields import Arch, Globs, Id, Minor, Name, OneOrMore, Requirements, Table, matching
 from builder.spec.image import AbsolutePath, RelativePath
 
-References = Annotated[
-    tuple[Annotated[str, matching(r"^[\w.]+:[^\W\d]\w*(\.[^\W\d]\w*)*$", "a name, as MODULE:NAME")], ...],
-    OneOrMore,
+References = OneOrMore[
+    Annotated[str, matching(r"^[\w.]+:[^\W\d]\w*(\.[^\W\d]\w*)*$", "a name, as MODULE:NAME")]
 ]
 
 
@@ -109,9 +108,9 @@ class Support(Table):
     """Packages that do nothing until another one loads them."""
     any_cuda: Globs = ()
     """Packages that are harmless beside another CUDA major, whatever their name says."""
-    shared_files: Annotated[tuple[Name, ...], OneOrMore] = ()
+    shared_files: OneOrMore[Name] = ()
     """Packages, without a CUDA suffix, whose builds for different majors own the same paths."""
-    untagged: Annotated[tuple[Name, ...], OneOrMore] = ()
+    untagged: OneOrMore[Name] = ()
     """Packages whose builds for other CUDA majors may show no local tag once installed."""
     newer_is_safe: Globs = ()
     """Packages for which a later version than the required one is only a warning."""

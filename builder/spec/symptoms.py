@@ -1,7 +1,7 @@
 """Symptoms: the software's own error lines, each with what it proves and how to fix it."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -18,7 +18,7 @@ KNOWN_VALUES = (*MACHINE_FACTS, "gpu", "sm", "major", "package", "installed", "f
 
 _SHORTEST_LITERAL = 3
 
-Wordings = Annotated[tuple[str, ...], OneOrMore]
+Wordings = OneOrMore[str]
 Reasoning = Literal[
     "library",
     "symbol",
@@ -58,7 +58,7 @@ class Symptom(Table):
     """Whether the line shows that the environment is at fault, which makes the finding an error."""
     cause: str
     """{name} is a placeholder or a known value. Text in [[ ]] is left out if a value in it is unknown."""
-    packages: Annotated[tuple[str, ...], OneOrMore] = ()
+    packages: OneOrMore[str] = ()
     """The packages to blame. {package} is the one that the traceback ends in."""
     proves: dict[str, str] = {}
     """Packages that the line shows to be installed, each with its version."""
