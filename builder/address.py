@@ -17,7 +17,6 @@ PUBLIC = "public"
 _MAX_LENGTH = 16384
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{0,31})://")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.{}-]+)(?::([0-9]{0,5}))?(?=[/?#]|\Z)")
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 # Some services take a token as a segment of the path, and a token can look like any name. So a segment is
 # shown only if it is made of these words and of short numbers, or is the name of a package's file.
@@ -47,23 +46,14 @@ class Address:
     cannot be pickled or turned into JSON.
     """
 
-    __slots__ = ("_login", "_query", "fragment", "host", "path", "port", "public", "scheme")
+    __slots__ = ("_query", "fragment", "host", "login", "path", "port", "public", "scheme")
 
-    def __init__(
-        self,
-        scheme: str,
-        host: str,
-        port: int | None,
-        path: str,
-        *,
-        login: tuple[bytes, bytes] | None = None,
-        query: str = "",
-        fragment: str = "",
-        public: bool = False,
-    ) -> None:
+    def __init__(self, scheme: str, host: str, port: int | None, path: str, fragment: str = "") -> None:
         self.scheme, self.host, self.port, self.path, self.fragment = scheme, host, port, path, fragment
-        self._login, self._query = login, query
-        self.public = public or fragment == PUBLIC or not host or host in _HOSTS_WITHOUT_TOKENS
+        self._query = ""
+        self.login: tuple[bytes, bytes] | None = None
+        """The decoded user and password. Never print or store them."""
+        self.public = fragment == PUBLIC or not host or host in _HOSTS_WITHOUT_TOKENS
         """Whether the whole path may be shown."""
 
     @classmethod
@@ -81,14 +71,15 @@ class Address:
             raise _refusal(where, f"does not begin with {' or '.join(f'{each}://' for each in schemes)}")
         if scheme.endswith("file") and rest.startswith("/"):
             path, _, fragment = rest.partition("#")
-            return cls(scheme, "", None, path, fragment=fragment)
+            return cls(scheme, "", None, path, fragment)
         host = _find_host(rest, where)
         tail, _, fragment = rest[host.end() :].partition("#")
         path, _, query = tail.partition("?")
         user, _, password = rest[: max(host.start() - 1, 0)].partition(":")
-        login = (_decoded(user), _decoded(password)) if user or password else None
-        port = int(host[2]) if host[2] else None
-        return cls(scheme, host[1].lower(), port, path, login=login, query=query, fragment=fragment)
+        address = cls(scheme, host[1].lower(), int(host[2]) if host[2] else None, path, fragment)
+        address.login = (_decoded(user), _decoded(password)) if user or password else None
+        address._query = query
+        return address
 
     @classmethod
     def parse_with_ref(
@@ -110,11 +101,6 @@ class Address:
         address = cls.parse(text, where, schemes)
         address.public = True
         return address, None
-
-    @property
-    def login(self) -> tuple[bytes, bytes] | None:
-        """The decoded user and password. Never print or store them."""
-        return self._login
 
     @property
     def query(self) -> str:
@@ -143,29 +129,26 @@ class Address:
     @property
     def has_credentials(self) -> bool:
         """Whether `str()` leaves out something that a request needs."""
-        return bool(self._query or self.tokens or (self._login and not self._ssh_user))
-
-    @property
-    def origin(self) -> tuple[str, str, int | None]:
-        """Credentials are good for one origin only."""
-        return self.scheme, self.host, self.port or _DEFAULT_PORTS.get(self.scheme)
+        return bool(self._query or self.tokens or (self.login and not self._ssh_user))
 
     @property
     def is_loopback(self) -> bool:
         return is_loopback(self.host)
 
+    def with_path(self, path: str) -> "Address":
+        other = Address(self.scheme, self.host, self.port, path)
+        other.login, other._query, other.public = self.login, self._query, self.public
+        return other
+
     def with_login(self, user: str, password: str) -> "Address":
-        return self._changed(self.host, self.path, (user.encode(), password.encode()))
+        other = self.with_path(self.path)
+        other.login = user.encode(), password.encode()
+        return other
 
     def replace(self, placeholder: str, value: str) -> "Address":
-        host, path = (each.replace(placeholder, value) for each in (self.host, self.path))
-        return self._changed(host, path, self._login)
-
-    def with_path(self, path: str) -> "Address":
-        return self._changed(self.host, path, self._login)
-
-    def _changed(self, host: str, path: str, login: tuple[bytes, bytes] | None) -> "Address":
-        return Address(self.scheme, host, self.port, path, login=login, query=self._query, public=self.public)
+        other = self.with_path(self.path.replace(placeholder, value))
+        other.host = self.host.replace(placeholder, value)
+        return other
 
     def reveal(self) -> str:
         """Returns the URL with its credentials, percent-encoded, for another program.
@@ -173,7 +156,7 @@ class Address:
         Hand it over in a secret mount or a variable, never as an argument. From now on `errors.redact` hides
         them, should that program quote them.
         """
-        user, password = (quote(each, safe="") for each in self._login or (b"", b""))
+        user, password = (quote(each, safe="") for each in self.login or (b"", b""))
         login = f"{user}:{password}@" if password else f"{user}@" if user else ""
         if password:
             conceal(f":{password}@", ":***@")
@@ -183,7 +166,7 @@ class Address:
     @property
     def _ssh_user(self) -> str:
         """The account in ssh://git@host, which is no secret and which the address needs."""
-        user, password = self._login or (b"", b"")
+        user, password = self.login or (b"", b"")
         return f"{quote(user)}@" if self.scheme.endswith("ssh") and user and not password else ""
 
     def _spelled(self, login: str, path: str) -> str:

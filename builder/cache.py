@@ -44,6 +44,7 @@ MAX_BYTES = 30 * 10**9
 
 _CRC_BYTES = 4
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
+_DAMAGED = "The cache entry %s is damaged, and is ignored"
 
 
 def store(root: Callable[[], Path] = cache_dir) -> Path:
@@ -76,10 +77,17 @@ class Cache(Generic[T]):
 
     def get(self, key: str) -> T | None:
         path = self.path(key)
-        value = self._read(path)
-        if value is not None:
-            _mark_used(path)
-        return value
+        try:
+            with path.open("rb", buffering=0) as stream:
+                crc, data = stream.read(_CRC_BYTES), stream.read()
+        except OSError:
+            return None
+        with suppress(ValueError):
+            if crc == _crc(data):
+                _mark_used(path)
+                return self.decode(data)
+        log.warning(_DAMAGED, path)
+        return None
 
     def put(self, key: str, value: T) -> None:
         """Stores `value`. A cache that cannot be written costs only time, so that is a warning."""
@@ -106,18 +114,6 @@ class Cache(Generic[T]):
     def _json(self) -> TypeAdapter[T]:
         return TypeAdapter(self.model)
 
-    def _read(self, path: Path) -> T | None:
-        try:
-            with path.open("rb", buffering=0) as stream:
-                crc, data = stream.read(_CRC_BYTES), stream.read()
-        except OSError:
-            return None
-        with suppress(ValueError):
-            if crc == _crc(data):
-                return self.decode(data)
-        _warn_damaged(path)
-        return None
-
 
 class FileCache:
     """Whole files under their own names. The key is a file's sha256, which is also its checksum."""
@@ -139,7 +135,7 @@ class FileCache:
         except OSError:
             return None
         if found != sha256:
-            _warn_damaged(path)
+            log.warning(_DAMAGED, path)
             return None
         _mark_used(path.parent)
         return path
@@ -175,8 +171,9 @@ def scratch(root: Callable[[], Path] = cache_dir) -> Iterator[Path]:
 def evict(entries: Path, *, max_age: float = MAX_AGE, max_bytes: int = MAX_BYTES) -> None:
     """Applies the rule of eviction to a cache's `entries` folder."""
     now, total = time.time(), 0
-    paths = {path.with_suffix("") for path in entries.glob("*/*")}  # A lock may be there without its entry.
-    used = {path: max(_last_used(path), _last_used(_lock_of(path))) for path in paths if _is_entry(path)}
+    # A lock may be there without its entry.
+    paths = {path.with_suffix("") for path in entries.glob("*/*") if _ENTRY_NAME.fullmatch(path.stem)}
+    used = {path: max(_last_used(path), _last_used(_lock_of(path))) for path in paths}
     for path in sorted(used, key=used.__getitem__, reverse=True):
         with suppress(OSError, DiskError):
             total += sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
@@ -202,10 +199,6 @@ def _remove_unless_locked(path: Path) -> None:
             _lock_of(path).unlink()
 
 
-def _is_entry(path: Path) -> bool:
-    return bool(_ENTRY_NAME.fullmatch(path.name))
-
-
 def _lock_of(path: Path) -> Path:
     return path.with_suffix(".lock")
 
@@ -224,10 +217,6 @@ def _last_used(path: Path) -> float:
 def _mark_used(path: Path) -> None:
     with suppress(OSError):  # A read-only cache still answers.
         os.utime(path)
-
-
-def _warn_damaged(path: Path) -> None:
-    log.warning("The cache entry %s is damaged, and is ignored", path)
 
 
 @functools.cache

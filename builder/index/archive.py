@@ -42,9 +42,9 @@ class Member(msgspec.Struct, frozen=True, gc=False, array_like=True):
 class Archive:
     """Damage raises BadZipFile, or what zipfile raises for a member that does not decompress."""
 
-    def __init__(self, reader: ByteReader) -> None:
-        self._reader = reader
-        self.size = reader.size
+    def __init__(self, reader: ByteReader, verified: bool = True) -> None:
+        """`verified` says whether its bytes are known to have the hash that they should have."""
+        self._reader, self.size, self.verified = reader, reader.size, verified
         try:
             self.members = _members(*_directory(reader))
             """Its files, without its folders."""
@@ -114,17 +114,14 @@ def _members(directory: bytes, prefix: int) -> list[Member]:
         if signature != _ENTRY_SIGNATURE:
             raise Malformed("an entry has no signature")
         extra = position + _ENTRY.size + name_size
-        name = _decoded(directory[position + _ENTRY.size : extra], flags)
+        encoded = directory[position + _ENTRY.size : extra]
+        name = encoded.decode() if encoded.isascii() or flags & _UTF8 else encoded.decode("cp437")
         if _IN_ZIP64_FIELD in (size, packed, offset):
             size, packed, offset = _widened(directory[extra : extra + extra_size], size, packed, offset)
         if name[-1:] != "/":
             members.append(Member(name, crc, size, packed, offset + prefix, method, flags))
         position = extra + extra_size + comment_size
     return members
-
-
-def _decoded(name: bytes, flags: int) -> str:
-    return name.decode() if name.isascii() or flags & _UTF8 else name.decode("cp437")
 
 
 def _widened(extra: bytes, *numbers: int) -> list[int]:
@@ -141,9 +138,7 @@ class _CompressedBytes:
     """One member's bytes as they lie in the archive. It reads ahead, but not far beyond the member."""
 
     def __init__(self, reader: ByteReader, member: Member) -> None:
-        self._reader = reader
-        self._position = member.offset
-        self._end = member.offset + _HEADER_ALLOWANCE + member.compress_size
+        self._reader, self._position, self._end = reader, member.offset, _end_of(member)
         self._step = _FIRST_STEP
         self._ahead = memoryview(b"")
         header = self.read(_LOCAL_HEADER.size)
@@ -165,9 +160,6 @@ class _CompressedBytes:
             data, self._ahead = data + fetched[:missing], fetched[missing:]
         return data
 
-    def seekable(self) -> bool:
-        return False
-
 
 class _InflatedBytes:
     def __init__(self, source: _CompressedBytes, member: Member) -> None:
@@ -188,6 +180,3 @@ class _InflatedBytes:
             if data or (hungry and not packed):
                 return data
         return b""
-
-    def seekable(self) -> bool:
-        return False

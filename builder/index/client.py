@@ -5,6 +5,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,20 +18,19 @@ from builder.binary.reader import ByteReader
 from builder.cache import OncePerKey, key_of
 from builder.errors import BadInput, NetworkError
 from builder.index.archive import Archive, Member
-from builder.index.contents import MEMBERS, directory_checksum, files_by_root
 from builder.index.downloads import CACHED, Delivery, download
 from builder.index.facts import READINGS, FactStore, NotAWheel, Reading, WheelFacts
 from builder.index.listing import IndexFile, list_folder, local_sha256
 from builder.index.page import read_page
-from builder.index.ranges import NoRanges, remote_reader
+from builder.index.ranges import NoRanges, remote_archive
 from builder.index.transport import IndexTransport
+from builder.index.wheel import MEMBERS, OnRequires, directory_checksum, files_by_root, read_facts
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-OnRequires = Callable[[tuple[str, ...]], None] | None
 
-_MAX_MEMBER_BYTES = 256 * 2**20
+_MAX_MEMBER_MIB = 256
 
 
 class IndexClient:
@@ -45,7 +45,7 @@ class IndexClient:
         self._once = OncePerKey()
         self._readings: dict[str, Reading] = {}
         """Those that this run has used."""
-        self._kept: dict[str, tuple[Archive, bool]] = {}
+        self._kept: dict[str, Archive] = {}
 
     def releases(
         self, index: str, where: Address | Path, package: str, may_fit: Callable[[str], bool] | None = None
@@ -64,25 +64,23 @@ class IndexClient:
             return file.sha256, file.size
         if file.sha256 and file.tags:
             return file.sha256, self.facts(file).size
-        path = self._local_copy(file)
-        return self._sha256(file), path.stat().st_size
+        return self._sha256(file), self._local_copy(file).stat().st_size
 
     def facts(
-        self,
-        file: IndexFile,
-        *,
-        files_under: Collection[str] = (),
-        on_requires: OnRequires = None,
+        self, file: IndexFile, *, files_under: Collection[str] = (), on_requires: OnRequires = None
     ) -> WheelFacts:
         """Returns a wheel's facts, with the file lists of at least the roots in `files_under`.
 
         If this call opens the wheel, `on_requires` gets its requirements before its libraries are read.
         """
         sha256 = self._sha256(file)
-        facts = self._once.get(
-            ("facts", sha256),
-            lambda: self._shipped(file, sha256) or self._reading(file, sha256, on_requires).facts,
-        )
+
+        def find() -> WheelFacts:
+            doubted = file.name in (self._upgrade or ()) and not self.offline
+            shipped = None if doubted else self.store.get_shipped(sha256)
+            return shipped or self._reading(file, sha256, on_requires).facts
+
+        facts = self._once.get(("facts", sha256), find)
         if facts.files.keys() >= set(files_under):
             return facts
         files = self._once.get(("files", sha256), lambda: files_by_root(self._members(file, sha256)))
@@ -97,23 +95,18 @@ class IndexClient:
         first = self._readings.get(sha256)
         if first is None or first.confirmed or self.offline:
             return first is None or first.confirmed
-        second = self._with_archive(file, partial(self._read, file, sha256, None))
-        if second.directory != first.directory:
-            raise NetworkError(
-                f"the index {file.index} gave two different answers for {file.filename}",
-                ways_out=["try again"],
-            )
+        if self._read(file, sha256).directory != first.directory:
+            message = f"the index {file.index} gave two different answers for {file.filename}"
+            raise NetworkError(message, ways_out=["try again"])
         return True
 
     def read_members(self, file: IndexFile, wanted: Callable[[str], bool]) -> dict[str, bytes]:
         """Returns the wanted members of a wheel, by name. Only their byte ranges are downloaded."""
 
-        def read(archive: Archive, _verified: bool) -> dict[str, bytes]:
+        def read(archive: Archive) -> dict[str, bytes]:
             members = [member for member in archive.members if wanted(member.filename)]
-            if sum(member.file_size for member in members) > _MAX_MEMBER_BYTES:
-                raise BadInput(
-                    f"{file.filename}: more than {_MAX_MEMBER_BYTES // 2**20} MiB of it would be read"
-                )
+            if sum(member.file_size for member in members) > _MAX_MEMBER_MIB * 2**20:
+                raise BadInput(f"{file.filename}: more than {_MAX_MEMBER_MIB} MiB of it would be read")
             return archive.read_all(members)
 
         return self._with_archive(file, read, keep=True)
@@ -121,7 +114,7 @@ class IndexClient:
     def read_start(self, file: IndexFile, name: str, length: int) -> bytes:
         """Returns up to `length` bytes from the start of a wheel's member."""
 
-        def read(archive: Archive, _verified: bool) -> bytes:
+        def read(archive: Archive) -> bytes:
             with archive.open(next(each for each in archive.members if each.filename == name)) as stream:
                 return stream.read(length)
 
@@ -131,19 +124,15 @@ class IndexClient:
         """Returns the file's path in the cache, SHA256/FILENAME. It must match `sha256`, if that is given."""
         path = download(self._transport, file, sha256, delivery)
         earlier = READINGS.get(sha256) if sha256 else None
-        if sha256 and earlier and earlier.page:
-            local = replace(file, location=path)
-            if self._with_archive(local, partial(self._read, file, sha256, None)).facts != earlier.facts:
-                log.warning(
-                    "%s is not what its index showed of it before; run `gpubake lock --upgrade %s`",
-                    *(file.filename, file.name),
-                )
+        if earlier and earlier.page:
+            checked = self._read(replace(file, location=path), earlier.facts.sha256)
+            if checked.facts != earlier.facts:
+                message = "%s is not what its index showed of it before; run `gpubake lock --upgrade %s`"
+                log.warning(message, file.filename, file.name)
         return path
 
     def _sha256(self, file: IndexFile) -> str:
-        return file.sha256 or self._once.get(
-            ("sha256", file.url), lambda: local_sha256(self._local_copy(file))
-        )
+        return file.sha256 or self._once.get(("hash", file.url), lambda: local_sha256(self._local_copy(file)))
 
     def _local_copy(self, file: IndexFile) -> Path:
         if isinstance(file.location, Path):
@@ -156,79 +145,60 @@ class IndexClient:
 
         return self._once.get(("whole", file.url), fetch)
 
-    def _shipped(self, file: IndexFile, sha256: str) -> WheelFacts | None:
-        doubted = file.name in (self._upgrade or ()) and not self.offline
-        return None if doubted else self.store.get_shipped(sha256)
-
     def _reading(self, file: IndexFile, sha256: str, on_requires: OnRequires = None) -> Reading:
-        """Returns the cached reading if it can be relied on, and otherwise opens the wheel."""
+        """Returns the cached reading if it can be relied on, and otherwise opens the wheel.
+
+        A reading by ranges holds only for its own index, and once a later run has confirmed it.
+        """
         reading = READINGS.get(sha256)
-        if not (reading and self._is_reliable(reading, file)):
-            reading = self._with_archive(file, partial(self._read, file, sha256, on_requires))
+        settled = self.offline or (reading and reading.confirmed and self._upgrade is None)
+        if not reading or (reading.page and not (settled and reading.page == _page_of(file))):
+            reading = self._read(file, sha256, on_requires)
         self._readings[sha256] = reading
         return reading
 
-    def _is_reliable(self, reading: Reading, file: IndexFile) -> bool:
-        """A reading by ranges holds only for its own index, and once a later run has confirmed it."""
-        settled = self.offline or (reading.confirmed and self._upgrade is None)
-        return reading.page is None or (reading.page == _page_of(file) and settled)
-
-    def _read(
-        self, file: IndexFile, sha256: str, on_requires: OnRequires, archive: Archive, verified: bool
-    ) -> Reading:
+    def _read(self, file: IndexFile, sha256: str, on_requires: OnRequires = None) -> Reading:
         """Returns a new reading, and caches it. One that confirms the last needs only the directory."""
-        directory, page = directory_checksum(archive), None if verified else _page_of(file)
-        last = READINGS.get(sha256)
-        if last and (last.directory, last.page) == (directory, page):
-            reading = last.model_copy(update={"confirmed": True})
-        else:
-            from builder.index.wheel import read_facts  # Slow to import, and known wheels do not need it.
 
-            facts = read_facts(archive, filename=file.filename, sha256=sha256, on_requires=on_requires)
-            reading = Reading(facts=facts, directory=directory, page=page, confirmed=verified)
+        def read(archive: Archive) -> Reading:
+            directory, page = directory_checksum(archive), None if archive.verified else _page_of(file)
+            last = READINGS.get(sha256)
+            if last and (last.directory, last.page) == (directory, page):
+                return last.model_copy(update={"confirmed": True})
+            facts = read_facts(archive, file.filename, sha256, on_requires)
             MEMBERS.put(directory, archive.members)
-        READINGS.put(sha256, reading)
+            return Reading(facts=facts, directory=directory, page=page, confirmed=archive.verified)
+
+        READINGS.put(sha256, reading := self._with_archive(file, read))
         return reading
 
     def _members(self, file: IndexFile, sha256: str) -> list[Member]:
         reading = self._readings.get(sha256) or self._reading(file, sha256)
         members = MEMBERS.get(reading.directory)
         if members is None:
-            archive = self._with_archive(file, lambda archive, _verified: archive)
+            archive = self._with_archive(file, lambda archive: archive)
             MEMBERS.put(directory_checksum(archive), members := archive.members)
         return members
 
-    def _with_archive(self, file: IndexFile, read: Callable[[Archive, bool], T], *, keep: bool = False) -> T:
-        """Calls `read` with the archive, and with whether its bytes are known to have the wheel's hash.
+    def _with_archive(self, file: IndexFile, read: Callable[[Archive], T], *, keep: bool = False) -> T:
+        """With `keep`, the next such call does not fetch the archive's directory again."""
+        kept = self._kept if keep else {}
 
-        With `keep`, the next such call does not fetch the archive's directory again.
-        """
-
-        def by_ranges() -> T | None:
-            try:
-                if not (opened := self._kept.pop(file.url, None) if keep else None):
-                    reader, verified = remote_reader(self._transport, file)
-                    opened = Archive(reader), verified
-                result = read(*opened)
-                self._kept |= {file.url: opened} if keep else {}
-                return result
-            except NoRanges:
-                return None
+        def by_ranges() -> T:
+            archive = kept.pop(file.url, None) or remote_archive(self._transport, file)
+            result = read(archive)
+            kept[file.url] = archive
+            return result
 
         local = isinstance(file.location, Path)
         what = str(file.location) if local else f"{file.filename} from the index {file.index}"
         try:
-            if (
-                file.sha256
-                and not local
-                and (result := self._transport.transfer(what, by_ranges)) is not None
-            ):
-                return result
+            if file.sha256 and not local:
+                with suppress(NoRanges):
+                    return self._transport.transfer(what, by_ranges)
             path = self._local_copy(file)
             with path.open("rb") as stream:
-                return read(
-                    Archive(ByteReader(path.stat().st_size, partial(os.pread, stream.fileno()))), True
-                )
+                return read(Archive(ByteReader(path.stat().st_size, partial(os.pread, stream.fileno()))))
         except (NotAWheel, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
             raise (BadInput if local else NetworkError)(f"{what} is not a valid wheel: {error}") from None
 

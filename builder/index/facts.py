@@ -15,6 +15,7 @@ from builder.spec.fields import Sha256, Table
 
 FORMAT = 1
 FILE_NAME = "facts.jsonl"
+_HEADER = json.dumps({"format": FORMAT})
 
 
 class NotAWheel(Exception):
@@ -35,11 +36,8 @@ class CudaEvidence(Table):
             return f"it requires {self.requirement}, which is libcudart.so.{self.major}"
         if not self.file:
             return f"its version marks it as a CUDA {self.major} build"
-        return (
-            f"it carries {self.file}"
-            if self.file.endswith(self.library)
-            else (f"its {self.file} needs {self.library}")
-        )
+        carried = self.file.endswith(self.library)
+        return f"it carries {self.file}" if carried else f"its {self.file} needs {self.library}"
 
 
 class WheelFacts(Table):
@@ -104,9 +102,6 @@ class FactStore:
             start = len('{"sha256":"')
             lines.update((line[start : start + 64], line) for line in body.split("\n") if line)
         return lines
-
-
-_HEADER = json.dumps({"format": FORMAT})
 
 
 def shipped_text(facts: Iterable[WheelFacts]) -> str:

@@ -1,9 +1,9 @@
 """The indexes as one target sees them. A package is looked for only on those that constraints/ allows."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -30,11 +30,8 @@ _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 
 def new_client(spec: Spec, *, offline: bool = False, upgrade: Collection[str] | None = None) -> IndexClient:
     """Returns a client that knows the shipped wheel facts, unless GPUBAKE_NO_SHIPPED_FACTS is set."""
-    shipped = (
-        []
-        if os.environ.get("GPUBAKE_NO_SHIPPED_FACTS")
-        else list(dict.fromkeys([packaged_constraints(), *spec.parents, spec.folder]))
-    )
+    ignored = os.environ.get("GPUBAKE_NO_SHIPPED_FACTS")
+    shipped = [] if ignored else [packaged_constraints(), *spec.parents, spec.folder]
     return IndexClient(shipped, offline=offline, upgrade=upgrade)
 
 
@@ -46,14 +43,9 @@ class Indexes:
         self.target = target
         self.client = client or new_client(spec, offline=offline)
         self._declared = {name: index for name, index in spec.indexes.items() if index.when.matches(target)}
-        self._locations: dict[str, Address | Path] = {}
         self._may_fit = cache(self._may_fit_uncached)
-
-    def location(self, index: str) -> Address | Path:
+        self.location: Callable[[str], Address | Path] = cache(partial(settings.location, spec, target))
         """Returns an index's address or folder."""
-        if index not in self._locations:
-            self._locations[index] = settings.location(self.spec, self.target, index)
-        return self._locations[index]
 
     def names_for(self, package: str) -> list[str]:
         """Returns the indexes that may serve a package, in the order to ask them."""
@@ -74,10 +66,9 @@ class Indexes:
 
     def releases(self, index: str, package: str, *, any_platform: bool = True) -> Iterator[list[IndexFile]]:
         """Returns the files of `listing` in one batch for each release, newest first, decoded lazily."""
+        may_fit = None if any_platform else self._may_fit
         try:
-            return self.client.releases(
-                index, self.location(index), package, None if any_platform else self._may_fit
-            )
+            return self.client.releases(index, self.location(index), package, may_fit)
         except NetworkError as error:
             mirror = f"point {index_variable(index)} at a mirror of it"
             raise NetworkError(error.message, ways_out=error.ways_out or ["try again", mirror]) from None

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 from urllib.parse import urljoin
 
 import msgspec
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from builder.address import quotable_folder
 from builder.cache import Cache, key_of
@@ -23,12 +23,27 @@ from builder.spec.versions import parsed
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _WHEEL = re.compile(r"([A-Za-z0-9][\w.]*)-([\w.+!]+)(?:-\d[\w.]*)?-([\w.]+-[\w.]+-[\w.]+)\.whl", re.ASCII)
 _SDIST = re.compile(r"([A-Za-z0-9][\w.-]*)-([\w.+!]+?)\.(?:tar\.gz|zip)", re.ASCII)
 
 _HASHES = Cache("file-hashes", str, root=index_cache_dir)
 _HASHED_EACH_TIME_BYTES = 2**20
+
+
+class PackedCache(Cache[T]):
+    """Stores msgspec's structs as msgpack."""
+
+    def encode(self, value: T) -> bytes:
+        return msgspec.msgpack.encode(value)
+
+    def decode(self, data: bytes) -> T:
+        try:
+            return msgspec.msgpack.decode(data, type=self.model)
+        except msgspec.DecodeError as error:
+            raise ValueError(error) from None
 
 
 class Hashes(msgspec.Struct, frozen=True, gc=False):
@@ -104,12 +119,9 @@ class IndexFile:
 def parse_filename(filename: str) -> tuple[str, Version, str | None] | None:
     """Returns name, version and tags. None unless it is a plain wheel or an sdist."""
     match = _WHEEL.fullmatch(filename) or _SDIST.fullmatch(filename)
-    if match is None:
+    if match is None or (version := parsed(match[2])) is None:
         return None
-    try:
-        return _canonical_name(match[1]), Version(match[2]), match[3] if match.re is _WHEEL else None
-    except InvalidVersion:
-        return None
+    return _canonical_name(match[1]), version, match[3] if match.re is _WHEEL else None
 
 
 _canonical_name = cache(canonicalize_name)

@@ -6,6 +6,7 @@ is cached with its files grouped by release. While it stays the same, only the r
 
 import hashlib
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from urllib.parse import unquote, urlsplit
@@ -17,9 +18,15 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from builder.address import Address
-from builder.cache import Cache
-from builder.index.html import read_html
-from builder.index.listing import IndexFile, PageEntry, parse_filename, public_version, version_text
+from builder.index.listing import (
+    Hashes,
+    IndexFile,
+    PackedCache,
+    PageEntry,
+    parse_filename,
+    public_version,
+    version_text,
+)
 from builder.index.settings import index_cache_dir
 from builder.index.transport import BadResponse, IndexTransport
 
@@ -28,6 +35,9 @@ log = logging.getLogger(__name__)
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 _MAX_PAGE_BYTES = 256 * 2**20
 _CHUNK = 2**18
+_NO_PAGE = "the answer is not a package index's page"
+_HEADING = re.compile(rb"<(?:title|h1)[^<>]*>([^<]*)", re.IGNORECASE)
+_ASKS_OR_LEADS_ON = re.compile(rb"<(?:form|input|script|iframe)\b|http-equiv=.?refresh", re.IGNORECASE)
 
 _RELEASE = msgspec.msgpack.Decoder(list[PageEntry])
 
@@ -65,18 +75,7 @@ class Page(msgspec.Struct, frozen=True):
             ]
 
 
-class _PageCache(Cache[Page]):
-    def encode(self, value: Page) -> bytes:
-        return msgspec.msgpack.encode(value)
-
-    def decode(self, data: bytes) -> Page:
-        try:
-            return msgspec.msgpack.decode(data, type=Page)
-        except msgspec.DecodeError as error:
-            raise ValueError(error) from None
-
-
-PAGES = _PageCache("pages", Page, version=2, root=index_cache_dir)
+PAGES = PackedCache("pages", Page, version=2, root=index_cache_dir)
 
 
 def read_page(transport: IndexTransport, index: str, where: Address, package: str) -> Page:
@@ -118,7 +117,7 @@ def _fetch(transport: IndexTransport, where: Address, url: str, package: str, ca
         if "json" in response.headers.get("Content-Type", "").lower():
             entries = _json_entries(body, package)
         else:
-            entries, may_be_cut = read_html(body, url, package, has_length=has_length)
+            entries, may_be_cut = _html_entries(body, url, package, has_length)
         if transport.has_credentials:
             entries = [replace(each, url=transport.without_credentials(each.url, where)) for each in entries]
     except ValueError:
@@ -151,9 +150,8 @@ def _grouped(entries: list[PageEntry]) -> list[msgspec.Raw]:
             text = version_text(entry.filename)
             version = public_version(text)
             release = releases[version] if version else []
-            prefix = (
-                f"{entry.filename.partition('-')[0]}-{text}-" if entry.filename.endswith(".whl") else None
-            )
+            name = entry.filename.partition("-")[0]
+            prefix = f"{name}-{text}-" if entry.filename.endswith(".whl") else None
         release.append(entry)
     return [msgspec.Raw(msgspec.msgpack.encode(releases[each])) for each in sorted(releases, reverse=True)]
 
@@ -162,9 +160,58 @@ def _json_entries(body: bytes, package: str) -> list[PageEntry]:
     try:
         page = msgspec.json.decode(body, type=_JsonPage)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BadResponse(f"the answer is not a package index's page ({error})") from None
+        raise BadResponse(f"{_NO_PAGE} ({error})") from None
     if str(page.meta.api_version).partition(".")[0] != "1":
         raise BadResponse(f"it is in version {page.meta.api_version} of the API, and gpubake reads 1")
     if page.name and canonicalize_name(page.name) != canonicalize_name(package):
         raise BadResponse("the answer is another package's page")
     return page.files
+
+
+def _html_entries(body: bytes, url: str, package: str, has_length: bool) -> tuple[list[PageEntry], bool]:
+    """Returns the files, and whether the page may be cut short. Raises if it is, or is some other page.
+
+    Any text parses as HTML. `has_length` says whether HTTP would have shown a connection that ended early.
+    """
+    from pypi_simple import RepositoryPage, UnsupportedRepoVersionError  # Slow to import.
+
+    lower = body.lower()
+    if b"<" not in body:
+        raise BadResponse(_NO_PAGE if body.strip() else "the answer is empty")
+    opened, closed = b"<html" in lower or b"<body" in lower, b"</html" in lower or b"</body" in lower
+    in_a_tag = lower.rfind(b"<") > lower.rfind(b">") or lower.rfind(b"<a ") > lower.rfind(b"</a")
+    if not closed and (in_a_tag or (opened and not has_length)):
+        raise BadResponse("the answer was cut short")
+    try:
+        page = RepositoryPage.from_html(body, url)
+    except UnsupportedRepoVersionError as error:
+        raise BadResponse(str(error)) from None
+    entries = [_entry(link.url, link.text, link.attrs) for link in page.links]
+    has_files = any(canonicalize_name(each.filename).startswith(f"{package}-") for each in entries)
+    if not has_files and opened and not closed:
+        raise BadResponse("the answer was cut short")
+    if not has_files and not page.repository_version and not _is_empty_listing(body, package):
+        raise BadResponse(f"{_NO_PAGE}, but perhaps one to log in")
+    return entries, not closed and (opened or not has_length)
+
+
+def _entry(url: str, text: str, attributes: dict[str, str | list[str]]) -> PageEntry:
+    address, _, fragment = url.partition("#")
+    # pip goes by the URL, and a web server's own listing shortens the text.
+    named = unquote(address.partition("?")[0].rpartition("/")[2])
+    return PageEntry(
+        filename=named if named != text and not parse_filename(text) and parse_filename(named) else text,
+        url=address,
+        hashes=Hashes(fragment.removeprefix("sha256=") if fragment.startswith("sha256=") else ""),
+        yanked="data-yanked" in attributes,
+        requires_python=str(attributes.get("data-requires-python", "")) or None,
+        upload_time=str(attributes.get("data-upload-time", "")) or None,
+    )
+
+
+def _is_empty_listing(body: bytes, package: str) -> bool:
+    """Returns whether a page without files is headed as a listing, or says nothing at all."""
+    headings = [canonicalize_name(each.decode(errors="replace").strip()) for each in _HEADING.findall(body)]
+    listing = re.compile(rf"((\S+: )?links for|index of|directory listing for) .*{package}.*|{package}")
+    says_nothing = b"</" in body and not re.sub(rb"<[^<>]*>", b"", body).strip()
+    return not _ASKS_OR_LEADS_ON.search(body) and (says_nothing or any(map(listing.fullmatch, headings)))

@@ -3,9 +3,8 @@
 import hashlib
 import re
 
-import requests
-
 from builder.binary.reader import ByteReader
+from builder.index.archive import Archive
 from builder.index.listing import IndexFile
 from builder.index.transport import BadResponse, IndexTransport
 
@@ -18,17 +17,20 @@ class NoRanges(Exception):
     """The server ignores ranges, or does not tell a file's size."""
 
 
-def remote_reader(transport: IndexTransport, file: IndexFile) -> tuple[ByteReader, bool]:
-    """Returns a reader that has fetched the wheel's end, where its directory and its METADATA usually are.
+def remote_archive(transport: IndexTransport, file: IndexFile) -> Archive:
+    """Fetches the wheel's end, where its directory and its METADATA usually are.
 
-    Also returns whether that was all of the wheel, in which case it has been checked against its hash.
+    If that is all of the wheel, it is checked against its hash.
     """
     url = file.url
-    size = file.size if file.size and file.size > 0 else _size(transport, url)
-    start = size - _tail_bytes(file, size)
+    size = file.size if file.size and file.size > 0 else _ask(transport, url, 0, 1)[1]
+    if size is None:
+        raise NoRanges
+    # A small wheel with libraries is taken whole, as they will be read.
+    whole = size <= _WHOLE_BYTES and not file.filename.endswith("-any.whl")
+    start = 0 if whole else size - min(size, _MIN_TAIL_BYTES + size // 36, _MAX_TAIL_BYTES)
     tail = _fetch(transport, url, start, size)  # Some CDNs refuse a range that counts from the end.
-    verified = start == 0
-    if verified and (found := hashlib.sha256(tail).hexdigest()) != file.sha256:
+    if start == 0 and (found := hashlib.sha256(tail).hexdigest()) != file.sha256:
         raise BadResponse(f"its sha256 is {found}, and should be {file.sha256}")
 
     def pread(length: int, offset: int) -> bytes:
@@ -42,48 +44,28 @@ def remote_reader(transport: IndexTransport, file: IndexFile) -> tuple[ByteReade
             start, tail = earlier, _fetch(transport, url, earlier, start) + tail
         return tail[offset - start : end - start]
 
-    return ByteReader(size, pread), verified
-
-
-def _tail_bytes(file: IndexFile, size: int) -> int:
-    """Returns how much to fetch first. A small wheel with libraries is taken whole, as they will be read."""
-    if size <= _WHOLE_BYTES and not file.filename.endswith("-any.whl"):
-        return size
-    return min(size, _MIN_TAIL_BYTES + size // 36, _MAX_TAIL_BYTES)
-
-
-def _size(transport: IndexTransport, url: str) -> int:
-    with _request(transport, url, 0, 1) as response:
-        _, total = _answered_range(response, 0, 1)
-        response.raw.read(1)
-    if total is None:
-        raise NoRanges
-    return total
+    return Archive(ByteReader(size, pread), verified=start == 0)
 
 
 def _fetch(transport: IndexTransport, url: str, start: int, end: int) -> bytes:
     """Returns the bytes from `start` to before `end`. A server may send less than was asked for at a time."""
     parts = []
     while start < end:
-        with _request(transport, url, start, end) as response:
-            length, _ = _answered_range(response, start, end)
-            parts.append(response.raw.read(length))
-        if len(parts[-1]) < length:
-            raise EOFError
-        start += length
+        parts.append(_ask(transport, url, start, end)[0])
+        start += len(parts[-1])
     return b"".join(parts)
 
 
-def _request(transport: IndexTransport, url: str, start: int, end: int) -> requests.Response:
-    return transport.get(url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
-
-
-def _answered_range(response: requests.Response, start: int, end: int) -> tuple[int, int | None]:
-    """Returns how many of the wanted bytes the body starts with, and the file's size if it is told."""
-    response.raise_for_status()
-    if "Content-Range" not in response.headers:
-        raise NoRanges
-    match = _CONTENT_RANGE.fullmatch(response.headers["Content-Range"].strip())
-    if not match or int(match[1]) != start or int(match[2]) < start:
-        raise BadResponse("it answered with another range than the one asked for")
-    return min(int(match[2]) + 1, end) - start, None if match[3] == "*" else int(match[3])
+def _ask(transport: IndexTransport, url: str, start: int, end: int) -> tuple[bytes, int | None]:
+    """Returns as many of the wanted bytes as one answer has, and the file's size if that is told."""
+    with transport.get(url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}) as response:
+        response.raise_for_status()
+        if "Content-Range" not in response.headers:
+            raise NoRanges
+        match = _CONTENT_RANGE.fullmatch(response.headers["Content-Range"].strip())
+        if not match or int(match[1]) != start or int(match[2]) < start:
+            raise BadResponse("it answered with another range than the one asked for")
+        length = min(int(match[2]) + 1, end) - start
+        if len(data := response.raw.read(length)) < length:
+            raise EOFError
+    return data, None if match[3] == "*" else int(match[3])

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 import requests
-from requests.auth import AuthBase
 from requests.utils import get_netrc_auth, requote_uri
 from urllib3.exceptions import IncompleteRead
 
@@ -37,17 +36,23 @@ class IndexTransport:
     def __init__(self, *, offline: bool) -> None:
         self.offline = offline
         self._timeout = settings.timeout()
-        self._credentials = _Credentials()
+        self._known: dict[str, Address] = {}
+        self._tokens: dict[str, str] = {}
+        """The tokens in the indexes' paths, by their stand-ins."""
+        self._adding = threading.Lock()
 
     def take_credentials(self, address: Address) -> str:
         """Remembers an index's credentials, and returns its URL without them."""
         url = address.url.rstrip("/") + "/"
-        self._credentials.add(url, address)
+        with self._adding:
+            self._tokens = self._tokens | {new: old for old, new in reversed(_stand_ins(address).items())}
+            if url not in self._known or address.login or address.query:
+                self._known = self._known | {url: address}  # Other threads are reading the old one.
         return self.without_credentials(url, address)
 
     @property
     def has_credentials(self) -> bool:
-        return any(address.has_credentials for address in self._credentials.known.values())
+        return any(address.has_credentials for address in self._known.values())
 
     def without_credentials(self, url: str, index: Address) -> str:
         """Returns a link without the credentials that the index may have copied into it.
@@ -58,9 +63,9 @@ class IndexTransport:
         if "@" not in url and "?" not in url:
             return url
         parts = urlsplit(url)
-        ours = {pair for address in self._credentials.known.values() for pair in _pairs(address.query)}
+        ours = {pair for address in self._known.values() for pair in _pairs(address.query)}
         query = "&".join(pair for pair in parts.query.split("&") if unquote(pair) not in ours)
-        own_login = self._credentials.closest(url) is not None
+        own_login = self._closest(url) is not None
         netloc = parts.netloc.rpartition("@")[2] if own_login else parts.netloc
         return parts._replace(netloc=netloc, query=query).geturl()
 
@@ -69,7 +74,7 @@ class IndexTransport:
         """The arguments that every request to an index takes."""
         proxy = settings.proxy()
         return {
-            "auth": self._credentials,
+            "auth": self._authorize,
             "timeout": self._timeout,
             "verify": settings.tls(),
             "proxies": {"all": proxy.reveal()} if proxy else None,
@@ -77,7 +82,7 @@ class IndexTransport:
 
     def get(self, url: str, headers: dict[str, str]) -> requests.Response:
         """Returns a response whose body has not been read yet."""
-        url = _swapped(url, self._credentials.tokens)
+        url = _swapped(url, self._tokens)
         return http.SESSION.get(url, headers=headers, stream=True, **self.options)
 
     def transfer(self, what: str, read: Callable[[], T]) -> T:
@@ -107,35 +112,20 @@ class IndexTransport:
             return "the answer was cut short", []
         return http.root_cause(error), []
 
-
-class _Credentials(AuthBase):
-    """Sends an index's credentials to its own server and nowhere else. It is asked again at each redirect."""
-
-    def __init__(self) -> None:
-        self.known: dict[str, Address] = {}
-        self.tokens: dict[str, str] = {}
-        """The tokens in the indexes' paths, by their stand-ins."""
-        self._adding = threading.Lock()
-
-    def add(self, url: str, address: Address) -> None:
-        with self._adding:
-            self.tokens = self.tokens | {new: old for old, new in reversed(_stand_ins(address).items())}
-            if url not in self.known or address.login or address.query:
-                self.known = self.known | {url: address}  # Other threads are reading the old one.
-
-    def closest(self, url: str) -> Address | None:
+    def _closest(self, url: str) -> Address | None:
         """Returns the index with credentials, on that server, whose path is most like the URL's."""
         path = urlsplit(url).path
         found = [
             address
-            for index, address in self.known.items()
+            for index, address in self._known.items()
             if (address.login or address.query) and http.same_server(index, url)
         ]
         return max(found, key=lambda each: len(commonpath([each.path or "/", path or "/"])), default=None)
 
-    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """Gives an index's credentials to its own server alone. It is called again at each redirect."""
         url = request.url or ""
-        index, parts = self.closest(url), urlsplit(url)
+        index, parts = self._closest(url), urlsplit(url)
         if index and index.login:
             request.headers["Authorization"] = http.basic(*index.login)
         elif parts.username:  # As pip does, for a link that brings its own.
@@ -149,7 +139,7 @@ class _Credentials(AuthBase):
 
     def _may_use_netrc(self, url: str) -> bool:
         """Returns False if only netrc's `default` entry matches, and the server is none of the indexes."""
-        is_index = any(http.same_server(index, url) for index in self.known)
+        is_index = any(http.same_server(index, url) for index in self._known)
         return is_index or get_netrc_auth(url) != get_netrc_auth("http://no.such.machine.invalid/")
 
 

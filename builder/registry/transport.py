@@ -2,9 +2,9 @@
 
 import re
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 from urllib.request import parse_http_list
@@ -55,29 +55,19 @@ class Transport:
         self._tls = cache(settings.tls_for)
 
     def request(
-        self,
-        method: str,
-        repository: Reference,
-        path: str,
-        *,
-        headers: Mapping[str, str] | None = None,
-        body: Body = None,
-        stream: bool = False,
-        attempts: int = http.ATTEMPTS,
+        self, method: str, repository: Reference, path: str, *, attempts: int = http.ATTEMPTS, **options: Any
     ) -> requests.Response:
         """Returns a success or the registry's own 404, and raises for the rest.
 
-        `path` is relative to the repository.
+        `path` is relative to the repository. `options` are those of requests, with `body` for its `data`.
         """
         registry = repository.registry
-
-        def send() -> requests.Response:
-            return self._in_any_scheme(method, repository, path, headers=headers, data=body, stream=stream)
-
+        options["data"] = options.pop("body", None)
+        send = partial(self._authorized, method, repository, path, **options)
         try:
             with http.limit_attempts(min(attempts, self._attempts)):
-                response = http.retrying(send)
-                self._check(method, repository, response, stream)
+                response = http.retrying(lambda: self._in_any_scheme(repository, send))
+                self._check(method, repository, response, options.get("stream", False))
                 return response
         except requests.exceptions.SSLError as error:
             raise Unreachable(
@@ -125,15 +115,15 @@ class Transport:
         )
 
     def _in_any_scheme(
-        self, method: str, repository: Reference, path: str, **options: Any
+        self, repository: Reference, send: Callable[[], requests.Response]
     ) -> requests.Response:
         """Tries plain HTTP where that is allowed. A TLS server answers it with 400, or hangs up."""
         registry = repository.registry
         if self._url or registry in self._speaks_tls or not settings.may_be_plain(repository):
-            return self._authorized(method, repository, path, **options)
+            return send()
         if not (settings.certificate_files(registry) and self._try_tls(repository)):
             try:
-                response = self._authorized(method, repository, path, **options)
+                response = send()
                 if response.status_code != 400 or not self._try_tls(repository):
                     self._speaks_tls.setdefault(registry, False)
                     return response
@@ -141,7 +131,7 @@ class Transport:
                 hung_up = any(isinstance(each, ProtocolError) for each in http.causes(error))
                 if not (hung_up and self._try_tls(repository)):
                     raise
-        return self._authorized(method, repository, path, **options)
+        return send()
 
     def _try_tls(self, repository: Reference) -> bool:
         """Returns whether the registry speaks TLS, trusted or not, and remembers it if so."""
@@ -160,14 +150,14 @@ class Transport:
         url = urljoin(f"{origin}/v2/{repository.repository}/", path)
         actions = "pull" if method in ("GET", "HEAD") else "pull,push"
         key = (repository.full_name, actions)
-        response = self._send(method, url, repository, self._authorization.get(key, ""), origin, **options)
+        response = self._send(method, url, repository, (self._authorization.get(key, ""), origin), **options)
         # A challenge from where a download was redirected to is not the registry's.
         if response.status_code == 401 and http.same_server(origin, response.url):
             challenge = response.headers.get("WWW-Authenticate", "")
             if answer := self._authorization_for(repository, challenge, actions):
                 response.close()
                 self._authorization[key] = answer
-                response = self._send(method, url, repository, answer, origin, **options)
+                response = self._send(method, url, repository, (answer, origin), **options)
         return response
 
     def _authorization_for(self, repository: Reference, challenge: str, actions: str) -> str:
@@ -189,7 +179,7 @@ class Transport:
             response = self._send("POST", realm, repository, data=form, allow_redirects=False)
         if response is None or response.status_code in (404, 405):  # Not every service has OAuth 2.
             query = {"service": asked.get("service"), "scope": scope.split()}
-            response = self._send("GET", realm, repository, login.basic, realm, params=query)
+            response = self._send("GET", realm, repository, (login.basic, realm), params=query)
         status = f"{response.status_code} {response.reason}"
         if response.status_code in http.TEMPORARY_STATUSES:
             raise requests.HTTPError(f"its token service says {status}")
@@ -201,14 +191,11 @@ class Transport:
         return _bearer(repository, granted.get("token") or granted.get("access_token"))
 
     def _send(
-        self,
-        method: str,
-        url: str,
-        repository: Reference,
-        authorization: str = "",
-        only_to: str = "",
-        **options: Any,
+        self, method: str, url: str, repository: Reference, login: tuple[str, str] = ("", ""), **options: Any
     ) -> requests.Response:
+        """`login` is an Authorization header, and the one server that may get it."""
+        authorization, only_to = login
+
         def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
             if authorization and http.same_server(only_to, request.url or ""):
                 request.headers["Authorization"] = authorization
