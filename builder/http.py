@@ -1,4 +1,4 @@
-"""The one HTTP session and its retry policy, for every index and registry.
+"""The one HTTP session, its certificates and its retry policy, for every index and registry.
 
 The session repeats a request that fails before its response begins. It cannot repeat one whose body breaks
 off, since the caller is reading by then, so `retrying` applies the same policy to a whole transfer.
@@ -6,14 +6,20 @@ off, since the caller is reading by then, so `retrying` applies the same policy 
 
 import functools
 import logging
+import os
+import re
 import socket
+import ssl
 import threading
 import time
+import warnings
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from http.cookiejar import DefaultCookiePolicy
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
@@ -21,10 +27,11 @@ from weakref import WeakKeyDictionary
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
-from requests.utils import select_proxy
+from requests.utils import DEFAULT_CA_BUNDLE_PATH, select_proxy
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import (
     ConnectTimeoutError,
+    InsecureRequestWarning,
     InvalidHeader,
     LocationParseError,
     MaxRetryError,
@@ -34,9 +41,8 @@ from urllib3.util.connection import allowed_gai_family
 
 from builder import __version__
 from builder.cache import OncePerKey
-from builder.errors import redact
+from builder.errors import BadInput, redact
 from builder.proxies import parse_proxy, proxy_for
-from builder.tls import Tls, tls_context
 
 T = TypeVar("T")
 
@@ -118,6 +124,63 @@ def same_server(trusted: str, url: str) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class Tls:
+    """The authorities and the client certificate of a request, passed as its `verify`."""
+
+    only: Path | None = None
+    """A file or folder of authorities that replaces the system's and certifi's."""
+    also: tuple[Path, ...] = ()
+    client: tuple[Path, Path | None] | None = None
+    """A certificate to present, and its key if that is in another file."""
+    unverified: frozenset[str] = frozenset()
+    """Servers, as HOST or HOST:PORT, whose certificate is not checked."""
+
+    @classmethod
+    def default(cls, *also: Path, client: tuple[Path, Path | None] | None = None) -> "Tls":
+        named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        return cls(also=(*also, Path(named)) if named else also, client=client)
+
+    def bundle(self) -> bytes:
+        """Returns the authorities as PEM, each once: BuildKit refuses a secret of over 500 KiB."""
+        system = ssl.get_default_verify_paths().cafile
+        defaults = [Path(each) for each in (system, DEFAULT_CA_BUNDLE_PATH) if each]
+        paths = [*([self.only] if self.only else defaults), *self.also]
+        return b"".join(dict.fromkeys(block + b"\n" for path in paths for block in _certificates(path)))
+
+
+def _certificates(path: Path) -> Iterable[bytes]:
+    with _reading_certificate(path):
+        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+        text = b"\n".join(file.read_bytes() for file in files).replace(b"\r", b"")
+    return re.findall(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
+
+
+@contextmanager
+def _reading_certificate(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot use the certificate {path}: {error.strerror}") from None
+
+
+@functools.cache
+def _tls_context(tls: Tls, verify: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not tls.only:
+        context.load_default_certs()
+    for path in (tls.only or Path(DEFAULT_CA_BUNDLE_PATH), *tls.also):
+        with _reading_certificate(path):
+            context.load_verify_locations(**{"capath" if path.is_dir() else "cafile": str(path)})
+    if tls.client:
+        with _reading_certificate(tls.client[0]):
+            context.load_cert_chain(*tls.client, password="")  # Without one, OpenSSL would prompt for it.
+    if not verify:
+        warnings.simplefilter("ignore", InsecureRequestWarning)  # The user has asked for it.
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 @functools.lru_cache(maxsize=1)
 def _lookups(second: int) -> OncePerKey:
     """Returns the name lookups that began in this second."""
@@ -187,7 +250,7 @@ class _Adapter(HTTPAdapter):
         tls = verify if isinstance(verify, Tls) else Tls.default()
         checked = not tls.unverified & {host["host"], f"{host['host']}:{host['port'] or 443}"}
         with self._loading:
-            context = tls_context(tls, checked)
+            context = _tls_context(tls, checked)
         return host, {"ssl_context": context, "cert_reqs": "CERT_REQUIRED" if checked else "CERT_NONE"}
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:

@@ -24,7 +24,7 @@ TOP_DOWN = [
     {"index"},
     {"spec", "binary"},
     {"http"},
-    {"cache", "proxies", "tls"},
+    {"cache", "proxies"},
     {"address", "files", "findings", "owned", "progress"},
     {"errors", "__init__"},
 ]

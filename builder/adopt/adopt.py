@@ -25,9 +25,8 @@ from builder.resolve.solve import cuda_with_solution, find_solution
 from builder.resolve.sources.reader import SourceReader
 from builder.spec.document import parse_toml
 from builder.spec.fields import ARCHES, Arch
-from builder.spec.folder import packaged_constraints
 from builder.spec.init import HEADER, OWN_FILE, new_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 from builder.spec.model import FORMAT, Spec
 from builder.spec.select import NO_GPU, Choice, select_target
 from builder.spec.target import host_arch

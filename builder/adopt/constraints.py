@@ -18,13 +18,12 @@ from builder.index.listing import parse_filename
 from builder.index.settings import index_variable
 from builder.inventory.builds import base_name, driver_floor, major_of, tagged_cuda
 from builder.spec.direct import Direct
+from builder.spec.document import PACKAGED
+from builder.spec.environment import parsed
 from builder.spec.fields import ARCHES, Arch, covers, name_of
-from builder.spec.folder import NO_STACK, packaged_constraints, stacks_in
-from builder.spec.load import load_spec
+from builder.spec.load import NO_STACK, load_spec, packaged_constraints, stacks_in
 from builder.spec.model import FORMAT, Spec
-from builder.spec.positions import PACKAGED
 from builder.spec.rules import Rule
-from builder.spec.versions import parsed
 
 Versions = Mapping[str, Version]
 Evidence = tuple[str, str]

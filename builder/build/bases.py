@@ -14,12 +14,10 @@ from builder.host import bootstrap, emulation
 from builder.host.base import probe_base
 from builder.host.bases_lock import BasesLock
 from builder.host.connect import Connection
-from builder.spec.bases import base_mismatch, declared_base
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
-from builder.spec.platform import Base
-from builder.spec.select import Choice, select_base, select_target
-from builder.spec.target import Target, host_arch, parse_arch
+from builder.spec.select import Choice, base_mismatch, declared_base, select_base, select_target
+from builder.spec.target import Base, Target, host_arch, parse_arch
 
 log = logging.getLogger(__name__)
 

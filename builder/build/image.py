@@ -34,11 +34,11 @@ from builder.layers.tools import tools_of
 from builder.layers.writer import Writer
 from builder.registry.manifest import Descriptor
 from builder.spec import embedded
-from builder.spec.bases import declared_base
 from builder.spec.fields import Table
 from builder.spec.lock import Lock, LockedPackage
 from builder.spec.model import Spec
-from builder.spec.platform import Base
+from builder.spec.select import declared_base
+from builder.spec.target import Base
 
 log = logging.getLogger(__name__)
 

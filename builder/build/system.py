@@ -35,7 +35,7 @@ from builder.registry.series import advance, newest
 from builder.spec import embedded
 from builder.spec.fields import Arch, Table
 from builder.spec.image import Image
-from builder.spec.platform import Base
+from builder.spec.target import Base
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from builder.deploy.recipes.recipe import Recipe
 from builder.errors import GpubakeError
 from builder.findings import Finding, Severity, has_errors
 from builder.inventory.model import Installed
+from builder.spec.environment import parsed
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 from builder.surface.flags import ServerParser, launcher_flags, top_module
 from builder.surface.imports import Exports, Miss, imports_of
 from builder.surface.source import Source

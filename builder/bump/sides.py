@@ -21,11 +21,11 @@ from builder.inventory.builds import with_version
 from builder.inventory.model import Installed, Inventory
 from builder.inventory.opening import inventory_of, is_text_input, open_subject
 from builder.inventory.subject import ImageOrFolder
+from builder.spec.environment import parsed
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock, LockedPackage
 from builder.spec.model import Spec
 from builder.spec.select import Choice, select_target
-from builder.spec.versions import parsed
 from builder.surface.kept import kept
 from builder.surface.source import Source, from_download, from_installed
 

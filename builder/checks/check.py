@@ -23,8 +23,7 @@ from builder.inventory.subject import ImageOrFolder
 from builder.spec.checks import CHECKS
 from builder.spec.embedded import LABEL_LOCK, LABEL_STACK
 from builder.spec.fields import ARCHES
-from builder.spec.folder import stacks_in
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, stacks_in
 from builder.spec.model import Spec
 from builder.spec.select import named_gpu
 from builder.spec.target import parse_arch

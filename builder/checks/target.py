@@ -9,6 +9,7 @@ from builder.errors import BadInput
 from builder.inventory.builds import environment_cuda
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.embedded import LABEL_FEATURES
+from builder.spec.environment import parsed
 from builder.spec.model import Spec
 from builder.spec.select import (
     Choice,
@@ -20,7 +21,6 @@ from builder.spec.select import (
     with_minor,
 )
 from builder.spec.target import Target, host_arch, parse_arch
-from builder.spec.versions import parsed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from builder.errors import BadInput
 from builder.findings import has_errors
 from builder.inventory.diff import Difference
 from builder.inventory.model import Inventory
-from builder.spec.folder import stacks_in
+from builder.spec.load import stacks_in
 from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.target import parse_arch

@@ -11,7 +11,7 @@ import click
 from builder.errors import BadInput, GpubakeError
 from builder.resolve.options import LockOptions, parse_date
 from builder.spec.fields import ARCHES
-from builder.spec.folder import stacks_in
+from builder.spec.load import stacks_in
 from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice

@@ -14,14 +14,13 @@ from builder.files import exclusive, sha256_of
 from builder.resolve.locks import check_locks, compute_lock, ensure_lock, ensure_locks, lock_paths
 from builder.resolve.options import LockOptions
 from builder.resolve.targets import NoTarget, target_today
-from builder.spec.bases import declared_base
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock, LockedFile, LockedPackage, read_lock
 from builder.spec.model import Spec
-from builder.spec.platform import Base
 from builder.spec.project import Project
+from builder.spec.select import declared_base
 from builder.spec.stack import GIT, SUPPLIED
-from builder.spec.target import Target
+from builder.spec.target import Base, Target
 
 log = logging.getLogger(__name__)
 

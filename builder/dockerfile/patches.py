@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from builder.dockerfile.project_files import ProjectFile, project_path
 from builder.errors import BadInput
 from builder.files import read_text
+from builder.spec.document import Place
 from builder.spec.embedded import AppliedPatch
+from builder.spec.image import PatchStep
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
-from builder.spec.positions import Place
-from builder.spec.steps import PatchStep
 
 if TYPE_CHECKING:
     from unidiff.patch import Hunk, PatchedFile

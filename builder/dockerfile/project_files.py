@@ -13,7 +13,7 @@ from builder.errors import BadInput, DiskError
 from builder.files import sha256_of
 from builder.resolve.sources.dockerignore import DockerIgnore
 from builder.resolve.sources.git import ignored_paths
-from builder.spec.positions import Place
+from builder.spec.document import Place
 
 log = logging.getLogger(__name__)
 

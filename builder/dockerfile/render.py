@@ -33,8 +33,8 @@ from builder.spec.embedded import ImageFile
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
-from builder.spec.platform import Base
 from builder.spec.smoke import program_file, simulation_env
+from builder.spec.target import Base
 
 IMAGE = "image"
 """The last stage."""

@@ -39,8 +39,8 @@ from builder.spec.direct import Direct
 from builder.spec.embedded import checkout_mount
 from builder.spec.fields import Arch, name_of
 from builder.spec.lock import Lock, LockedPackage, LockedTree
-from builder.spec.platform import Base
 from builder.spec.stack import GIT, MAIN_INDEX, SUPPLIED
+from builder.spec.target import Base
 
 TOOLCHAIN = "toolchain"
 

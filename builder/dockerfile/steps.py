@@ -18,7 +18,7 @@ from builder.dockerfile.patches import Patch, patches_for
 from builder.dockerfile.project_files import ProjectFile, project_path, read_tree
 from builder.dockerfile.shell import Command, Comment
 from builder.spec import embedded
-from builder.spec.steps import CopyStep, Step
+from builder.spec.image import CopyStep, Step
 
 # Under /dev, a mount point leaves no trace in the layer.
 _TOOL = "/dev/gpubake/step.py"

@@ -5,7 +5,7 @@ from builder.dockerfile.shell import Command, Comment, Export, Var
 from builder.host.mirror import APT_SECRETS
 from builder.layers.recipe import PATCHER
 from builder.spec.image import Image
-from builder.spec.platform import Base
+from builder.spec.target import Base
 
 SYSTEM = "system"
 TOOLS = "tools"

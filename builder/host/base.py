@@ -21,7 +21,7 @@ from builder.host.mirror import suite_of
 from builder.registry.client import Busy, NotFound, Registry, Unreachable
 from builder.registry.reference import Reference
 from builder.spec.fields import Arch
-from builder.spec.platform import Base
+from builder.spec.target import Base
 
 log = logging.getLogger(__name__)
 

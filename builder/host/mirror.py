@@ -12,8 +12,8 @@ from builder.address import Address
 from builder.errors import BadInput, CannotRun, DiskError, NetworkError
 from builder.host import apt_settings
 from builder.host.apt_settings import MIRROR, NO_MIRROR, SECURITY_ADVICE, debian_sources
+from builder.http import Tls
 from builder.spec.fields import Arch
-from builder.tls import Tls
 
 APT_SECRETS = {
     "apt-config": "/etc/apt/apt.conf.d/99mirror",

@@ -19,7 +19,7 @@ from builder.index.listing import Hashes, IndexFile, PageEntry, parse_filename
 from builder.index.settings import index_variable
 from builder.spec.direct import Direct
 from builder.spec.environment import allows_python, tag_rank
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from builder.spec.lock import LockedFile, LockedPackage
 from builder.spec.model import Spec
 from builder.spec.stack import DIRECT, GIT, MAIN_INDEX, SUPPLIED

@@ -19,7 +19,7 @@ from builder.cache import Cache, key_of
 from builder.errors import BadInput, NetworkError
 from builder.files import sha256_of
 from builder.index.settings import index_cache_dir
-from builder.spec.versions import parsed
+from builder.spec.environment import parsed
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
 
 if TYPE_CHECKING:
-    from builder.tls import Tls
+    from builder.http import Tls
 
 
 def index_variable(index: str) -> str:
@@ -83,7 +83,7 @@ def certificate() -> Path | None:
 
 
 def tls() -> "Tls":
-    from builder.tls import Tls  # It imports requests, which reading a fresh lock does not need.
+    from builder.http import Tls  # It imports requests, which reading a fresh lock does not need.
 
     client = _pip_setting("client-cert")
     return Tls(

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from packaging.version import Version
 
 from builder.inventory.model import Installed, Inventory
+from builder.spec.environment import parsed
 from builder.spec.fields import covers
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 
 NO_CUDA = 0
 

@@ -9,8 +9,8 @@ from packaging.version import Version
 from builder.inventory.builds import base_name, driver_floor, environment_cuda
 from builder.inventory.harmless import HIDDEN
 from builder.inventory.model import Installed, Inventory
+from builder.spec.environment import parsed
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 
 Kind = Literal[
     "added", "removed", "upgraded", "downgraded", "changed", "rebuilt", "patched", "edited", "not-shown"

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from builder import http
 from builder.errors import BadInput
 from builder.files import read_text
+from builder.http import Tls, basic
 from builder.registry.reference import DOCKER_HUB, Reference
-from builder.tls import Tls
 
 _HUB_KEY = "https://index.docker.io/v1/"
 _TOKEN_USER = "<token>"
@@ -66,8 +65,8 @@ def _login(entry: dict[str, str]) -> Login:
     user, password = entry.get("username", "").encode(), entry.get("password", "").encode()
     if entry.get("auth"):
         user, password = base64.b64decode(entry["auth"]).split(b":", 1)
-    basic = http.basic(user, password) if user or password else ""
-    return Login(basic, entry.get("identitytoken", ""), entry.get("registrytoken", ""))
+    header = basic(user, password) if user or password else ""
+    return Login(header, entry.get("identitytoken", ""), entry.get("registrytoken", ""))
 
 
 def _ask_helper(helper: str, key: str) -> Login | None:

@@ -20,13 +20,13 @@ from builder.release.osv import PYPI, Query, Scanner, Vulnerability
 from builder.release.repair import Repairs, changes
 from builder.resolve.locks import compute_lock, lock_paths
 from builder.resolve.options import LockOptions
-from builder.spec.folder import stacks_in
+from builder.spec.environment import parsed
+from builder.spec.load import stacks_in
 from builder.spec.lock import read_lock
 from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 
 AUDIT = "audit"
 _STALE_DAYS = 30

@@ -20,10 +20,10 @@ from builder.resolve.locks import compute_locks
 from builder.resolve.options import LockOptions
 from builder.spec.lock import LockedFile
 from builder.spec.model import Spec
-from builder.spec.platform import Base
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
 from builder.spec.stack import SUPPLIED
+from builder.spec.target import Base
 
 log = logging.getLogger(__name__)
 

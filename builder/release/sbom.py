@@ -18,9 +18,9 @@ from builder.dockerfile.patches import Patch
 from builder.registry.reference import Reference
 from builder.release.contents import Contents, Package
 from builder.release.licenses import spdx
+from builder.spec.environment import parsed
 from builder.spec.lock import Lock, LockedFile, LockedPackage, asker_of
 from builder.spec.stack import GIT
-from builder.spec.versions import parsed
 
 MEDIA_TYPE = "application/vnd.cyclonedx+json"
 

@@ -13,9 +13,9 @@ from builder.registry.client import Registry
 from builder.registry.manifest import Manifest
 from builder.registry.reference import TAG, Reference
 from builder.registry.series import Immutable, put_tag
+from builder.spec.environment import parsed
 from builder.spec.publish import Publish
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 
 REVISION_DIGITS = 8
 

@@ -22,12 +22,11 @@ from builder.resolve.sources.metadata import Declared
 from builder.resolve.sources.reader import SourceReader, commit_file
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.direct import Direct
-from builder.spec.environment import allows_python
+from builder.spec.environment import allows_python, parsed
 from builder.spec.fields import name_of
 from builder.spec.lock import LockedFile
 from builder.spec.rules import Rule, SourceBuild
 from builder.spec.stack import DIRECT, GIT, MAIN_INDEX, NO_INDEX, SUPPLIED
-from builder.spec.versions import parsed
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from builder.cache import key_of
 from builder.resolve.request import actions_of, build_rules
+from builder.spec.document import Key, Place
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
-from builder.spec.positions import Key, Place
 
 _SOLVED_FROM = ("stack", "releases", "rules", "features", "cuda", "variants", "components", "indexes")
 _DIGITS = 12

@@ -6,15 +6,13 @@ from typing import Literal
 
 from builder.errors import BadInput
 from builder.resolve.locks import stored_lock
-from builder.spec.bases import declared_base
 from builder.spec.fields import ARCHES
-from builder.spec.folder import stacks_in
+from builder.spec.load import stacks_in
 from builder.spec.lock import read_lock
 from builder.spec.model import Spec
-from builder.spec.platform import Base
 from builder.spec.project import Project
-from builder.spec.select import NO_GPU, Choice, matrix, select_target
-from builder.spec.target import Target
+from builder.spec.select import NO_GPU, Choice, declared_base, matrix, select_target
+from builder.spec.target import Base, Target
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,10 @@ from pydantic_core import to_jsonable_python
 
 from builder.errors import BadInput
 from builder.resolve.policy import Policy
-from builder.spec.document import suggest
+from builder.spec.document import Place, suggest
 from builder.spec.fields import name_of
 from builder.spec.lock import Lock, LockedFile, LockedPackage, asker_of
 from builder.spec.model import Spec
-from builder.spec.positions import Place
 from builder.spec.rules import Rule
 from builder.spec.target import Target
 

@@ -11,10 +11,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from builder.errors import BadInput
-from builder.spec.document import suggest
+from builder.spec.document import Place, suggest
 from builder.spec.fields import ARCHES, specifier
 from builder.spec.model import Spec
-from builder.spec.positions import Place
 from builder.spec.rules import Rule
 from builder.spec.stack import MAIN_INDEX, NO_INDEX
 

@@ -1,4 +1,4 @@
-"""A target as Python packaging sees it. Nothing here is taken from the host."""
+"""Versions, requirements and a target as Python packaging sees them. Nothing is taken from the host."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -6,6 +6,7 @@ from functools import cache
 from packaging import tags
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
 
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
@@ -71,3 +72,11 @@ def _ranks(machine: str, python: str, glibc: str) -> Mapping[tags.Tag, int]:
         *tags.compatible_tags(version, interpreter, platforms),
     ]
     return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
+
+
+def parsed(version: str) -> Version | None:
+    """Returns None for text that is not a PEP 440 version."""
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None

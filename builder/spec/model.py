@@ -9,10 +9,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from builder.spec.checks import Checks
+from builder.spec.document import Key, Place
 from builder.spec.fields import Arch, Id, Minor, Name, Requirements, Table, name_of
 from builder.spec.image import Image
-from builder.spec.platform import Base, Cuda, DriverBranch, Gpu
-from builder.spec.positions import Key, Place
 from builder.spec.publish import Publish
 from builder.spec.rules import Rule
 from builder.spec.settings import Setting
@@ -20,7 +19,7 @@ from builder.spec.smoke import Smoke
 from builder.spec.stack import Component, Feature, Index, Release, Stack
 from builder.spec.support import Support
 from builder.spec.symptoms import Symptom
-from builder.spec.target import Target
+from builder.spec.target import Base, Cuda, DriverBranch, Gpu, Target
 
 FORMAT = 1
 

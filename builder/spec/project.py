@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from builder.errors import BadInput
-from builder.spec.folder import packaged_constraints, stacks_in, toml_files
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints, stacks_in, toml_files
 from builder.spec.model import Spec
 
 

@@ -1,4 +1,4 @@
-"""From what the user typed to a Target."""
+"""From what the user typed to a Target, and the bases that fit one."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,11 +8,10 @@ from packaging.version import Version
 
 from builder.errors import BadInput
 from builder.spec.document import suggest
+from builder.spec.environment import parsed
 from builder.spec.fields import Arch
 from builder.spec.model import Spec
-from builder.spec.platform import Base
-from builder.spec.target import Target, host_arch, parse_arch
-from builder.spec.versions import parsed
+from builder.spec.target import Base, Target, host_arch, parse_arch
 
 NO_GPU = "none"
 
@@ -189,3 +188,20 @@ def _with_variant(spec: Spec, target: Target, lifted: tuple[str, ...]) -> Target
         *(f"no-{r.id}" for r in in_scope if r.id in without and (gpu_matters or not r.when.gpu)),
     ]
     return target.model_copy(update={"without_rules": without, "variant": tuple(filter(None, variant))})
+
+
+def declared_base(spec: Spec, target: Target) -> Base | None:
+    """Returns the first declared base that fits the target, trying the default first, or None."""
+    bases = (spec.bases[spec.stack.base], *spec.bases.values())
+    return next((base for base in bases if base_mismatch(base, target) is None), None)
+
+
+def base_mismatch(base: Base, target: Target) -> str | None:
+    """Returns why the base does not fit the target, or None if it fits."""
+    if (base.python, base.glibc) != (target.python, target.glibc):
+        has = f"Python {base.python} and glibc {base.glibc}"
+        return f"it has {has}, and the lock is for {target.python} and {target.glibc}"
+    if base.cuda != (target.cuda if target.base_toolkit else None):
+        wanted = f"the CUDA {target.cuda} toolkit" if target.base_toolkit else "no toolkit"
+        return f"the lock expects a base with {wanted}"
+    return None

@@ -9,9 +9,8 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel
 
 from builder.errors import BadInput
-from builder.spec.document import suggest
+from builder.spec.document import Key, Place, suggest
 from builder.spec.environment import parse_requirement
-from builder.spec.positions import Key, Place
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import msgspec
 
 from builder.cache import Cache, key_of
 from builder.files import code_checksum
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 
 T = TypeVar("T")
 

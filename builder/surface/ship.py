@@ -7,8 +7,7 @@ from typing import Any
 
 from builder.files import write_atomic
 from builder.index.indexes import Indexes
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 from builder.spec.lock import read_lock
 from builder.spec.support import RecipeSources
 from builder.surface.argparse_model import ParserReader

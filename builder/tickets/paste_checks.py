@@ -16,7 +16,7 @@ from builder.inventory.builds import (
     major_of,
     with_version,
 )
-from builder.spec.versions import parsed
+from builder.spec.environment import parsed
 from builder.tickets.paste.model import UNLISTED, Paste
 
 ASK_FOR_LIST = "python -m pip list"

@@ -18,13 +18,12 @@ from builder.index.listing import IndexFile, parse_filename
 from builder.inventory.builds import NO_CUDA, environment_cuda, major_of, tagged_cuda
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Installed, Inventory
-from builder.spec.environment import tag_rank
+from builder.spec.environment import parsed, tag_rank
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.select import with_minor
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 from builder.tickets.collect_script import fingerprint, record_rows
 
 P = TypeVar("P")

@@ -1,8 +1,7 @@
 import pytest
 
 from builder.index.settings import index_variable
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 
 
 @pytest.fixture(scope="session")

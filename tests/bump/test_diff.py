@@ -9,7 +9,7 @@ from builder.build.outputs import push
 from builder.inventory.diff import Change, compare
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from builder.tickets.paste.read import read_paste
 from tests.helpers import pastes
 from tests.helpers.cli import gpubake

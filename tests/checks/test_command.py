@@ -12,7 +12,7 @@ from builder.checks.check import RESULTS, check
 from builder.checks.options import CheckOptions
 from builder.checks.report import junit
 from builder.spec.checks import CHECKS
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from builder.spec.project import Project
 from tests.helpers.cli import gpubake
 from tests.helpers.subjects import (

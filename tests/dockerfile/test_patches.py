@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from builder.dockerfile import step_tool
 from builder.dockerfile.patches import read_patch
-from builder.spec.positions import Place
-from builder.spec.steps import PatchStep
+from builder.spec.document import Place
+from builder.spec.image import PatchStep
 
 BODY = "".join(f"line{number} = {number}\n" for number in range(30))
 FILES = {"pkg/__init__.py": "", "pkg/a.py": BODY, "pkg/sub/b.py": "b = 1\n", "pkg/old.py": BODY + "old = 1\n"}

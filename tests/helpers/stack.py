@@ -23,8 +23,7 @@ from builder.files import exclusive
 from builder.resolve.locks import ensure_lock
 from builder.resolve.options import LockOptions
 from builder.spec.fields import ARCHES, MACHINES
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
 from builder.spec.target import host_arch

@@ -16,8 +16,8 @@ from builder.host.private import PrivateEngine
 from builder.registry import transport
 from builder.registry.client import Busy, NotFound, Unreachable
 from builder.registry.reference import Reference
-from builder.spec.platform import Base
 from builder.spec.project import Project
+from builder.spec.target import Base
 from tests.helpers.bases import put_image, put_index
 from tests.helpers.registries import Front
 from tests.helpers.registry import closed_port

@@ -14,7 +14,7 @@ from builder.images import layer, local, stream
 from builder.images.layer_cache import LAYERS
 from builder.inventory.opening import is_subject_path, open_subject
 from builder.spec.embedded import LOCK_PATH
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from tests.helpers.cli import gpubake
 from tests.helpers.programs import program
 from tests.helpers.subjects import (

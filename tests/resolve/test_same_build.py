@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import tomlkit
 
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from tests.helpers.index import LocalIndex
 from tests.helpers.project import AMD64, linking
 from tests.helpers.wheels import make_wheel

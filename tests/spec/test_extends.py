@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from builder.errors import BadInput
-from builder.spec import folder as folders
-from builder.spec.flatten import standalone_files
+from builder.spec import load
+from builder.spec.init import standalone_files
 from builder.spec.project import Project
 from tests.helpers.cli import gpubake
 from tests.helpers.project import PaperProject
@@ -155,7 +155,7 @@ def child(project, index, tmp_path, monkeypatch):
     """A locked project whose gpubake:sglang is `project`, so that editing that one is an upgrade."""
     (tmp_path / "packaged/stacks").mkdir(parents=True)
     (tmp_path / "packaged/stacks/sglang").symlink_to(project.root / "constraints")
-    monkeypatch.setattr(folders, "packaged_constraints", lambda: tmp_path / "packaged")
+    monkeypatch.setattr(load, "packaged_constraints", lambda: tmp_path / "packaged")
     index.add("app", "1", requires=["lib"])
     for name, version in (("lib", "1"), ("lib", "2"), ("extra", "1"), ("uv", "1")):
         index.add(name, version)

@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 
 from builder.index.facts import FactStore
+from builder.spec.init import schema_files
 from builder.spec.lock import read_lock
 from builder.spec.project import Project
-from builder.spec.schema import schema_files
 from tests.helpers.cli import gpubake
 
 ROOT = Path(__file__).parents[2]

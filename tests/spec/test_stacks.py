@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from builder import api
-from builder.spec.flatten import standalone_files
-from builder.spec.folder import packaged_constraints
+from builder.spec.init import standalone_files
+from builder.spec.load import packaged_constraints
 from builder.spec.project import Project
 from tests.helpers.cli import gpubake
 from tests.helpers.subjects import image, report, write_folder

@@ -9,8 +9,7 @@ import pytest
 
 from builder.deploy.recipes.flags import judge_flags
 from builder.deploy.recipes.recipe import Flag
-from builder.spec.folder import packaged_constraints, stacks_in
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints, stacks_in
 from builder.spec.lock import read_lock
 from builder.spec.support import RecipeSources
 from builder.surface.flags import server_parser

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from builder.spec.lock import read_lock
 from tests.helpers import pastes
 from tests.helpers.cli import gpubake

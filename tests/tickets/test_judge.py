@@ -5,7 +5,7 @@ import pytest
 from builder.checks.rules.judge import judge
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Installed, Inventory
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from builder.spec.lock import read_lock
 from builder.spec.rules import Replace, Rule
 from builder.tickets.wheel_finder import WheelFinder, locked_packages

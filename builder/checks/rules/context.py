@@ -5,11 +5,11 @@ from functools import cached_property
 
 from builder.inventory.builds import environment_cuda
 from builder.inventory.model import Inventory
+from builder.spec.environment import parsed
 from builder.spec.fields import name_of
 from builder.spec.model import Spec
 from builder.spec.rules import Rule
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 
 
 @dataclass(frozen=True)

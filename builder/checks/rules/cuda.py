@@ -18,10 +18,9 @@ from builder.inventory.builds import (
     with_version,
 )
 from builder.inventory.model import Installed
-from builder.spec.environment import parse_requirement
+from builder.spec.environment import parse_requirement, parsed
 from builder.spec.fields import covers, name_of
 from builder.spec.lock import Lock
-from builder.spec.versions import parsed
 
 
 def judge_cuda(context: RuleContext) -> Iterator[Finding]:

@@ -12,11 +12,11 @@ from builder.checks.rules.requirements import install_advice, judge_requirements
 from builder.findings import Finding, Severity
 from builder.inventory.builds import with_version
 from builder.inventory.model import Installed, Inventory
+from builder.spec.environment import parsed
 from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
 from builder.spec.rules import Rule
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 
 
 def judge(inventory: Inventory, spec: Spec, target: Target | None = None) -> list[Finding]:

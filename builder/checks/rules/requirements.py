@@ -13,9 +13,8 @@ from builder.checks.rules.context import RuleContext
 from builder.findings import Finding
 from builder.inventory.builds import matches_any, with_version
 from builder.inventory.model import Installed
-from builder.spec.environment import marker_values, parse_requirement
+from builder.spec.environment import marker_values, parse_requirement, parsed
 from builder.spec.fields import MACHINES, covers, name_of
-from builder.spec.versions import parsed
 
 # Where the Python is unknown, a marker counts only if it holds for the oldest and the newest alike.
 _ANY_PYTHON = ("3.9", "3.99")

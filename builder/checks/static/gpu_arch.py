@@ -9,7 +9,7 @@ from builder.binary.fatbin import in_order, runs_on
 from builder.checks.report import count_files, first_few
 from builder.checks.static.scan import Scan
 from builder.findings import Finding, Severity
-from builder.spec.platform import Gpu
+from builder.spec.target import Gpu
 
 _NAMED_FOR_A_GPU = re.compile(r"sm_?\d{2,3}")
 

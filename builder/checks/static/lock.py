@@ -11,9 +11,9 @@ from builder.findings import Finding, Severity
 from builder.inventory.builds import environment_cuda
 from builder.registry.reference import Reference
 from builder.spec.embedded import LABEL_LOCK, LABEL_LOCK_CHECKSUM, LOCK_PATH
+from builder.spec.environment import parsed
 from builder.spec.fields import MACHINES
 from builder.spec.lock import Lock
-from builder.spec.versions import parsed
 
 _CUDA_IN_TAG = re.compile(r"(?<![a-z0-9])cu(?:da)?-?(1\d)(?:\.?(\d))?(?![0-9a-z])")
 _RELEASE_IN_TAG = re.compile(r"v?(\d+\.\d+\.\d+(?:\.post\d+|rc\d+)?)(?=$|[-_])")

@@ -18,7 +18,7 @@ from builder.cache import Cache, scratch
 from builder.engine.process import failure
 from builder.errors import BadInput, CannotRun, NetworkError
 from builder.resolve.sources.dockerignore import folders_between
-from builder.spec.versions import parsed
+from builder.spec.environment import parsed
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from builder.errors import BadInput
 from builder.files import read_text
-from builder.spec.environment import parse_requirement
+from builder.spec.environment import parse_requirement, parsed
 from builder.spec.fields import Name, Requirements, Table, VersionText, name_of
-from builder.spec.versions import parsed
 
 PROJECT_FILES = ("pyproject.toml", "setup.py")
 VERSIONS_FROM_GIT = frozenset({"setuptools-scm", "hatch-vcs", "flit-scm", "vcs-versioning"})

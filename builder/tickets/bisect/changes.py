@@ -14,8 +14,8 @@ from builder.inventory.diff import Change, compare, value_changes
 from builder.inventory.model import Inventory
 from builder.inventory.python import Distribution
 from builder.inventory.subject import ImageOrFolder
+from builder.spec.environment import parsed
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 from builder.tickets.environment import OpenedEnvironment
 
 # Installers write these, so they differ between two installs of one wheel.

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import tomlkit
 
 from builder.inventory.diff import Change
+from builder.spec.environment import parsed
 from builder.spec.fields import covers
-from builder.spec.versions import parsed
 from builder.tickets.bisect.changes import Outside
 from builder.tickets.bisect.command import Run, Step
 

@@ -8,8 +8,8 @@ from packaging.utils import canonicalize_name
 
 from builder import address
 from builder.inventory.model import Installed, Inventory
+from builder.spec.environment import parsed
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 from builder.tickets import collect_script
 from builder.tickets.paste.lines import Line
 

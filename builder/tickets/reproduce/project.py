@@ -20,13 +20,12 @@ from builder.index.settings import index_variable
 from builder.inventory.builds import driver_floor
 from builder.inventory.model import Inventory
 from builder.spec.fields import name_of
-from builder.spec.flatten import standalone_files
+from builder.spec.init import standalone_files
 from builder.spec.model import FORMAT, Spec
-from builder.spec.platform import Base
 from builder.spec.project import Project
 from builder.spec.rules import ACTIONS
 from builder.spec.select import NO_GPU, Choice
-from builder.spec.target import Target
+from builder.spec.target import Base, Target
 from builder.tickets.paste.model import UNLISTED
 from builder.tickets.reproduce.wheels import ChosenWheel
 

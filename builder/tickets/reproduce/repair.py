@@ -24,13 +24,13 @@ from builder.inventory.diff import Difference, compare
 from builder.inventory.model import Installed, Inventory
 from builder.resolve.request import Request
 from builder.resolve.solve import solve
+from builder.spec.environment import parsed
 from builder.spec.fields import name_of
 from builder.spec.lock import Lock, LockedPackage
 from builder.spec.model import Spec
 from builder.spec.rules import Drop, Rule, Winner
 from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 from builder.tickets.collect_script import public_url
 from builder.tickets.reproduce.wheels import ChosenWheel, WheelSelection
 from builder.tickets.wheel_finder import WheelFinder, locked_packages

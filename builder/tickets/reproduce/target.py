@@ -10,9 +10,8 @@ from builder.host import emulation
 from builder.inventory.builds import base_name, environment_cuda
 from builder.inventory.model import Inventory
 from builder.spec.model import Spec
-from builder.spec.platform import Base
 from builder.spec.select import NO_GPU, Choice, parse_cuda, parse_python, select_base
-from builder.spec.target import Target, parse_arch
+from builder.spec.target import Base, Target, parse_arch
 from builder.tickets.paste.model import Paste
 from builder.tickets.wheel_finder import WheelFinder, infer_target, stated_or_default_target
 

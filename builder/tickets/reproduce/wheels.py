@@ -13,10 +13,10 @@ from builder.index.downloads import cached_file
 from builder.index.listing import IndexFile, PageEntry, parse_filename
 from builder.inventory.builds import with_version
 from builder.inventory.model import Installed
+from builder.spec.environment import parsed
 from builder.spec.fields import covers
 from builder.spec.stack import MAIN_INDEX
 from builder.spec.target import Target
-from builder.spec.versions import parsed
 from builder.tickets.paste.model import Paste
 from builder.tickets.wheel_finder import WheelFinder, in_parallel
 

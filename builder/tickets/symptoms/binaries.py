@@ -20,8 +20,8 @@ from builder.inventory.builds import (
     pinned,
     with_version,
 )
+from builder.spec.environment import parsed
 from builder.spec.fields import name_of
-from builder.spec.versions import parsed
 from builder.tickets.symptoms.installing import solved_install
 from builder.tickets.symptoms.names import changed
 from builder.tickets.symptoms.releases import Question, Wheel

@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from builder.findings import Finding
 from builder.inventory.builds import base_name
 from builder.spec.fields import name_of
-from builder.spec.folder import packaged_constraints
+from builder.spec.load import packaged_constraints
 from builder.spec.symptoms import PLACEHOLDER, Reasoning
 from builder.tickets.clues import install_commands
 from builder.tickets.paste.lines import Line

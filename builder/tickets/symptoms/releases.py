@@ -20,8 +20,7 @@ from builder.index.listing import IndexFile
 from builder.index.settings import index_cache_dir
 from builder.inventory.builds import tagged_cuda
 from builder.inventory.model import Installed
-from builder.spec.environment import parse_requirement
-from builder.spec.versions import parsed
+from builder.spec.environment import parse_requirement, parsed
 from builder.surface.names import Names
 from builder.surface.source import Source, from_index
 from builder.tickets.wheel_finder import WheelFinder, stated_or_default_target

@@ -14,8 +14,8 @@ from builder.checks.rules.requirements import edges
 from builder.findings import Finding
 from builder.inventory.builds import framework_name, major_of, with_version
 from builder.inventory.model import Installed
+from builder.spec.environment import parsed
 from builder.spec.fields import covers, name_of
-from builder.spec.versions import parsed
 from builder.tickets.clues import Clues
 from builder.tickets.paste.model import Paste
 from builder.tickets.symptoms.releases import Releases

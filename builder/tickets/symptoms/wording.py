@@ -11,11 +11,10 @@ from string import ascii_lowercase, ascii_uppercase
 
 from packaging.utils import canonicalize_name
 
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.environment import parsed
+from builder.spec.load import load_spec, packaged_constraints
 from builder.spec.model import Spec
 from builder.spec.symptoms import PLACEHOLDER, WILDCARD, Symptom, longest_literal
-from builder.spec.versions import parsed
 from builder.tickets.paste.lines import Line
 
 _QUOTES = re.compile(r"\\*['\"`\u2018\u2019\u201c\u201d]|\*\*|\\(?=_)|^[│╰─▶├× ]+")  # noqa: RUF001

@@ -11,8 +11,7 @@ from builder.binary.compat import CompatNote, read_compat_note
 from builder.checks.check import check
 from builder.checks.options import CheckOptions
 from builder.checks.static.nvidia_require import Host, holds, requirements
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 from builder.spec.select import Choice
 from tests.helpers.subjects import (
     GPUS,

@@ -1,8 +1,7 @@
 import pytest
 
 from builder.deploy.reader.formats import read_recipe
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 
 
 @pytest.fixture(scope="session")

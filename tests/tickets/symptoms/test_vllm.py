@@ -2,8 +2,7 @@
 
 import pytest
 
-from builder.spec.folder import packaged_constraints
-from builder.spec.load import load_spec
+from builder.spec.load import load_spec, packaged_constraints
 from builder.tickets.diagnose import diagnose
 from builder.tickets.paste.read import parse_paste
 
