@@ -118,8 +118,6 @@ def _base_of(spec: Spec, system: SystemImage, name: str) -> Base:
     if not (system.python and system.glibc):
         raise BadInput(f"{name} is not a system image: it has no python3, or is no Debian or Ubuntu")
     facts = (system.python, system.glibc, system.cuda)
-    declared = (
-        b for b in (spec.bases[spec.stack.base], *spec.bases.values()) if (b.python, b.glibc, b.cuda) == facts
-    )
+    known = (spec.bases[spec.stack.base], *spec.bases.values())
     own = Base(reference=system.base, python=system.python, glibc=system.glibc, cuda=system.cuda)
-    return next(declared, own)
+    return next((each for each in known if (each.python, each.glibc, each.cuda) == facts), own)

@@ -12,8 +12,7 @@ from builder.build.assembly import Assembly, explaining_failure
 from builder.build.bases import base_for, lent_tools, system_for, tools_arch
 from builder.build.jobs import Jobs
 from builder.build.options import BuildOptions, BuildResult
-from builder.build.secrets import fetched_in_build
-from builder.build.step_secrets import step_secrets
+from builder.build.secrets import fetched_in_build, step_secrets
 from builder.build.system import SystemImage, SystemImages
 from builder.cache import Cache, key_of
 from builder.dockerfile.context import STACK, STEPS, Context

@@ -51,12 +51,8 @@ def ask_backend(project: Project, base: str | None, spec: Spec, lock: Lock, pack
     lock = with_folders_packed(project, lock)
     package = next(each for each in lock.packages if each.name == package.name)
     assert package.source
-    key = key_of(
-        package.sha256,
-        package.source.model_dump(),
-        package.tree and package.tree.model_dump(),
-        lock.target.name,
-    )
+    tree = package.tree and package.tree.model_dump()
+    key = key_of(package.sha256, package.source.model_dump(), tree, lock.target.name)
     if kept := _ANSWERS.get(key):
         return kept
     log.info(

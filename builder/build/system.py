@@ -20,10 +20,10 @@ from builder.engine.engine import LABEL, Engine
 from builder.engine.network import build_network, sees_loopback
 from builder.errors import BadInput
 from builder.host import emulation
+from builder.host.apt_settings import apt_access
 from builder.host.base import PinnedBase, pin_base
 from builder.host.bases_lock import BasesLock
 from builder.host.connect import Connection
-from builder.host.mirror import apt_access
 from builder.images import transfer
 from builder.images.layout import is_layout
 from builder.images.stored import StoredImage, cached_manifest, images_in, index_of, is_whole
@@ -165,9 +165,8 @@ class SystemImages:
             require_usable(engine, self.options)
             log.info("Building the %s system image on %s; this is done once", self.arch, pinned.name)
             built = self._install(engine, str(system_dockerfile(image, base)), pinned)
-            _SYSTEMS.put(
-                place, system := _describe(built.manifest, self.arch).model_copy(update={"key": key})
-            )
+            system = _describe(built.manifest, self.arch).model_copy(update={"key": key})
+            _SYSTEMS.put(place, system)
             return system
 
     def _install(self, engine: Engine, dockerfile: str, base: PinnedBase) -> StoredImage:
@@ -201,16 +200,11 @@ class SystemImages:
     def _unseen(self, engine: Engine, base: PinnedBase) -> StoredImage | None:
         """Returns the base as a stored image, if the builder cannot see it where it is."""
         builder, reference = self.options.builder, Reference.parse(base.reference)
-        if base.origin != "registry":
-            return (
-                None
-                if engine.builder(builder).in_engine
-                else transfer.from_engine(engine, base.digest, self.arch)
-            )
-        if reference.is_loopback and not sees_loopback(engine, builder):
-            return StoredImage.of(
-                transfer.from_registry(reference, Registry().image(reference, self.arch).manifest)
-            )
+        if base.origin != "registry" and not engine.builder(builder).in_engine:
+            return transfer.from_engine(engine, base.digest, self.arch)
+        if base.origin == "registry" and reference.is_loopback and not sees_loopback(engine, builder):
+            manifest = Registry().image(reference, self.arch).manifest
+            return StoredImage.of(transfer.from_registry(reference, manifest))
         return None
 
 
@@ -218,9 +212,8 @@ def _image_for(manifest: Manifest, arches: tuple[str, ...]) -> StoredImage:
     images = {each.arch: each for each in reversed(list(images_in(manifest)))}
     if found := next((images[arch] for arch in arches if arch in images), None):
         return found
-    raise BadInput(
-        f"the system image has no image for {arches[0]}; it has {' and '.join(sorted(images)) or 'none'}"
-    )
+    has = " and ".join(sorted(images)) or "none"
+    raise BadInput(f"the system image has no image for {arches[0]}; it has {has}")
 
 
 def _describe(manifest: Manifest, arch: Arch) -> SystemImage:
@@ -230,10 +223,8 @@ def _describe(manifest: Manifest, arch: Arch) -> SystemImage:
     image = _image_for(manifest, (arch,))
     tree, labels = image.tree, image.labels
     release = dict(re.findall(r'^(\w+)="?([^"\n]*)', tree.text("/usr/lib/os-release") or "", re.M))
-    pythons = (
-        tree.real(posixpath.join(folder, "python3"))
-        for folder in image.env.get("PATH", "/usr/bin").split(":")
-    )
+    folders = image.env.get("PATH", "/usr/bin").split(":")
+    pythons = (tree.real(posixpath.join(folder, "python3")) for folder in folders)
     python = re.search(r"/python(3\.\d+)$", next(filter(None, pythons), ""))
     cuda = re.search(r"/cuda-(\d+\.\d+)/", tree.real("/usr/local/cuda/bin/nvcc") or "")
     name, digest = (labels.get(each) for each in (embedded.LABEL_BASE_NAME, embedded.LABEL_BASE_DIGEST))

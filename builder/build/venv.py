@@ -10,23 +10,23 @@ import logging
 import os
 import posixpath
 import shutil
-import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from builder import owned, progress
 from builder.cache import FileCache, key_of, scratch
+from builder.engine.process import run
 from builder.errors import BadInput, CannotRun
 from builder.files import code_checksum, read_text, write_atomic
 from builder.layers import finish
 from builder.layers.files import Entry, LayerFiles
 from builder.layers.recipe import Recipe
-from builder.layers.wheel import File, Member, open_wheel
+from builder.layers.wheel import File, open_wheel
 from builder.layers.writer import BYTECODE
 from builder.spec.lock import LockedFile
 
@@ -110,37 +110,32 @@ class Venv:
         kept = {info: key for info in present if (key := _intact(info, present[info], wanted))}
         missing = {key: recipe for key, recipe in wanted.items() if key not in kept.values()}
         files = {sha256: file for recipe in missing.values() for sha256, file in recipe.downloads.items()}
-        with _pool(_DOWNLOADS) as pool:  # Nothing is touched until every wheel is here.
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:  # Nothing is touched until every wheel is here.
             wheels = dict(zip(files, pool.map(fetch, files.values()), strict=True))
 
         shared = {path for info in kept for path in present[info]}
         for info in (gone := sorted(present.keys() - kept.keys())):
             self._remove(info, present[info] - shared)
         cores, total = len(os.sched_getaffinity(0)), sum(each.size for each in files.values())
-        with (
-            _pool(cores) as compilers,
-            _pool(cores) as pool,
-            progress.bar("Installing", total, "bytes") as bar,
-        ):
 
-            def install(key: str) -> Path:
-                recipe = missing[key]
-                with ExitStack() as opened:
-                    archives = {
-                        each: opened.enter_context(open_wheel(wheels[each])) for each in recipe.downloads
-                    }
-                    try:
-                        (layer := LayerFiles()).follow(recipe, archives, patchelf)
-                        info = self._write(recipe, layer)
-                        self._compile(recipe, layer, version, compilers)
-                    except finish.CannotFinish as error:
-                        raise BadInput(f"cannot install {recipe.name}: {error}") from None
-                _put(str(info / _INPUTS), File(key.encode()))
-                bar.advance(sum(each.size for each in recipe.downloads.values()))
-                return info
+        def install(key: str) -> Path:
+            recipe, layer = missing[key], LayerFiles()
+            with ExitStack() as opened:
+                archives = {each: opened.enter_context(open_wheel(wheels[each])) for each in recipe.downloads}
+                try:
+                    layer.follow(recipe, archives, patchelf)
+                    info = self._write(recipe, layer)
+                    self._compile(recipe, layer, version, compilers)
+                except finish.CannotFinish as error:
+                    raise BadInput(f"cannot install {recipe.name}: {error}") from None
+            _put(str(info / _INPUTS), File(key.encode()))
+            bar.advance(sum(each.size for each in recipe.downloads.values()))
+            return info
 
-            largest_first = sorted(missing, key=lambda key: -sum(each.size for each in missing[key].wheels))
-            return Changes(_names(list(pool.map(install, largest_first))), _names(gone))
+        largest_first = sorted(missing, key=lambda key: -sum(each.size for each in missing[key].wheels))
+        compilers, pool = ThreadPoolExecutor(cores), ThreadPoolExecutor(cores)
+        with compilers, pool, progress.bar("Installing", total, "bytes") as bar:
+            return Changes(_names(pool.map(install, largest_first)), _names(gone))
 
     def _infos(self) -> list[Path]:
         for legacy in (*self.site_packages.glob("*.egg-info"), *self.site_packages.glob("*.egg-link")):
@@ -186,11 +181,10 @@ class Venv:
         listed.save()
         write_atomic(Path(record), layer.read(record))
         for path, entry in layer.entries.items():
-            if path != record:
-                layer.hashes[path] = _share(path, entry, listed.rows[path][0])
-        for path in filter(layer.hashes.get, layer.hashes):
-            digest = base64.urlsafe_b64encode(bytes.fromhex(layer.hashes[path])).rstrip(b"=").decode()
-            listed.rows[path] = [f"sha256={digest}", str(layer.measure(path)[1])]
+            if path != record and (sha256 := _share(path, entry, listed.rows[path][0])):
+                layer.hashes[path] = sha256
+                digest = base64.urlsafe_b64encode(bytes.fromhex(sha256)).rstrip(b"=").decode()
+                listed.rows[path] = [f"sha256={digest}", str(layer.measure(path)[1])]
         listed.save()
         write_atomic(Path(record), layer.read(record))
         return info
@@ -227,9 +221,7 @@ def _intact(info: Path, paths: Iterable[str], wanted: Collection[str]) -> str | 
 
 def _share(path: str, entry: Entry, stated: str) -> str:
     """As `_put`, but a large file is a hard link to the cache's copy. `stated` is its hash in RECORD."""
-    if not (
-        isinstance(entry, File) and isinstance(entry.content, Member) and entry.size > _SHARED_ABOVE_BYTES
-    ):
+    if not isinstance(entry, File) or isinstance(entry.content, bytes) or entry.size <= _SHARED_ABOVE_BYTES:
         return _put(path, entry)
     name = f"{entry.content.info.CRC}-{entry.size}-{entry.executable}"  # A wheel's RECORD can be out of date.
     with suppress(OSError, ValueError):  # The cache may be on another file system.
@@ -273,24 +265,9 @@ def _put(path: str, entry: Entry) -> str:
     return checksum.hexdigest()
 
 
-@contextmanager
-def _pool(threads: int) -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(threads)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def _names(infos: Iterable[Path]) -> tuple[str, ...]:
     return tuple(sorted(info.stem for info in infos if info.suffix == ".dist-info"))
 
 
 def _run(python: Path | str, *arguments: Path | str) -> str:
-    try:
-        done = subprocess.run([python, *arguments], capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise CannotRun(f"cannot run {python}: {error.strerror}") from None
-    if done.returncode:
-        raise CannotRun(f"{python} failed", details=(done.stderr or done.stdout).strip().splitlines()[-5:])
-    return done.stdout.strip()
+    return run([python, *arguments], doing=f"run {python}", error=CannotRun).strip()

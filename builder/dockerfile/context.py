@@ -46,7 +46,7 @@ class Context:
     def text(self, arch: Arch, name: str, content: str) -> Bind:
         """Adds one architecture's copy of a file. A step that mounts it is rebuilt only if it changes."""
         self.texts[f"{arch}/{name}"] = content
-        return _mount(name)
+        return Bind((Var("TARGETARCH"), f"/{name}"), name)
 
     def tool(self, source: str, name: str, package: str = "builder.dockerfile") -> Bind:
         """Adds one of gpubake's own scripts, which is the same for every architecture."""
@@ -54,14 +54,14 @@ class Context:
         return Bind(name, name)
 
     def file(self, arch: Arch, file: LockedFile) -> Bind:
-        self.files[f"{arch}/files/{file.filename}"] = file
-        return _mount(f"files/{file.filename}")
+        name = f"files/{file.filename}"
+        self.files[f"{arch}/{name}"] = file
+        return Bind((Var("TARGETARCH"), f"/{name}"), name)
 
     def mounted_by(self, stage: Stage, arch: Arch) -> list[str | None]:
         """Returns the generated files that a stage mounts."""
-        binds = (
-            m for run in stage.instructions if isinstance(run, Run) for m in run.mounts if isinstance(m, Bind)
-        )
+        mounts = (mount for run in stage.instructions if isinstance(run, Run) for mount in run.mounts)
+        binds = (mount for mount in mounts if isinstance(mount, Bind))
         paths = ("".join(arch if isinstance(each, Var) else each for each in parts(m.source)) for m in binds)
         return [self.texts.get(path) for path in paths]
 
@@ -93,7 +93,3 @@ def requirements(files: Iterable[LockedFile], *, by_url: bool = False) -> str:
         wanted = f" @ {file.url.partition('#')[0]}" if by_url and file.url else f"=={file.version}"
         hashes.setdefault(file.name + wanted, []).append(f"--hash=sha256:{file.sha256}")
     return "".join(f"{pin} {' '.join(sorted(set(each)))}\n" for pin, each in sorted(hashes.items()))
-
-
-def _mount(name: str) -> Bind:
-    return Bind((Var("TARGETARCH"), f"/{name}"), name)

@@ -1,16 +1,25 @@
-"""The folders under dockerfiles/: rendering, writing and checking them. None of it needs an engine."""
+"""The folders under dockerfiles/: rendering, writing and checking them. None of it needs an engine.
 
+Only what gpubake can prove that it wrote is removed or overwritten. The proof is a manifest in the folder,
+with the name and checksum of each generated file.
+"""
+
+import hashlib
 import logging
+import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
-from builder.dockerfile.context import Context
-from builder.dockerfile.ownership import DockerfileFolder
+from builder.dockerfile.context import STEPS, Context
 from builder.dockerfile.render import render
-from builder.errors import BadInput, GpubakeError, Stale
-from builder.files import exclusive, sha256_of
+from builder.errors import BadInput, DiskError, GpubakeError, Stale
+from builder.files import exclusive, read_bytes, sha256_of, write_atomic
 from builder.resolve.locks import check_locks, compute_lock, ensure_lock, ensure_locks, lock_paths
 from builder.resolve.options import LockOptions
 from builder.resolve.targets import NoTarget, target_today
@@ -24,19 +33,122 @@ from builder.spec.target import Base, Target
 
 log = logging.getLogger(__name__)
 
+MANIFEST = ".gpubake.sha256"
+
+_HEADER = "# Written by `gpubake render`."
+_MOUNTED = re.compile(
+    r"--mount=source=\$\{TARGETARCH\}/(?P<per_arch>[\w.+-]+),target=(?P=per_arch)\s"
+    r"|--mount=source=(?P<shared>\w+\.py|steps/\d+\.json),target=(?:(?P=shared)\s|/dev/gpubake/)"
+    r"|^COPY --chmod=755 (?P<tool>layer\.py) ",
+    re.MULTILINE,
+)
 _MAX_DIFFERENCES = 10
 
 LockOf = Callable[[Project, Target, LockOptions], Lock]
 
 
-def _render_family(spec: Spec, locks: Sequence[Lock], base: Base | None, folder: Path) -> Context:
-    """Returns the build context for the locks of one family. `base` is used if no declared base fits."""
-    base = declared_base(spec, locks[0].target) or base
-    if base is None:
-        raise BadInput(
-            f"no declared base fits {locks[0].target}", ways_out=["declare one under [bases] in constraints/"]
-        )
-    return render(spec, locks, base, lambda file: _is_local(spec, file), folder=folder)
+@dataclass(frozen=True)
+class DockerfileFolder:
+    """A build context, and the folder that it belongs in."""
+
+    path: Path
+    context: Context
+
+    def write(self) -> None:
+        """Changes nothing if a file of the user's is in the way."""
+        if obstacles := sorted({str(each) for name in self._outdated() if (each := self._obstacle(name))}):
+            raise BadInput(
+                f"{self.path} holds files that gpubake did not write, in the place of its own",
+                details=obstacles,
+                ways_out=["move them elsewhere"],
+            )
+        for path in self._leftovers():
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                raise DiskError(f"cannot remove {path}: {error.strerror}") from None
+            with suppress(OSError):  # It stops at the first folder that is not empty.
+                for folder in path.relative_to(self.path).parents[:-1]:
+                    (self.path / folder).rmdir()
+        for name in self._outdated():
+            write_atomic(self.path / name, self._wanted[name])
+        for copies in sorted(path for path in self.path.glob(f"{STEPS}/*") if path.name.isdecimal()):
+            log.warning(
+                "%s is not used by the build. If an older gpubake copied it there, delete it: "
+                "it may hold ignored files",
+                copies,
+            )
+
+    def differences(self) -> list[str]:
+        """Returns a line for each file that `write` would add, change or remove."""
+        paths = [self.path / name for name in self._outdated()]
+        found = [f"{path} is {'stale' if path.is_file() else 'missing'}" for path in paths]
+        return [*(f"{path} is left over" for path in self._leftovers()), *found]
+
+    @cached_property
+    def _wanted(self) -> dict[str, str]:
+        """The manifest comes first, so that it covers what an interrupted run has written."""
+        texts = self.context.texts
+        lines = (f"{_checksum(text.encode())}  {name}\n" for name, text in sorted(texts.items()))
+        return {MANIFEST: "".join(lines), **texts}
+
+    def _outdated(self) -> list[str]:
+        return [name for name, text in self._wanted.items() if self._found(name) != _checksum(text.encode())]
+
+    def _leftovers(self) -> list[Path]:
+        """Returns the files that are no longer needed, and are still as gpubake wrote them."""
+        unwanted = (name for name in sorted(self._written) if name not in self._wanted)
+        return [self.path / n for n in unwanted if self._is_plain(n) and self._found(n) == self._written[n]]
+
+    def _obstacle(self, name: str) -> Path | None:
+        """Returns the link or the file of the user's that writing `name` would go through or replace."""
+        path = self.path / name
+        for each in (self.path / folder for folder in Path(name).parents[:-1]):
+            if each.is_symlink() or each.is_file():
+                return each
+        ours = (name == MANIFEST or name in self._written) and self._is_plain(name)
+        return path if os.path.lexists(path) and not ours else None
+
+    @cached_property
+    def _written(self) -> dict[str, str | None]:
+        """The checksum of each file that gpubake wrote here."""
+        if (self.path / MANIFEST).is_file():
+            text = self._bytes(MANIFEST).decode(errors="replace")
+            return {name: sha256 for sha256, name in re.findall(r"(?m)^([0-9a-f]{64})  (\w\S*)", text)}
+        # With no manifest, a generated Dockerfile vouches for the generated files that it mounts.
+        text = self._bytes("Dockerfile").decode(errors="replace")
+        if _HEADER not in text:
+            return {}
+        arches = re.findall(r"linux/(\w+)", text.partition("\nARG ")[0])
+        names = ["Dockerfile"]
+        for found in _MOUNTED.finditer(text):
+            name = found["per_arch"]
+            names += [f"{arch}/{name}" for arch in arches] if name else [found["shared"] or found["tool"]]
+        for name, original in self.context.originals.items():
+            top = self.path / name
+            for copy in (top, *top.rglob("*")) if f"--mount=source={name}," in text else ():
+                twin = original / copy.relative_to(top)
+                is_other_file = copy.is_file() and twin.is_file() and not copy.samefile(twin)
+                if is_other_file and sha256_of(copy) == sha256_of(twin):
+                    names.append(copy.relative_to(self.path).as_posix())
+        return {name: self._found(name) for name in names}
+
+    def _is_plain(self, name: str) -> bool:
+        """Returns whether `name` is a regular file in the folder, with no link on the way to it."""
+        path = self.path / name
+        return path.is_file() and path.resolve() == self.path.resolve() / name
+
+    def _found(self, name: str) -> str | None:
+        return _checksum(self._bytes(name)) if (self.path / name).is_file() else None
+
+    def _bytes(self, name: str) -> bytes:
+        path = self.path / name
+        return read_bytes(path, path.stat().st_size) if path.is_file() else b""
+
+
+def _checksum(data: bytes) -> str:
+    """Git may have changed the line ends, so they do not count."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def plan_folders(
@@ -48,7 +160,10 @@ def plan_folders(
     offline: bool = False,
     lock_of: LockOf = compute_lock,
 ) -> list[DockerfileFolder]:
-    """Returns a folder for each family among the locks. `lock_of` gives its other architectures' locks."""
+    """Returns a folder for each family among the locks.
+
+    `base` is used if no declared base fits. `lock_of` gives the locks of a family's other architectures.
+    """
     families: dict[str, list[Lock]] = defaultdict(list)
     for lock in locks:
         families[lock.target.family].append(lock)
@@ -56,11 +171,14 @@ def plan_folders(
     folders = []
     for family, members in families.items():
         members += [] if one_off else _other_architectures(project, members, lock_of, offline)
-        path = parent / (project.spec.prefix + family)
-        context = _render_family(project.spec, members, base, path)
+        spec, target, path = project.spec, members[0].target, parent / (project.spec.prefix + family)
+        if not (fitting := declared_base(spec, target) or base):
+            ways_out = ["declare one under [bases] in constraints/"]
+            raise BadInput(f"no declared base fits {target}", ways_out=ways_out)
+        context = render(spec, members, fitting, partial(_is_local, spec), folder=path)
         if context.copies_files and not one_off:  # Copies of the user's files are never to be committed.
             path = project.build / "dockerfiles" / path.name
-            context = _render_family(project.spec, members, base, path)
+            context = render(spec, members, fitting, partial(_is_local, spec), folder=path)
         folders.append(DockerfileFolder(path, context))
     return folders
 

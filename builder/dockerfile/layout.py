@@ -2,6 +2,7 @@
 
 import posixpath
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -71,11 +72,8 @@ class Layout:
         runtime, names = spec.support.runtime_folders.get(target.cuda_major), ("", f"-cu{target.cuda_major}")
         is_needed = not (self.toolkit or target.base_toolkit or spec.stack.as_found)
         is_there = any(self.lock.package(spec.support.runtime + suffix) for suffix in names)
-        return list(
-            dict.fromkeys(
-                [*([runtime] if runtime and is_needed and is_there else []), *spec.image.library_paths]
-            )
-        )
+        first = [runtime] if runtime and is_needed and is_there else []
+        return list(dict.fromkeys([*first, *spec.image.library_paths]))
 
     @property
     def library_folders(self) -> list[str]:
@@ -90,20 +88,20 @@ class Layout:
     def links(self) -> dict[str, str]:
         """Returns each symbolic link, with what it points to."""
         links = {CUDA_LINK: self.toolkit, f"{self.toolkit}/lib64": "lib"} if self.toolkit else {}
-        return links | {
-            link.replace("{site-packages}", self.site_packages): to.replace(
-                "{site-packages}", self.site_packages
-            )
-            for link, to in self.image.links.items()
-        }
+        for pair in self.image.links.items():
+            link, to = (each.replace("{site-packages}", self.site_packages) for each in pair)
+            links[link] = to
+        return links
+
+    @property
+    def cuda_home(self) -> str | None:
+        return CUDA_LINK if self.lock.target.base_toolkit else self.toolkit
 
     @property
     def _programs(self) -> str:
         """The folders that come first on PATH."""
-        has_toolkit = self.lock.target.base_toolkit or self.toolkit
-        return ":".join(
-            [f"{self.venv}/bin", *([f"{CUDA_LINK}/bin"] if has_toolkit else []), _DRIVER_PROGRAMS]
-        )
+        toolkit = [f"{CUDA_LINK}/bin"] if self.cuda_home else []
+        return ":".join([f"{self.venv}/bin", *toolkit, _DRIVER_PROGRAMS])
 
     def login_script(self) -> str:
         """Returns the text of LOGIN_SCRIPT. enroot starts a login shell, where Debian resets PATH."""
@@ -111,7 +109,7 @@ class Layout:
         return f'case ":$PATH:" in *:{folders}:*) ;; *) export PATH={folders}:"$PATH" ;; esac\n'
 
     def paths(self) -> dict[str, Text]:
-        home = CUDA_LINK if self.lock.target.base_toolkit else self.toolkit
+        home = self.cuda_home
         libraries = [*_DRIVER_FOLDERS, *([f"{home}/lib64"] if home else [])]
         libraries += [f"{self.site_packages}/{folder}" for folder in self._library_paths]
         paths: dict[str, Text] = {
@@ -121,42 +119,29 @@ class Layout:
         }
         return paths | ({"CUDA_HOME": home} if home else {})
 
-    def runtime(self) -> dict[str, Text]:
-        cuda = self.lock.target.cuda
-        variables: dict[str, Text] = {
-            "NVIDIA_VISIBLE_DEVICES": "all",
-            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
-        }
-        if not self.lock.target.base_toolkit:  # Such a base has more exact values of its own.
-            variables |= {
-                "NVIDIA_REQUIRE_CUDA": f"cuda>={self.lock.target.cuda_major}.0",
-                "CUDA_VERSION": cuda,
-            }
+    def runtime(self) -> dict[str, str]:
+        target = self.lock.target
+        variables = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+        if not target.base_toolkit:  # Such a base has more exact values of its own.
+            variables |= {"NVIDIA_REQUIRE_CUDA": f"cuda>={target.cuda_major}.0", "CUDA_VERSION": target.cuda}
         return variables
 
-    def caches(self) -> dict[str, Text]:
-        """Returns the variables of the caches that every image shares."""
-        return {name: folder for name, folder, key in self._caches() if not key}
-
-    def keyed_caches(self) -> dict[str, str]:
-        """Returns the variables of the caches whose folders are named after the wheels of their sources."""
+    def cache_folders(self) -> Iterator[tuple[str, str, str]]:
+        """Yields each cache's variable, its folder below the mount, and any checksum that ends its name."""
         mount = self.image.cache_mount
-        return {
-            name: f"{folder}/{key}" if folder == mount else f"{folder}-{key}"
-            for name, folder, key in self._caches()
-            if key
-        }
+        for cache in self.image.caches.values():
+            key = cache.key(self.lock) or ""
+            for name, folder in cache.variables.items():
+                joint = "/" if posixpath.normpath(posixpath.join(mount, folder)) == mount else "-"
+                yield name, posixpath.normpath(folder) + (joint if key else ""), key
 
-    def _caches(self) -> list[tuple[str, str, str | None]]:
-        return [
-            (
-                variable,
-                posixpath.normpath(posixpath.join(self.image.cache_mount, folder)),
-                cache.key(self.lock),
-            )
-            for cache in self.image.caches.values()
-            for variable, folder in cache.variables.items()
-        ]
+    def caches(self, *, keyed: bool) -> dict[str, str]:
+        """Returns the variables of the caches that are named after their sources' wheels, or of the rest."""
+        return {
+            name: posixpath.normpath(posixpath.join(self.image.cache_mount, folder + key))
+            for name, folder, key in self.cache_folders()
+            if bool(key) == keyed
+        }
 
     def start_up_line(self, module: str) -> str | None:
         """Returns the .pth line that calls the cache hook, or None if this image needs no hook.
@@ -164,12 +149,9 @@ class Layout:
         It is the same with and without baked kernels, so that the two images share every layer below those.
         """
         image = self.image
-        disposable, precious = (
-            " ".join(
-                name for each in image.caches.values() if each.disposable == kind for name in each.variables
-            )
-            for kind in (True, False)
-        )
+        variables = [(name, each.disposable) for each in image.caches.values() for name in each.variables]
+        disposable = " ".join(name for name, is_disposable in variables if is_disposable)
+        precious = " ".join(name for name, is_disposable in variables if not is_disposable)
         settings = f"{disposable=}, {precious=}, share={image.share_caches}, baked={self.baked!r}"
         line = f"import {module}; {module}.prepare({image.cache_mount!r}, {settings})\n"
         return line if image.caches else None

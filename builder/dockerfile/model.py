@@ -11,18 +11,8 @@ from dataclasses import dataclass
 from string import ascii_letters
 from typing import Literal
 
-from builder.dockerfile.shell import (
-    Comment,
-    Statement,
-    Text,
-    Var,
-    chain,
-    checked_name,
-    comment,
-    parts,
-    script,
-    wrap,
-)
+from builder.dockerfile import shell
+from builder.dockerfile.shell import Comment, Statement, Text, Var, checked_name, comment, parts, wrap
 from builder.errors import BadInput
 
 _BARE = re.compile(r"[A-Za-z0-9_./][A-Za-z0-9_./:@+!-]*")
@@ -111,16 +101,14 @@ class Run:
     """Any text, for the one command to read. That command's words must need no quoting."""
 
     def __str__(self) -> str:
-        flags = [
-            *([f"--network={self.network}"] if self.network else []),
-            *map(str, dict.fromkeys(self.mounts)),
-        ]
+        flags = [f"--network={self.network}"] if self.network else []
+        flags += map(str, dict.fromkeys(self.mounts))
         opening = [" ".join(["RUN", *flags[:1]]), *flags[1:]]
-        commands = chain(self.statements)
+        commands = shell.chain(self.statements)
         if commands and self.stdin is None:
             return wrap(opening) + (" \\\n    " if flags else " ") + commands
         assert commands or self.stdin is None
-        body = script(self.statements) if self.stdin is None else self.stdin.rstrip("\n") + "\n"
+        body = shell.script(self.statements) if self.stdin is None else self.stdin.rstrip("\n") + "\n"
         # dash drops a byte from a line that begins like the delimiter and goes on outside ASCII.
         risky = {line[0] for line in body.split("\n") if not line.isascii()}
         end = next((f"{first}OF" for first in f"E{ascii_letters}" if first not in risky), "EOF")
@@ -233,7 +221,7 @@ def _one_a_line(keyword: str, pairs: list[str]) -> str:
 def _bare(text: Text) -> str:
     if not _BARE.fullmatch("".join("x" if isinstance(part, Var) else part for part in parts(text))):
         raise BadInput(f"{text!r} cannot be a name or a path in a Dockerfile")
-    return "".join(f"${{{part.name}}}" if isinstance(part, Var) else part for part in parts(text))
+    return _value(text)[1:-1]
 
 
 def _value(text: Text) -> str:

@@ -62,12 +62,10 @@ def read_patch(step: PatchStep, place: Place) -> Patch:
         raise BadInput(f"{place}: {step.file} changes no file", ways_out=["write it with `git diff`"])
     changes = [_change(each, ends, f"{place}: {step.file}") for each in kept]
     text = "".join(map(str, kept))
-    identity = AppliedPatch(
-        package=step.package, file=step.file, sha256=hashlib.sha256(text.encode()).hexdigest()
-    )
-    return Patch(
-        identity, text, file, identity.model_dump() | {"checksum": file.fingerprint, "changes": changes}
-    )
+    sha256 = hashlib.sha256(text.encode()).hexdigest()
+    identity = AppliedPatch(package=step.package, file=step.file, sha256=sha256)
+    plan = identity.model_dump() | {"checksum": file.fingerprint, "changes": changes}
+    return Patch(identity, text, file, plan)
 
 
 def _change(file: "PatchedFile", ends: list[int], where: str) -> dict[str, Any]:

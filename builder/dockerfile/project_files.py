@@ -4,9 +4,7 @@ import functools
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 
 from builder.errors import BadInput, DiskError
@@ -68,58 +66,49 @@ def project_path(written: str, place: Place) -> Path:
 
 def read_tree(top: Path, place: Place) -> dict[str, ProjectFile]:
     """Returns `top` as "", and by relative path all under it that neither .dockerignore nor git ignores."""
-    paths, size = [], 0
-    for path in _unignored(top, place):
-        paths.append(path)
+    project = Path(os.path.realpath(place.project))
+    docker, size = DockerIgnore(project, top), 0
+    kept: list[Path] = []
+    left_out: list[Path] = []
+
+    def visit(path: Path, by_git: set[Path]) -> None:
+        nonlocal size
+        kept.append(path)
+        if path.is_dir() and not path.is_symlink():
+            by_git = ignored_paths(path, project) if path == top or (path / ".git").exists() else by_git
+            never = (".git", "__pycache__", *(_OUTPUT_FOLDERS if path == project else ()))
+            for inner in sorted(each for each in path.iterdir() if each.name not in never):
+                if inner in by_git or docker.excludes_all_in(inner):
+                    left_out.append(inner)
+                else:
+                    visit(inner, by_git)
+        if kept[-1] == path and docker.excludes(path):  # An ignored folder stays if something in it does.
+            left_out.append(kept.pop())
+            return
         size += path.lstat().st_size
-        if len(paths) > MAX_FILES or size > MAX_BYTES:
+        if len(kept) > MAX_FILES or size > MAX_BYTES:
             raise BadInput(
                 f"{place}: {top} is past the limit of {MAX_FILES} files and {MAX_BYTES // 2**30} GiB",
                 ways_out=["mount it when the container starts"],
             )
         if not (path.is_symlink() or path.is_dir() or path.is_file()):
             raise BadInput(f"{place}: {path} is neither a file, a folder nor a link")
-    return {"/".join(path.relative_to(top).parts): ProjectFile.at(path) for path in paths}
-
-
-def _unignored(top: Path, place: Place) -> Iterator[Path]:
-    project = Path(os.path.realpath(place.project))
-    docker, left_out = DockerIgnore(project, top), []
-
-    def inside(folder: Path, by_git: set[Path]) -> Iterator[Path]:
-        if folder == top or (folder / ".git").exists():
-            by_git = ignored_paths(folder, project)
-        for path in sorted(folder.iterdir()):
-            if path.name in (".git", "__pycache__", *(_OUTPUT_FOLDERS if folder == project else ())):
-                continue
-            if path in by_git or docker.excludes_all_in(path):
-                left_out.append(path.relative_to(project).as_posix())
-                continue
-            yield from with_content(path, by_git)
-
-    def with_content(path: Path, by_git: set[Path]) -> Iterator[Path]:
-        content = inside(path, by_git) if path.is_dir() and not path.is_symlink() else iter(())
-        first = list(islice(content, 1))
-        if first or not docker.excludes(path):
-            yield from chain([path], first, content)
-        else:
-            left_out.append(path.relative_to(project).as_posix())
 
     try:
-        paths = with_content(top, set())
-        first = list(islice(paths, 2))
-        if left_out and len(first) < 2:
-            raise BadInput(
-                f"{place}: .dockerignore or git ignores all that this step would copy",
-                details=left_out[:_NAMED],
-                ways_out=["bring it back with a `!` line in the file that ignores it"],
-            )
-        yield from chain(first, paths)
+        visit(top, set())
     except OSError as error:
         raise BadInput(f"{place}: cannot read {error.filename}: {error.strerror}") from None
+    named = [path.relative_to(project).as_posix() for path in left_out[:_NAMED]]
+    if left_out and len(kept) < 2:
+        raise BadInput(
+            f"{place}: .dockerignore or git ignores all that this step would copy",
+            details=named,
+            ways_out=["bring it back with a `!` line in the file that ignores it"],
+        )
     if left_out:
         more = f" and {len(left_out) - _NAMED} more" if len(left_out) > _NAMED else ""
-        _say_once(f"{place}: ignored, and so not copied: {', '.join(left_out[:_NAMED])}{more}")
+        _say_once(f"{place}: ignored, and so not copied: {', '.join(named)}{more}")
+    return {"/".join(path.relative_to(top).parts): ProjectFile.at(path) for path in kept}
 
 
 @functools.cache

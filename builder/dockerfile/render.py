@@ -3,27 +3,16 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from builder.dockerfile import model
 from builder.dockerfile.context import STACK, STEPS, WORK, Context, IsLocal
 from builder.dockerfile.layer_tool import PATCHES
 from builder.dockerfile.layers import CERTIFICATE, FINISH, INSTALLER, METADATA, MIRRORS, SEAL, TOOL, Stages
 from builder.dockerfile.layout import KEYED_NOTE, Layout, plan_layers
-from builder.dockerfile.model import (
-    Arg,
-    Copy,
-    Dockerfile,
-    Env,
-    Exec,
-    Instruction,
-    Label,
-    Run,
-    Stage,
-    User,
-    Workdir,
-)
+from builder.dockerfile.model import Arg, Bind, Copy, Env, Exec, Instruction, Label, Run, Stage, User, Workdir
 from builder.dockerfile.shell import WIDTH, Command, Comment, Text, Var
 from builder.dockerfile.sources import source_stages
 from builder.dockerfile.steps import OwnSteps, project_stages
@@ -72,46 +61,37 @@ def render(
     }
     plans = {arch: plan_layers(spec.image, each.lock) for arch, each in arches.items()}
     order = sorted({(layer.position, layer.name) for plan in plans.values() for layer in plan})
-
-    def shared(stages: Mapping[Arch, Stage], note: str = "") -> list[Stage]:
-        return _merge(stages, list(arches), note)
-
     stages = [system_stage(spec.image_for(locks[0].target), base), tools_stage(spec.image, base)]
-    stages += shared({arch: each.installer() for arch, each in arches.items()})
-    stages += shared({arch: each.skeleton() for arch, each in arches.items()}, _LAYERS)
+    stages += _merge({arch: each.installer() for arch, each in arches.items()}, arches)
+    stages += _merge({arch: each.skeleton() for arch, each in arches.items()}, arches, _LAYERS)
     late: list[Stage] = []  # A stage can refer only to those above it, and source builds need the others.
     patched: dict[Arch, list[Copy]] = {arch: [] for arch in arches}
     for _, name in order:
         layers = {arch: layer for arch, plan in plans.items() for layer in plan if layer.name == name}
         built = any(package.source for layer in layers.values() for package in layer.packages)
-        (late if built else stages).extend(shared({a: arches[a].layer(each) for a, each in layers.items()}))
+        made = {arch: arches[arch].layer(layer) for arch, layer in layers.items()}
+        (late if built else stages).extend(_merge(made, arches))
         for arch in (arch for arch, layer in layers.items() if arches[arch].patches(layer)):
             patched[arch].append(Copy(f"{PATCHES}/", "/", stage=f"layer-{name}"))
-    for each in source_stages(arches, base):
-        stages += shared(each)
-    stages += late
+    stages += [stage for each in source_stages(arches, base) for stage in _merge(each, arches)] + late
     if any(patched.values()):
-        stages += shared({a: Stage("patched", "scratch", tuple(c)) for a, c in patched.items() if c})
-    descriptions = {
-        arch: ImageFile(
-            target=each.lock.target, lock=each.lock.checksum, base=pinned_base, system=system_digest
-        )
-        for arch, each in arches.items()
-    }
-    stages += shared({a: each.metadata(descriptions[a], bool(patched[a])) for a, each in arches.items()})
-    copied = ["venv", *(f"layer-{name}" for _, name in order)]
+        stages += _merge({a: Stage("patched", "scratch", tuple(c)) for a, c in patched.items() if c}, arches)
+    described = {}
+    for arch, each in arches.items():
+        lock = each.lock
+        file = ImageFile(target=lock.target, lock=lock.checksum, base=pinned_base, system=system_digest)
+        described[arch] = each.metadata(file, bool(patched[arch]))
+    stages += _merge(described, arches)
+    last = _with_own_steps if any(spec.image.steps_for(each.target) for each in locks) else _without_own_steps
     layouts = {arch: each.layout for arch, each in arches.items()}
-    if any(spec.image.steps_for(lock.target) for lock in locks):
-        stages += _with_own_steps(layouts, context, copied)
-    else:
-        stages += _without_own_steps(layouts, context, copied)
+    stages += last(layouts, context, ["venv", *(f"layer-{name}" for _, name in order)])
     header = _header([each.lock for each in arches.values()], context, folder)
-    context.dockerfile = Dockerfile(header, (Arg(BASE, base.reference),), tuple(stages))
+    context.dockerfile = model.Dockerfile(header, (Arg(BASE, base.reference),), tuple(stages))
     context.texts["Dockerfile"] = str(context.dockerfile)
     return context
 
 
-def _merge(stages: Mapping[Arch, Stage], arches: list[Arch], note: str = "") -> list[Stage]:
+def _merge(stages: Mapping[Arch, Stage], arches: Collection[Arch], note: str = "") -> list[Stage]:
     """Returns one stage if all architectures have the same. Otherwise one each, and one that picks."""
     first = next(iter(stages.values()))
     if len(stages) == len(arches) and all(stage == first for stage in stages.values()):
@@ -129,7 +109,7 @@ def _without_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers:
         baking = {arch: _bake_stage(each, context, SYSTEM, layers) for arch, each in layouts.items()}
         stages += _merge(baking, arches)
         layers = [*layers, BAKED]
-    keyed = {arch: (Env(values),) for arch, each in layouts.items() if (values := each.keyed_caches())}
+    keyed = {arch: (Env(values),) for arch, each in layouts.items() if (values := each.caches(keyed=True))}
     if keyed:
         stages += _merge({a: Stage(_KEYED, SYSTEM, keyed.get(a, ())) for a in arches}, arches, KEYED_NOTE)
     parent, layers = _KEYED if keyed else SYSTEM, [*layers, METADATA]
@@ -142,7 +122,7 @@ def _with_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers: li
     arches, baked = list(layouts), []
     stacks = {a: Stage(STACK, SYSTEM, _stack(each, [*layers, METADATA])) for a, each in layouts.items()}
     stages = _merge(stacks, arches, _LINK_NOTE)
-    steps = _merge({a: OwnSteps(each, context).stage(STACK) for a, each in layouts.items()}, arches)
+    steps = _merge({a: OwnSteps(each, context).stage() for a, each in layouts.items()}, arches)
     stages += [*project_stages(context), *steps]
     if any(each.bakes for each in layouts.values()):
         stages += _merge({a: _bake_stage(each, context, STEPS, ()) for a, each in layouts.items()}, arches)
@@ -154,17 +134,15 @@ def _with_own_steps(layouts: Mapping[Arch, Layout], context: Context, layers: li
 def _stack(layout: Layout, layers: list[str]) -> tuple[Instruction, ...]:
     """Returns the instructions that add the layers and set the variables."""
     image = layout.image
+    volume = f"Mount a volume at {image.cache_mount} to keep compiled kernels between containers."
     groups: list[tuple[str, Mapping[str, Text]]] = [
         ("The host's driver comes first on the loader's path, wherever it is mounted.", layout.paths()),
         ("For the NVIDIA container runtime.", layout.runtime()),
-        (
-            f"Mount a volume at {image.cache_mount} to keep compiled kernels between containers.",
-            layout.caches(),
-        ),
+        (volume, layout.caches(keyed=False)),
         ("From [image.env].", image.env),
     ]
     instructions: list[Instruction] = [Copy("/out/", "/", stage=name, link=True) for name in layers]
-    names = [name for _, values in groups[:3] for name in values] + list(layout.keyed_caches())
+    names = [name for _, values in groups[:3] for name in values] + list(layout.caches(keyed=True))
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise BadInput(f"{repeated[0]} cannot be a cache's variable, because the image sets it for itself")
     for note, values in groups:
@@ -228,12 +206,9 @@ def _bake_stage(layout: Layout, context: Context, parent: str, below: Iterable[s
             f"no program under [smoke.baked] fits {target}, so there is nothing to bake",
             ways_out=["add one for these versions", "leave out that feature"],
         )
-    mounts = [
-        context.tool("bake_tool.py", "bake.py"),
-        context.tool("finish.py", "finish.py", "builder.layers"),
-    ]
+    mounts = [context.tool("bake_tool.py", "bake.py"), Bind(FINISH, FINISH)]
     mounts += [context.text(target.arch, name, code) for name, code in smoke.program_files(programs).items()]
-    caches = layout.caches() | layout.keyed_caches()
+    caches = layout.caches(keyed=False) | layout.caches(keyed=True)
     settings = {**layout.paths(), **caches, **layout.image.env, **smoke.env, **simulation_env(gpu, sm)}
     bake = Command(
         "python3", "bake.py", *map(program_file, programs), "--into", layout.baked, "--caches", *caches

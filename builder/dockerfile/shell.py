@@ -66,16 +66,12 @@ def script(statements: Iterable[Statement]) -> str:
 def chain(statements: Sequence[Statement]) -> str | None:
     """Returns `a && b`, or None unless all statements are commands whose words need no quoting."""
     commands = [each.words for each in statements if isinstance(each, Command)]
-    plain = all(_is_plain(word) for words in commands for word in words)
+    plain = all(word == _quote(word) for words in commands for word in words)
     if not (commands and plain and len(commands) == len(statements) and str(commands[0][0])[0] != "-"):
         return None
     lines = [wrap(_phrases(words), indent=len(_INDENT + "&& ")) for words in commands]
     joined = " && ".join(lines)
     return joined if len(_INDENT + joined) <= WIDTH else f" \\\n{_INDENT}&& ".join(lines)
-
-
-def _is_plain(word: Text) -> bool:
-    return isinstance(word, str) and word == _quote(word)
 
 
 def comment(text: str) -> str:
@@ -90,12 +86,10 @@ def wrap(words: Iterable[str], indent: int = 0) -> str:
     """Returns the words on lines of a readable width, joined by continuations."""
     lines: list[str] = []
     for word in words:
-        if not lines:
-            lines.append(word)
-        elif len(lines[-1]) + len(word) + len("  \\") <= WIDTH - indent:
+        if lines and len(lines[-1]) + len(word) + len("  \\") <= WIDTH - indent:
             lines[-1] += f" {word}"
         else:
-            lines.append(_INDENT + word)
+            lines.append(_INDENT + word if lines else word)
     return " \\\n".join(lines)
 
 

@@ -125,9 +125,7 @@ def prepare_metadata(folder: Path) -> bool:
     backend = importlib.import_module(module)
     for name in filter(None, inner.split(".")):
         backend = getattr(backend, name)
-    wanted = (
-        backend.get_requires_for_build_wheel() if hasattr(backend, "get_requires_for_build_wheel") else []
-    )
+    wanted: list[str] = getattr(backend, "get_requires_for_build_wheel", list)()
     (BUILT / "requires.txt").write_text("".join(f"{each}\n" for each in wanted))
     present = {_normal(each.metadata["Name"]) for each in importlib.metadata.distributions()}
     if any(_normal(each) not in present for each in wanted if ";" not in each):
@@ -180,14 +178,12 @@ def make_editable(wheel: Path, folder: Path, paths: "list[str]", mount: str, hoo
     module = f"_gpubake_editable_{wheel.name.partition('-')[0].replace('.', '_')}"
     url = Path(mount, folder.relative_to(SOURCE)).as_uri()
     settings = ", ".join(ascii(each) for each in (mount, sorted(roots.items()), sorted(built.items())))
-    _add_to_wheel(
-        wheel,
-        {
-            f"{module}.py": hook.read_text(),
-            f"{module}.pth": f"import {module}; {module}.install({settings})\n",
-            "{info}/direct_url.json": json.dumps({"url": url, "dir_info": {"editable": True}}),
-        },
-    )
+    added = {
+        f"{module}.py": hook.read_text(),
+        f"{module}.pth": f"import {module}; {module}.install({settings})\n",
+        "{info}/direct_url.json": json.dumps({"url": url, "dir_info": {"editable": True}}),
+    }
+    _add_to_wheel(wheel, added)
 
 
 def _module(path: str) -> str:
@@ -222,9 +218,7 @@ def _add_to_wheel(wheel: Path, texts: "dict[str, str]") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="source", description=__doc__)
-    parser.add_argument(
-        "--tree", type=Path, help="an archive; with neither this nor --sdist, SOURCE is ready"
-    )
+    parser.add_argument("--tree", type=Path, help="an archive; with neither it nor --sdist, SOURCE is ready")
     parser.add_argument("--sdist", type=Path)
     parser.add_argument("--sha256")
     parser.add_argument("--toolkit", type=Path)
@@ -238,10 +232,8 @@ def main() -> None:
         if arguments.sha256 not in (None, hashlib.sha256(archive.read_bytes()).hexdigest()):
             sys.exit(f"error: {archive} is not the source that was locked")
         (unpack_tree if arguments.tree else unpack_sdist)(archive)
-    paths, folder = (
-        sorted(str(each) for each in SOURCE.rglob("*") if each.is_file()),
-        SOURCE / arguments.subdirectory,
-    )
+    paths = sorted(str(each) for each in SOURCE.rglob("*") if each.is_file())
+    folder = SOURCE / arguments.subdirectory
     if arguments.toolkit:
         set_up_toolkit(arguments.toolkit)
     if Path(CARGO_CACHE).is_dir():

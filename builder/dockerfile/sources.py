@@ -6,30 +6,11 @@ As with pip, a build sees only what it requires, so that another package's upgra
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from builder.dockerfile import model
 from builder.dockerfile.context import WORK
-from builder.dockerfile.layers import (
-    CERTIFICATE,
-    FINISH,
-    INSTALLER,
-    MIRRORS,
-    Stages,
-    source_stage_name,
-)
+from builder.dockerfile.layers import CERTIFICATE, FINISH, INSTALLER, MIRRORS, Stages, source_stage_name
 from builder.dockerfile.layout import Layout, plan_layers
-from builder.dockerfile.model import (
-    Arg,
-    Bind,
-    CacheMount,
-    Checkout,
-    Copy,
-    Dockerfile,
-    Env,
-    Instruction,
-    Mount,
-    Run,
-    Stage,
-    Workdir,
-)
+from builder.dockerfile.model import Arg, Bind, CacheMount, Copy, Env, Instruction, Mount, Run, Stage, Workdir
 from builder.dockerfile.shell import Command, Export, Statement, Var
 from builder.dockerfile.source_tool import CARGO_CACHE, METADATA_ONLY, SOURCE
 from builder.dockerfile.system import SYSTEM, apt_install
@@ -59,16 +40,15 @@ def source_stages(arches: Mapping[Arch, Stages], base: Base) -> Iterator[dict[Ar
     if packages := toolchain_packages([each.lock for each in arches.values()], base):
         note = "Compilers for source builds. The image does not get them."
         yield dict.fromkeys(arches, Stage(TOOLCHAIN, SYSTEM, apt_install(packages), note=note))
-    built = {(p.name, arch): p for arch, each in arches.items() for p in each.lock.packages if p.source}
-    for name in sorted({name for name, _ in built}):
-        found = {arch: built[name, arch] for arch in arches if (name, arch) in built}
-        stages = {a: _stages(arches[a], p, TOOLCHAIN if packages else SYSTEM) for a, p in found.items()}
+    for name in sorted({p.name for each in arches.values() for p in each.lock.packages if p.source}):
+        built = {arch: p for arch, each in arches.items() if (p := each.lock.package(name)) and p.source}
+        stages = {a: _stages(arches[a], p, TOOLCHAIN if packages else SYSTEM) for a, p in built.items()}
         for step in zip(*stages.values(), strict=True):
             if present := {arch: stage for arch, stage in zip(stages, step, strict=True) if stage}:
                 yield present
 
 
-def metadata_stage(dockerfile: Dockerfile, package: LockedPackage) -> Stage:
+def metadata_stage(dockerfile: model.Dockerfile, package: LockedPackage) -> Stage:
     """Returns the package's stage, changed to leave its back end's answers in place of a wheel."""
     build = next(stage for stage in dockerfile.stages if stage.name == source_stage_name(package))
     *before, run = build.instructions
@@ -79,12 +59,8 @@ def metadata_stage(dockerfile: Dockerfile, package: LockedPackage) -> Stage:
 
 def _stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage | None, Stage, Stage]:
     """Returns the stage that downloads an sdist, the one with the requirements, and the one that builds."""
-    layout, context, tree, recipe = (
-        stages.layout,
-        stages.context,
-        package.tree or LockedTree(),
-        package.source,
-    )
+    layout, context = stages.layout, stages.context
+    tree, recipe = package.tree or LockedTree(), package.source
     assert recipe
     target, (shared, rest) = stages.lock.target, _split_requirements(stages, package)
     requirements = stages.build_requirements(f"build_requirements_{package.name}", rest)
@@ -97,7 +73,7 @@ def _stages(stages: Stages, package: LockedPackage, parent: str) -> tuple[Stage 
     mounts: list[Mount] = [context.tool("source_tool.py", "source.py")]
     options, download = build_options(layout, package, layout.site_packages), None
     if package.index == GIT and package.repository and not stages.is_local(package):
-        instructions.append(Checkout(*package.repository, str(SOURCE)))
+        instructions.append(model.Checkout(*package.repository, str(SOURCE)))
     else:
         if stages.is_local(package):
             archive = context.file(target.arch, package)
@@ -166,10 +142,7 @@ def _download_stage(stages: Stages, package: LockedPackage) -> Stage:
         instructions.append(Env({variable: default_index_url() if is_main else stages.index_url(package)}))
         where = ["--index", variable, package.name]
     with_mirrors = f'if [ -e {MIRRORS.path} ]; then . {MIRRORS.path}; fi; exec "$@"'
-    fetch = Command(
-        "sh", "-euc", with_mirrors, "sh", "python3", "fetch.py", f"/out/{package.filename}", *where
-    )
-    instructions.append(
-        Run((fetch,), (stages.context.tool("fetch_tool.py", "fetch.py"), MIRRORS, CERTIFICATE))
-    )
+    fetch = ("python3", "fetch.py", f"/out/{package.filename}", *where)
+    mounts = (stages.context.tool("fetch_tool.py", "fetch.py"), MIRRORS, CERTIFICATE)
+    instructions.append(Run((Command("sh", "-euc", with_mirrors, "sh", *fetch),), mounts))
     return Stage(f"sdist-{package.name}", INSTALLER, tuple(instructions))

@@ -53,22 +53,17 @@ def copy(
             sys.exit(f"error: the files cannot be given to {owner}")
 
 
-def run(secrets: "list[str]") -> None:
+def run(secrets: "dict[str, bytes]") -> None:
     """Runs the script on standard input, and hides the secrets in its output."""
-    text, values = sys.stdin.buffer.read().decode(), _read_secrets(secrets)
-    hidden = [line.strip() for value in values.values() for line in value.splitlines() if line.strip()]
-    env = {name: os.fsdecode(value) for name, value in values.items() if b"\0" not in value}
+    text = sys.stdin.buffer.read().decode()
+    hidden = [line.strip() for value in secrets.values() for line in value.splitlines() if line.strip()]
+    env = {**os.environ, **{name: os.fsdecode(each) for name, each in secrets.items() if b"\0" not in each}}
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "step")
         script.write_text(text, encoding="utf-8")
         script.chmod(0o755)
-        command = [script] if text.startswith("#!") else ["sh", "-e", script]
-        with subprocess.Popen(
-            list(map(str, command)),
-            env={**os.environ, **env},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        ) as process:
+        command = [str(script)] if text.startswith("#!") else ["sh", "-e", str(script)]
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
             for line in process.stdout or ():
                 for each in sorted(hidden, key=len, reverse=True):
                     line = line.replace(each, b"***")
@@ -76,10 +71,6 @@ def run(secrets: "list[str]") -> None:
     if process.returncode:
         first = next((line for line in text.split("\n") if line.strip() and line[0] != "#"), "")
         sys.exit(f"error: the script `{first.strip()[:60]} ...` ended with status {process.returncode}")
-
-
-def _read_secrets(names: "list[str]") -> "dict[str, bytes]":
-    return {name: Path("/run/secrets", name).read_bytes().strip() for name in names}
 
 
 def patch(plan: Path, mount: Path, site: Path, description: Path) -> None:
@@ -91,7 +82,11 @@ def patch(plan: Path, mount: Path, site: Path, description: Path) -> None:
     text = text.replace("\r\n", "\n") + ("" if text.endswith("\n") else "\n")
     if hashlib.sha256(text.encode()).hexdigest() != diff["checksum"]:
         sys.exit(f"error: {diff['file']} has changed since the Dockerfile was written; run `gpubake render`")
-    (record,) = (site / each for each in _installed(package, site) if each.endswith(".dist-info/RECORD"))
+    installed = next(iter(importlib.metadata.distributions(name=package, path=[str(site)])), None)
+    if installed is None:
+        sys.exit(f"error: an earlier step has removed {package}")
+    listed = (each for each in installed.files or () if len(each.parts) == 2)
+    (record,) = (site / each for each in listed if each.match("*.dist-info/RECORD"))
     with record.open(encoding="utf-8", newline="") as stream:
         rows = {row[0]: row[1:] for row in csv.reader(stream) if row}
     patched = {each["path"]: each for each in described["patched"]}
@@ -123,19 +118,10 @@ def patch(plan: Path, mount: Path, site: Path, description: Path) -> None:
                 "original-sha256": original or hashlib.sha256(before).hexdigest(),
             }
     with record.open("w", encoding="utf-8", newline="") as stream:
-        csv.writer(stream, lineterminator="\n").writerows(
-            [name, *rest] for name, rest in sorted(rows.items())
-        )
+        csv.writer(stream, lineterminator="\n").writerows([name, *rows[name]] for name in sorted(rows))
     described["patched"] = list(patched.values())
     described.setdefault("patches", []).append({key: diff[key] for key in ("package", "file", "sha256")})
     description.write_text(json.dumps(described, indent=2) + "\n")
-
-
-def _installed(package: str, site: Path) -> "list[str]":
-    found = next(iter(importlib.metadata.distributions(name=package, path=[str(site)])), None)
-    if found is None:
-        sys.exit(f"error: an earlier step has removed {package}")
-    return [str(each) for each in found.files or () if len(each.parts) == 2]
 
 
 def _write(path: Path, content: bytes, mode: int) -> None:
@@ -197,11 +183,11 @@ def _find(lines: "list[bytes]", block: "list[bytes]", near: int, earliest: int) 
     return next((at for at in places if bare[at : at + len(block)] == wanted), None)
 
 
-def finish(marker: str, secrets: "list[str]") -> None:
+def finish(marker: str, secrets: "dict[str, bytes]") -> None:
     """Zeroes the time stamps of all that changed after `marker`, and refuses a file that holds a secret."""
     found = subprocess.run(["find", "/", "-xdev", "-cnewer", marker, "-print0"], capture_output=True).stdout
     started = Path(marker).stat().st_mtime
-    values = {name: value for name, value in _read_secrets(secrets).items() if len(value) >= _SHORTEST_SECRET}
+    values = {name: value for name, value in secrets.items() if len(value) >= _SHORTEST_SECRET}
     for path in map(Path, [*map(os.fsdecode, found.split(b"\0")[:-1]), *_MOUNT_PARENTS]):
         if path.parts[:3] == ("/", "run", "secrets"):
             continue
@@ -225,29 +211,25 @@ def _holds(path: Path, value: bytes) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="step", description=__doc__)
-    commands = parser.add_subparsers(required=True)
-    command = commands.add_parser("copy", help=copy.__doc__)
-    command.set_defaults(action=copy)
-    command.add_argument("plan", type=Path)
-    command.add_argument("mount", type=Path)
-    command.add_argument("to")
+    parser.add_argument("action", choices=("copy", "run", "patch"))
+    parser.add_argument("words", nargs="*", help="the action's paths, or the names of a script's secrets")
     for option in ("--name", "--mode", "--owner"):
-        command.add_argument(option)
-    command = commands.add_parser("run", help=run.__doc__)
-    command.set_defaults(action=run)
-    command.add_argument("secrets", nargs="*")
-    command = commands.add_parser("patch", help=patch.__doc__)
-    command.set_defaults(action=patch)
-    for name in ("plan", "mount", "site", "description"):
-        command.add_argument(name, type=Path)
-    arguments = vars(parser.parse_args())
+        parser.add_argument(option)
+    given, secrets = parser.parse_args(), {}
     with tempfile.NamedTemporaryFile(dir="/dev") as marker:
         time.sleep(0.02)  # The file system's clock moves in ticks.
         try:
-            arguments.pop("action")(**arguments)
+            if given.action == "copy":
+                plan, mount, to = given.words
+                copy(Path(plan), Path(mount), to, given.name, given.mode, given.owner)
+            elif given.action == "patch":
+                patch(*map(Path, given.words))
+            else:
+                secrets = {name: Path("/run/secrets", name).read_bytes().strip() for name in given.words}
+                run(secrets)
         except OSError as error:
             sys.exit(f"error: {error}")
-        finish(marker.name, arguments.get("secrets", []))
+        finish(marker.name, secrets)
 
 
 if __name__ == "__main__":

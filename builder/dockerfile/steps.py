@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from builder.dockerfile.context import STEPS, Context
+from builder.dockerfile.context import STACK, STEPS, Context
 from builder.dockerfile.layout import KEYED_NOTE, Layout
 from builder.dockerfile.model import Arg, Bind, Copy, Env, Instruction, Run, Secret, Stage, Workdir
 from builder.dockerfile.patches import Patch, patches_for
@@ -41,7 +41,7 @@ class OwnSteps:
     _edits: list[tuple[str | None, str]] = field(default_factory=list)
     """A checksum of each change to the venv, with its package if that is known."""
 
-    def stage(self, parent: str) -> Stage:
+    def stage(self) -> Stage:
         layout = self.layout
         patches = patches_for(layout.spec, layout.lock)
         instructions: list[Instruction] = [Arg("GPUBAKE_PREPARE_CACHES", "0")]
@@ -51,7 +51,7 @@ class OwnSteps:
         if keyed := self._keyed_caches():
             instructions += [Comment(KEYED_NOTE), Env(keyed)]
         note = "From [[image.steps]]. step.py zeroes the time stamps of what each one changes."
-        return Stage(STEPS, parent, tuple(instructions), note=note)
+        return Stage(STEPS, STACK, tuple(instructions), note=note)
 
     def _step(self, number: int, step: Step, patches: Mapping[int, Patch]) -> Iterator[Instruction]:
         tool = Bind(self.context.tool("step_tool.py", "step.py").source, _TOOL)
@@ -65,15 +65,12 @@ class OwnSteps:
             secrets = (Secret(name, required=True) for name in step.secrets)
             yield Run((Command(*python, "run", *step.secrets),), (tool, *secrets), stdin=step.run)
         else:
-            patch = patches[number].identity
-            yield Comment(f"{number + 1}. {step.name or f'Patch {patch.package} with {patch.file}'}")
-            file = patches[number].file
-            mounts = self._mounts(number, file.path, {"": file}, patches[number].plan)
-            self._edits.append((patch.package, patch.sha256))
-            command = Command(
-                *python, "patch", _INPUT, _FILES, self.layout.site_packages, embedded.IMAGE_PATH
-            )
-            yield Run((command,), (tool, *mounts))
+            patch, applied = patches[number], patches[number].identity
+            yield Comment(f"{number + 1}. {step.name or f'Patch {applied.package} with {applied.file}'}")
+            mounts = self._mounts(number, patch.file.path, {"": patch.file}, patch.plan)
+            self._edits.append((applied.package, applied.sha256))
+            arguments = [self.layout.site_packages, embedded.IMAGE_PATH]
+            yield Run((Command(*python, "patch", _INPUT, _FILES, *arguments),), (tool, *mounts))
 
     def _copy(self, number: int, step: CopyStep) -> tuple[list[Bind], list[str]]:
         """Returns the mounts and the arguments. Only the files that the plan lists are copied."""
@@ -109,7 +106,7 @@ class OwnSteps:
 
     def _keyed_caches(self) -> dict[str, str]:
         """Returns the keyed caches' variables. One whose sources were edited gets a folder of its own."""
-        folders = self.layout.keyed_caches()
+        folders = self.layout.caches(keyed=True)
         for cache in self.layout.image.caches.values():
             edits = [
                 checksum

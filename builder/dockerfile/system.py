@@ -2,7 +2,7 @@
 
 from builder.dockerfile.model import Arg, CacheMount, Dockerfile, Instruction, Run, Secret, Stage
 from builder.dockerfile.shell import Command, Comment, Export, Var
-from builder.host.mirror import APT_SECRETS
+from builder.host.apt_settings import APT_SECRETS
 from builder.layers.recipe import PATCHER
 from builder.spec.image import Image
 from builder.spec.target import Base

@@ -2,28 +2,41 @@
 
 import fcntl
 import json
+import logging
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 from builder import progress
 from builder.engine import supervisor
-from builder.engine.build_log import BuildLog
 from builder.engine.engine import Engine
-from builder.errors import redact
+from builder.errors import DiskError, EngineError, NetworkError, redact
+from builder.files import write_atomic
 
 if TYPE_CHECKING:
     from python_on_whales.components.buildx.cli_wrapper import BuildxCLI
+
+log = logging.getLogger(__name__)
 
 Compression = Literal["zstd", "gzip"]
 
 # Otherwise buildx looks for a git checkout around the context, and may label the image with it.
 _SETTINGS = ("BUILDX_GIT_INFO=false", "BUILDX_GIT_LABELS=false", "BUILDX_METADATA_PROVENANCE=disabled")
+_QUIET_SECONDS = 10
+_LINE = re.compile(r"#(\d+) (?:\d+\.\d+ )?(.*)")
+_STEP = re.compile(r"\[(?:linux/\S+ )?(\S+) +\d+/\d+\] (RUN|ADD)|exporting to (?!client)")
+_WRONG_BYTES = re.compile(r"hash mismatch|do not match the hashes|computed checksum did NOT match", re.I)
+_NETWORK = re.compile(
+    r"failed to (fetch|download|push|do request)|Could not fetch URL|push access denied", re.I
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,18 +88,15 @@ def run_build(engine: Engine, build: BuildRequest, *, doing: str, log_file: Path
         progress.bar(doing[0].upper() + doing[1:]) as bar,
         tempfile.TemporaryDirectory(prefix="gpubake-") as scratch,
     ):
-        log, metadata = BuildLog(bar), Path(scratch, "metadata.json")
+        output, metadata = _BuildLog(bar), Path(scratch, "metadata.json")
         try:
-            with _buildx(engine) as buildx, _secret_options(build.secrets, Path(scratch)) as secrets:
-                for line in _build(buildx, _with_plain_paths(build, Path(scratch)), secrets, metadata):
-                    log.read(redact(line.rstrip()))
+            _build(engine, build, metadata, output.read)
         except DockerException:
-            raise log.failure(engine, doing, log_file) from None
+            raise output.failure(engine, doing, log_file) from None
         finally:
             if log_file:
-                with suppress(OSError):  # A full disk must not hide why the build failed.
-                    log_file.parent.mkdir(parents=True, exist_ok=True)
-                    log_file.write_text("".join(f"{line}\n" for line in log.lines), encoding="utf-8")
+                with suppress(DiskError):  # A full disk must not hide why the build failed.
+                    write_atomic(log_file, "".join(f"{line}\n" for line in output.lines))
         results = json.loads(metadata.read_bytes())
     digest = str(results.get("containerimage.digest", ""))
     if build.output["type"] not in ("image", "docker"):
@@ -119,42 +129,40 @@ def _buildx(engine: Engine, *settings: str) -> Iterator["BuildxCLI"]:
         yield DockerClient(client_call=[*supervised, "env", *_SETTINGS, *settings, *engine.command]).buildx
 
 
-def _build(buildx: "BuildxCLI", build: BuildRequest, secrets: list[str], metadata: Path) -> Iterator[str]:
-    """Yields BuildKit's output. python-on-whales takes one --cache-to, so each further one is a rerun."""
-    # An inline cache is part of the image, so it goes with the last export.
-    caches: Sequence[str | None] = sorted(build.cache_to, key=lambda each: "type=inline" in each)
-    for rerun, cache_to in enumerate(caches or [None]):
-        lines = buildx.build(
-            build.context.resolve(),
-            platforms=[build.platform],
-            output=dict(map(_csv_field, build.output.items())),
-            build_args={"SOURCE_DATE_EPOCH": "0", **build.args},
-            build_contexts=dict(build.stages),
-            secrets=secrets,
-            labels=dict(build.labels),
-            builder=build.builder,
-            network=build.network,
-            cache=bool(rerun) or not build.no_cache,
-            cache_from=[_cache_source(each) for each in build.cache_from],
-            cache_to=cache_to,
-            metadata_file=metadata,
-            provenance=False,
-            sbom=False,
-            progress="plain",
-            stream_logs=True,
-        )
-        yield from cast(Iterator[str], lines)
-
-
-def _with_plain_paths(build: BuildRequest, scratch: Path) -> BuildRequest:
-    """Returns `build` with a link for each layout, because buildx cuts a layout's path at any : or @."""
+def _build(engine: Engine, build: BuildRequest, metadata: Path, read: Callable[[str], None]) -> None:
+    """Passes each line of output to `read`. python-on-whales takes one --cache-to, so others are reruns."""
     stages = dict(build.stages)
     for number, (name, source) in enumerate(build.stages.items()):
-        if source.startswith("oci-layout://"):
+        if source.startswith("oci-layout://"):  # It gets a link, because buildx cuts its path at any : or @.
             folder, _, digest = source.removeprefix("oci-layout://").rpartition("@")
-            (scratch / f"layout-{number}").symlink_to(Path(folder).resolve())
-            stages[name] = f"oci-layout://{scratch}/layout-{number}@{digest}"
-    return replace(build, stages=stages)
+            (link := metadata.with_name(f"layout-{number}")).symlink_to(Path(folder).resolve())
+            stages[name] = f"oci-layout://{link}@{digest}"
+    # An inline cache is part of the image, so it goes with the last export.
+    caches: Sequence[str | None] = sorted(build.cache_to, key=lambda each: "type=inline" in each)
+    with _buildx(engine) as buildx, ExitStack() as files:
+        secrets = {name: files.enter_context(_secret_file(each)) for name, each in build.secrets.items()}
+        for rerun, cache_to in enumerate(caches or [None]):
+            lines = buildx.build(
+                build.context.resolve(),
+                platforms=[build.platform],
+                output=dict(map(_csv_field, build.output.items())),
+                build_args={"SOURCE_DATE_EPOCH": "0", **build.args},
+                build_contexts=dict(stages),
+                secrets=[f"id={name},src={path}" for name, path in secrets.items()],
+                labels=dict(build.labels),
+                builder=build.builder,
+                network=build.network,
+                cache=bool(rerun) or not build.no_cache,
+                cache_from=[_cache_source(each) for each in build.cache_from],
+                cache_to=cache_to,
+                metadata_file=metadata,
+                provenance=False,
+                sbom=False,
+                progress="plain",
+                stream_logs=True,
+            )
+            for line in cast(Iterator[str], lines):
+                read(line)
 
 
 def _csv_field(pair: tuple[str, str]) -> tuple[str, str]:
@@ -170,17 +178,71 @@ def _cache_source(text: str) -> dict[str, str]:
 
 
 @contextmanager
-def _secret_options(secrets: Mapping[str, bytes | Path], scratch: Path) -> Iterator[list[str]]:
-    """Yields a --secret for each. On Linux the files have no name, so a kill leaves none on disk."""
-    with ExitStack() as files:
-        options = []
-        for name, content in secrets.items():
-            descriptor, path = tempfile.mkstemp(dir=scratch)
-            stream = files.enter_context(os.fdopen(descriptor, "wb"))
-            if Path("/proc/self/fd").is_dir():
-                Path(path).unlink()
-                path = f"/proc/{os.getpid()}/fd/{descriptor}"
-            stream.write(content.read_bytes() if isinstance(content, Path) else content)
-            stream.flush()
-            options.append(f"id={name},src={path}")
-        yield options
+def _secret_file(content: bytes | Path) -> Iterator[str]:
+    """Yields the path of a temporary file. On Linux the file has no name, so a kill leaves none on disk."""
+    nameless = Path("/proc/self/fd").is_dir()
+    with (tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile)() as file:
+        file.write(content.read_bytes() if isinstance(content, Path) else content)
+        file.flush()
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if nameless else file.name
+
+
+class _BuildLog:
+    """Reads BuildKit's plain output: for progress while it runs, and for the cause when it fails."""
+
+    def __init__(self, bar: progress.Bar) -> None:
+        self._bar = bar
+        self._finished: set[str] = set()
+        self.lines: list[str] = []
+        self._names: dict[str, str] = {}
+        self._said: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=40))
+        self._failed: str | None = None
+        self._shown, self._last = time.monotonic(), ""
+
+    def read(self, line: str) -> None:
+        self.lines.append(line := redact(line.rstrip()))
+        if not (match := _LINE.fullmatch(line)):
+            return
+        number, text = match.groups()
+        if step := _STEP.match(text):
+            if number not in self._names and not step[1]:
+                self._show("export", "compressing layers")  # BuildKit says nothing more until it is done.
+            self._names.setdefault(number, step[1] or "export")
+            self._bar.update(total=len(self._names))
+            return
+        name = self._names.get(number)
+        if text.startswith("ERROR: ") and not line.split()[1][0].isdigit():
+            self._failed = self._failed or number
+        elif text == "CACHED" or text.startswith("DONE "):
+            if name:
+                self._finished.add(number)
+                self._show(name, "cached" if text == "CACHED" else f"done in {text.split()[1]}")
+        elif text.startswith("unpacking to ") and not text.endswith("done"):
+            self._show("export", "unpacking")
+        elif text not in ("", "...", "CANCELED"):
+            self._said[number].append(text)
+            if time.monotonic() - self._shown > _QUIET_SECONDS:
+                self._show(name, text.strip()[:90])
+        self._bar.update(done=len(self._finished), detail=name)
+
+    def failure(self, engine: Engine, doing: str, log_file: Path | None) -> Exception:
+        """Returns the error for a failed build, with the output of the step that failed."""
+        name = self._names.get(self._failed or "")
+        said = list(self._said[self._failed]) if self._failed else []
+        last = [line for line in self.lines if line.startswith("ERROR")][-1:] or self.lines[-5:]
+        # The closing error quotes a failed step's whole script, which says less than the step's output.
+        output = "\n".join(said if name and name != "export" and said else [line[-500:] for line in last])
+        error = engine.failure(f"{doing} (at {name})" if name else doing, output)
+        details = [*error.details, *([f"the whole log is in {log_file}"] if log_file else [])]
+        if type(error) is EngineError and not error.ways_out and _WRONG_BYTES.search(output):
+            message = f"cannot {doing}: an index served a file that does not have the lock's hash"
+            return NetworkError(message, details=details, ways_out=["try again", "use another mirror"])
+        kind = NetworkError if type(error) is EngineError and _NETWORK.search(output) else type(error)
+        return kind(error.message, details=details, ways_out=error.ways_out)
+
+    def _show(self, name: str | None, text: str) -> None:
+        line = f"{name}: {text}" if name else text
+        # BuildKit repeats a step's last line when another build shares the step.
+        if line != self._last:
+            self._shown, self._last = time.monotonic(), line
+            log.info("  %s", line)

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from docker.errors import DockerException, NotFound
 from docker.models.containers import Container
@@ -79,7 +79,7 @@ def started(
     if image is None:
         raise BadInput(f"the engine at {engine.host} has no image {config.image}")
     remove_expired(engine)
-    name, doing = _new_name(), f"run a container of {config.image}"
+    doing = f"run a container of {config.image}"
 
     def wait() -> CompletedContainer:
         status = _wait(container, config.seconds)
@@ -88,14 +88,13 @@ def started(
             raise engine.failure(doing, "")
         return CompletedContainer(status, *(data.decode(errors="replace") for data in streams))
 
-    with (
-        _with_binds_copied(engine, config) as prepared,
-        _removed_after(engine, "container", name),
-        engine.errors(doing),
-    ):
-        with _uninterrupted():
-            container = _start(engine, prepared, image["Id"], name)
-        yield container, wait
+    with contextlib.ExitStack() as made:
+        if config.binds and not can_bind(engine, config.binds.values()):
+            config = _with_copies(engine, config, made)
+        with _removed_after(engine, "container") as name, engine.errors(doing):
+            with _uninterrupted():
+                container = _start(engine, config, image["Id"], name)
+            yield container, wait
 
 
 def can_bind(engine: Engine, files: Iterable[Path]) -> bool:
@@ -103,33 +102,27 @@ def can_bind(engine: Engine, files: Iterable[Path]) -> bool:
     return engine.is_local and (not engine.maps_users or all(path.stat().st_mode & 0o004 for path in files))
 
 
-@contextlib.contextmanager
-def _with_binds_copied(engine: Engine, config: ContainerConfig) -> Iterator[ContainerConfig]:
-    """Yields `config`, with volumes of copied files in place of binds that the engine cannot read."""
-    if not config.binds or can_bind(engine, config.binds.values()):
-        yield config
-        return
+def _with_copies(engine: Engine, config: ContainerConfig, made: contextlib.ExitStack) -> ContainerConfig:
+    """Returns `config` with volumes of copied files in place of its binds. They last as long as `made`."""
     copies, volumes = by_volume(config.binds), dict(config.volumes)
     size = sum(path.stat().st_size for files in copies.values() for path in files.values())
     log.info("Copying %d MB to the engine at %s, which cannot read them here", size / 1e6, engine.host)
     engine.require_disk(size)
-    with contextlib.ExitStack() as made:
-        for folder, files in copies.items():
-            volumes[folder] = made.enter_context(volume(engine, config.seconds + _READING_SECONDS))
-            # A new volume starts with what the image has in that folder, so a file's neighbours stay.
-            holder = unstarted(engine, config.image, config.arch, [Mount(folder, volumes[folder])])
-            with engine.errors("copy files to the engine"), holder as name:
-                engine.client.api.put_archive(name, folder, tar_of(files))
-        yield replace(config, binds={}, volumes=volumes)
+    for folder, files in copies.items():
+        volumes[folder] = made.enter_context(volume(engine, config.seconds + _READING_SECONDS))
+        # A new volume starts with what the image has in that folder, so a file's neighbours stay.
+        holder = unstarted(engine, config.image, config.arch, [Mount(folder, volumes[folder])])
+        with engine.errors("copy files to the engine"), holder as name:
+            engine.client.api.put_archive(name, folder, tar_of(files))
+    return replace(config, binds={}, volumes=volumes)
 
 
 @contextlib.contextmanager
 def unstarted(engine: Engine, image: str, arch: str, mounts: Sequence[Mount] = ()) -> Iterator[str]:
     """Yields the name of a container to copy files with, and no emulation. The SDK's errors pass through."""
-    api, name = engine.client.api, _new_name()
+    api, labels = engine.client.api, _labels(_READING_SECONDS)
     settings = api.create_host_config(mounts=list(mounts), network_mode="none")
-    labels = _labels(_READING_SECONDS)
-    with _removed_after(engine, "container", name):
+    with _removed_after(engine, "container") as name:
         with _uninterrupted():
             api.create_container(
                 image, ["none"], name=name, labels=labels, host_config=settings, platform=f"linux/{arch}"
@@ -140,8 +133,7 @@ def unstarted(engine: Engine, image: str, arch: str, mounts: Sequence[Mount] = (
 @contextlib.contextmanager
 def volume(engine: Engine, seconds: float) -> Iterator[str]:
     """Yields the name of an empty volume, for containers that finish within `seconds`."""
-    name = _new_name()
-    with _removed_after(engine, "volume", name):
+    with _removed_after(engine, "volume") as name:
         with engine.errors("create a volume"), _uninterrupted():
             engine.client.volumes.create(name, labels=_labels(seconds))
         yield name
@@ -149,37 +141,35 @@ def volume(engine: Engine, seconds: float) -> Iterator[str]:
 
 def remove_expired(engine: Engine, *, now: float | None = None) -> int:
     """Removes containers and volumes that outlived their run, as after a power cut. Returns how many."""
-    api, filters, removed = engine.client.api, {"label": _EXPIRES}, 0
-
-    def expired(item: Mapping[str, Any], name: str) -> bool:
-        stamp = item["Labels"][_EXPIRES]
-        return name.lstrip("/").startswith("gpubake-") and stamp.isdecimal() and int(stamp) < limit
-
-    limit = time.time() if now is None else now
+    api, filters, limit = engine.client.api, {"label": _EXPIRES}, time.time() if now is None else now
     with engine.errors("remove what an earlier run left"):
-        for item in api.containers(all=True, filters=filters):
-            if any(expired(item, name) for name in item["Names"]):
-                with contextlib.suppress(DockerException):  # Another run is removing it too.
-                    api.remove_container(item["Id"], force=True, v=True)
-                    removed += 1
-        for item in api.volumes(filters=filters)["Volumes"] or ():
-            if expired(item, item["Name"]):
-                with contextlib.suppress(DockerException):
-                    api.remove_volume(item["Name"])
-                    removed += 1
-    return removed
+        listed = api.containers(all=True, filters=filters)
+        found = [("container", name.lstrip("/"), each) for each in listed for name in each["Names"]]
+        found += [("volume", each["Name"], each) for each in api.volumes(filters=filters)["Volumes"] or ()]
+    return sum(
+        _remove(engine, kind, name)
+        for kind, name, each in found
+        if name.startswith("gpubake-") and (due := each["Labels"][_EXPIRES]).isdecimal() and int(due) < limit
+    )
 
 
-def _new_name() -> str:
-    return f"gpubake-{uuid.uuid4().hex[:12]}"
+def _remove(engine: Engine, kind: str, name: str) -> bool:
+    with contextlib.suppress(DockerException, OSError):  # Another run may be removing it too.
+        if kind == "container":
+            engine.client.api.remove_container(name, force=True, v=True)
+        else:
+            engine.client.api.remove_volume(name, force=True)
+        return True
+    return False
 
 
 @contextlib.contextmanager
-def _removed_after(engine: Engine, kind: Literal["container", "volume"], name: str) -> Iterator[None]:
-    """Removes a container or volume when the block is left. If gpubake is killed, a watcher removes it.
+def _removed_after(engine: Engine, kind: Literal["container", "volume"]) -> Iterator[str]:
+    """Yields a name for a container or volume, and removes that after. If gpubake is killed, a watcher does.
 
     The watcher does the job of testcontainers' Ryuk, which needs an image from Docker Hub and a network.
     """
+    name = f"gpubake-{uuid.uuid4().hex[:12]}"
     flags = ["--force", "--volumes"] if kind == "container" else ["--force"]
     reaper = subprocess.Popen(
         ["sh", "-c", _REAPER, "gpubake-reaper", *engine.command, kind, "rm", *flags, name],
@@ -189,14 +179,10 @@ def _removed_after(engine: Engine, kind: Literal["container", "volume"], name: s
         start_new_session=True,
     )
     try:
-        yield
+        yield name
     finally:
         with _uninterrupted():
-            with contextlib.suppress(DockerException, OSError):
-                if kind == "container":
-                    engine.client.api.remove_container(name, force=True, v=True)
-                else:
-                    engine.client.api.remove_volume(name, force=True)
+            _remove(engine, kind, name)
             reaper.communicate(b"\n")
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import docker
-from docker.errors import APIError, DockerException, ImageNotFound
+from docker.errors import DockerException, ImageNotFound
 from requests import RequestException
 from urllib3.exceptions import HTTPError
 
@@ -177,11 +177,9 @@ class Engine:
 
     def image(self, reference: str) -> dict[str, Any] | None:
         """Returns `docker inspect`'s data for an image, or None if the engine lacks it. Never pulls."""
-        with self.errors(f"inspect {reference}"):
-            try:
-                return dict(self.client.images.get(reference).attrs)
-            except ImageNotFound:
-                return None
+        with self.errors(f"inspect {reference}"), suppress(ImageNotFound):
+            return dict(self.client.images.get(reference).attrs)
+        return None
 
     def image_ids(self) -> list[str]:
         with self.errors("list the images"):
@@ -214,10 +212,9 @@ class Engine:
             raise self.failure(doing, "\n".join(error.details)) from None
 
     def answers(self) -> bool:
-        try:
+        with suppress(DockerException, OSError):
             return bool(self.client.ping())
-        except (DockerException, OSError):
-            return False
+        return False
 
     def failure(self, doing: str, output: str) -> CannotRun:
         """Returns the error for any failure on this engine, which may have died or filled its disk."""
@@ -233,7 +230,5 @@ class Engine:
         """Turns the SDK's exceptions into gpubake's errors. `doing` completes "cannot ..."."""
         try:
             yield
-        except APIError as error:
-            raise self.failure(doing, str(error.explanation or error)) from None
         except (DockerException, RequestException, HTTPError, ConnectionError) as error:
-            raise self.failure(doing, str(error)) from None
+            raise self.failure(doing, str(getattr(error, "explanation", None) or error)) from None

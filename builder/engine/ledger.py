@@ -41,7 +41,4 @@ def path_of(image_id: str) -> Path:
 
 
 def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text("utf-8", "replace").splitlines()
-    except FileNotFoundError:
-        return []
+    return path.read_text("utf-8", "replace").splitlines() if path.exists() else []

@@ -6,7 +6,6 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -14,23 +13,14 @@ from builder.engine.engine import Engine
 from builder.errors import EngineError
 
 
-@dataclass(frozen=True)
-class _Reach:
-    loopback: bool
-    """Whether the builder shares this machine's loopback interface."""
-    host_network: bool
-    """Whether the builder grants --network=host. Without that, steps use buildkitd's own network."""
-
-
 def sees_loopback(engine: Engine, builder: str | None) -> bool:
     """Returns whether 127.0.0.1 is this machine for the builder, and for its builds on the host network."""
-    return _reach(engine, builder).loopback
+    return _reach(engine, builder)[0]
 
 
 def build_network(engine: Engine, builder: str | None, *, loopback: bool = False) -> str | None:
     """Returns the --network for a build. With `loopback`, its steps must reach a server on this machine."""
-    wanted = loopback or engine.build_network
-    return "host" if wanted and _reach(engine, builder).host_network else None
+    return "host" if (loopback or engine.build_network) and _reach(engine, builder)[1] else None
 
 
 def refuses_connection(engine: Engine, builder: str | None, host: str) -> bool:
@@ -56,16 +46,17 @@ def serve_folder(folder: Path) -> Iterator[tuple[int, set[str]]]:
 
 
 @functools.cache
-def _reach(engine: Engine, builder: str | None) -> _Reach:
+def _reach(engine: Engine, builder: str | None) -> tuple[bool, bool]:
+    """Returns whether the builder shares this machine's loopback, and whether it grants --network=host."""
     if engine.builder(builder).in_engine and engine.is_local and not engine.rootless:
-        return _Reach(loopback=True, host_network=True)
+        return True, True
     path = f"/{uuid.uuid4().hex}"  # A 404 fails the build, which so leaves nothing in the builder's cache.
     with tempfile.TemporaryDirectory(prefix="gpubake-") as empty, serve_folder(Path(empty)) as (port, asked):
         url = f"http://127.0.0.1:{port}{path}"
         granted = "network.host is not allowed" not in _fetch(engine, builder, url, "--network=host")
         if not granted:
             _fetch(engine, builder, url)
-    return _Reach(loopback=path in asked, host_network=granted)
+    return path in asked, granted
 
 
 def _fetch(engine: Engine, builder: str | None, url: str, *flags: str) -> str:

@@ -14,13 +14,12 @@ from packaging.version import Version
 
 from builder import progress
 from builder.cache import store
-from builder.engine.process import run
+from builder.engine import process
 from builder.errors import DiskError, EngineError, NetworkError
 from builder.files import cache_dir, exclusive, write_atomic
 from builder.host.apt_settings import (
     SECURITY_ADVICE,
     debian_sources,
-    host_settings,
     proxy_lines,
     proxy_settings,
     source_line,
@@ -29,6 +28,7 @@ from builder.spec.fields import Arch
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _MIN_FREE_BYTES = 6 * 10**8
+_WAYS_OUT = ("check that `apt-get update` works", "set GPUBAKE_APT_MIRROR to another mirror", SECURITY_ADVICE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class AptRepository:
         glibc = Version(platform.libc_ver()[1])
         names = list(packages)
         chosen: dict[str, str] = {}
-        for paragraph in self._apt("apt-cache", "show", *names).strip().split("\n\n"):  # Newest first.
+        for paragraph in self.run("apt-cache", "show", *names).strip().split("\n\n"):  # Newest first.
             fields = HeaderParser().parsestr(paragraph)
             needs = re.search(r"libc6 \(>= ([\d.]+)", fields.get("Depends", ""))
             if not needs or Version(needs[1]) <= glibc:
@@ -52,31 +52,19 @@ class AptRepository:
         return [f"{name}={chosen[name]}" for name in names]
 
     def download(self, packages: Iterable[str], folder: Path) -> list[Path]:
-        self._apt("apt-get", "download", *packages, cwd=folder)
+        self.run("apt-get", "download", *packages, cwd=folder)
         return sorted(folder.glob("*.deb"))
 
     def download_with_dependencies(self, packages: Iterable[str], folder: Path) -> list[Path]:
         (folder / "partial").mkdir()
         flags = ["--yes", "--download-only", "--no-install-recommends", f"-oDir::Cache::archives={folder}"]
-        self._apt("apt-get", "install", *flags, *packages)
+        self.run("apt-get", "install", *flags, *packages)
         return sorted(folder.glob("*.deb"))
 
-    def update(self) -> None:
-        self._apt("apt-get", "update", "--error-on=any")
-
-    def _apt(self, program: str, *arguments: str, cwd: Path | None = None) -> str:
+    def run(self, program: str, *arguments: str, cwd: Path | None = None) -> str:
+        command, doing = [program, *self.options, "-q", *arguments], "fetch packages from the Debian mirror"
         with progress.bar(f"{program} {arguments[0]}"):
-            return run(
-                [program, *self.options, "-q", *arguments],
-                doing="fetch packages from the Debian mirror",
-                error=NetworkError,
-                ways_out=[
-                    "check that `apt-get update` works",
-                    "set GPUBAKE_APT_MIRROR to another mirror",
-                    SECURITY_ADVICE,
-                ],
-                cwd=cwd,
-            )
+            return process.run(command, doing=doing, error=NetworkError, ways_out=_WAYS_OUT, cwd=cwd)
 
 
 @contextmanager
@@ -107,9 +95,7 @@ def open_repository(suites: Sequence[str], arch: Arch, *, updates: bool = True) 
         (state / "lists/partial").mkdir(parents=True, exist_ok=True)
         # A file given with -c is read after the machine's settings, so it can drop their hooks.
         settings = Path(private, "apt.conf")
-        write_atomic(
-            settings, _SETTINGS.format(arch=arch) + proxy_lines(proxy_settings(host_settings(), dict(places)))
-        )
+        write_atomic(settings, _SETTINGS.format(arch=arch) + proxy_lines(proxy_settings(dict(places))))
         paths = {
             "Dir::Etc::sourcelist": sources,
             "Dir::Etc::sourceparts": nothing,
@@ -121,7 +107,7 @@ def open_repository(suites: Sequence[str], arch: Arch, *, updates: bool = True) 
             "Dir::Log": private,
         }
         archive = AptRepository(("-c", str(settings), *(f"-o{key}={path}" for key, path in paths.items())))
-        archive.update()
+        archive.run("apt-get", "update", "--error-on=any")
         yield archive
 
 

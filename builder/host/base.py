@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from builder import progress
 from builder.cache import Cache
@@ -15,9 +15,9 @@ from builder.engine.network import sees_loopback
 from builder.engine.uploads import registry_blobs, temporarily_loaded
 from builder.errors import BadInput
 from builder.host import emulation
+from builder.host.apt_settings import suite_of
 from builder.host.bases_lock import BasesLock
 from builder.host.bootstrap import stand_in
-from builder.host.mirror import suite_of
 from builder.registry.client import Busy, NotFound, Registry, Unreachable
 from builder.registry.reference import Reference
 from builder.spec.fields import Arch
@@ -72,7 +72,7 @@ def pin_base(
             raise type(error)(message, details=[error.message], ways_out=ways_out) from None
         log.warning("%s, so a stand-in from the package mirror replaces %s", error.message, base.reference)
         name, image = stand_in(engine, base.bootstrap, arch)
-        found = replace(_by_id(engine, Reference.parse(name), image), origin="stand-in")
+        found = replace(_by_id(engine, Reference.parse(name), image["Id"]), origin="stand-in")
     suite = base.bootstrap or suite_of(base.reference, _FACTS.get(f"{found.digest} {arch}") or {})
     return replace(found, suite=suite)
 
@@ -80,12 +80,11 @@ def pin_base(
 def probe_base(engine: Engine, reference: str, arch: Arch, bases: BasesLock | None = None) -> Base:
     """Returns the glibc, Python and toolkit of an undeclared base, by running each digest once."""
     pinned = _pin(engine, bases, Reference.parse(reference), arch, local_first=True)
-    facts = _FACTS.get(f"{pinned.digest} {arch}")
-    if not facts:
+    if not (facts := _FACTS.get(key := f"{pinned.digest} {arch}")):
         log.info("Probing the base %s", reference)
         emulation.require(engine, arch)
         with contextlib.ExitStack() as borrowed:
-            image = pinned.reference
+            image, command = pinned.reference, ["sh", "-c", _PROBE]
             if pinned.origin == "registry" and not engine.containerd_store:
                 # The classic store keeps one architecture under an index's digest, and refuses a second.
                 image = str(Registry(mirrors=engine.mirrors).image(Reference.parse(image), arch).reference)
@@ -93,14 +92,11 @@ def probe_base(engine: Engine, reference: str, arch: Arch, bases: BasesLock | No
                 pull(engine, image, arch)  # It stays, for the build that follows.
             elif pinned.origin == "registry":
                 image = borrowed.enter_context(temporarily_pulled(engine, Reference.parse(image), arch))
-            job = containers.ContainerConfig(
-                image=image, arch=arch, command=["sh", "-c", _PROBE], seconds=300
-            )
+            job = containers.ContainerConfig(image=image, arch=arch, command=command, seconds=300)
             outcome = containers.run(engine, job)
         if outcome.status != 0:
             raise engine.failure(f"probe the base {reference}", outcome.stderr)
-        facts = dict(re.findall(r"^(\w+)=(.*)$", outcome.stdout, re.M))
-        _FACTS.put(f"{pinned.digest} {arch}", facts)
+        _FACTS.put(key, facts := dict(re.findall(r"^(\w+)=(.*)$", outcome.stdout, re.M)))
     return _base_from_facts(reference, facts)
 
 
@@ -159,53 +155,43 @@ def _pin(
     engine: Engine | None, bases: BasesLock | None, reference: Reference, arch: Arch, *, local_first: bool
 ) -> PinnedBase:
     # As for `docker build`, a name with no registry in it may be an image that was only ever built here.
-    if local_first and reference.host in ("", "localhost") and (found := _local(engine, reference, arch)):
-        return found
-    digest = reference.digest or (bases.digest(reference) if bases else None)
-    wanted = reference.pinned(digest) if digest else reference
+    first = local_first and reference.host in ("", "localhost")
+    if engine and first and (image_id := local_id(engine, reference, arch)):
+        return _by_id(engine, reference, image_id)
+    wanted = bases.pinned(reference) if bases else reference
     # With a copy at hand, a registry's Retry-After is not worth the wait.
-    has_copy = engine and has_local(engine, wanted, arch)
-    registry = Registry(attempts=1 if has_copy else 2, timeout=20, mirrors=engine.mirrors if engine else ())
+    copy = local_id(engine, wanted, arch) if engine else None
+    registry = Registry(attempts=1 if copy else 2, timeout=20, mirrors=engine.mirrors if engine else ())
     try:
-        offered = digest or registry.digest(reference)
+        offered = wanted.digest or registry.digest(reference)
         # Once this machine has reached a digest it need not ask again, which keeps rebuilds off the network.
         if not _REACHED.get(key := f"{reference.full_name}@{offered} {arch}"):
             if arch not in (arches := registry.architectures(reference.pinned(offered))):
-                raise NotFound(
-                    f"{reference} has no image for {arch}; it has {' and '.join(arches) or 'none'}"
-                )
+                has = " and ".join(arches) or "none"
+                raise NotFound(f"{reference} has no image for {arch}; it has {has}")
             _REACHED.put(key, True)
     except (Unreachable, Busy) as error:
-        if not (found := _local(engine, wanted, arch)):
+        if not (engine and copy):
             raise
         log.warning("%s, so the engine's own copy of %s is used", error.message, reference)
-        return found
-    digest = digest or (bases.record(reference, offered) if bases else offered)
+        return _by_id(engine, wanted, copy)
+    digest = wanted.digest or (bases.record(reference, offered) if bases else offered)
     name = str(reference.tagged(reference.tag)) if reference.tag else reference.name
     return PinnedBase(reference=f"{name}@{digest}", name=name, digest=digest, origin="registry")
 
 
-def has_local(engine: Engine, reference: Reference, arch: Arch) -> bool:
-    image = engine.image(str(reference))
-    return image is not None and _has_arch(image, arch)
-
-
-def _local(engine: Engine | None, reference: Reference, arch: Arch) -> PinnedBase | None:
-    image = engine.image(str(reference)) if engine else None
-    return _by_id(engine, reference, image) if engine and image and _has_arch(image, arch) else None
-
-
-def _by_id(engine: Engine, reference: Reference, image: dict[str, Any]) -> PinnedBase:
-    digest, name = str(image["Id"]), f"{reference.name}:{reference.tag or 'latest'}"
-    if engine.containerd_store:
-        return PinnedBase(reference=f"{name}@{digest}", name=name, digest=digest, origin="local")
-    # BuildKit cannot take an image ID, so a tag that spells it out stands for it.
-    repository, tag = PINNED, digest.removeprefix("sha256:")
-    with engine.errors(f"tag {reference}"):
-        engine.client.api.tag(digest, repository, tag)
-    return PinnedBase(reference=f"{repository}:{tag}", name=name, digest=digest, origin="local")
-
-
-def _has_arch(image: dict[str, Any], arch: Arch) -> bool:
+def local_id(engine: Engine, reference: Reference, arch: Arch) -> str | None:
+    """Returns the ID of the engine's own copy, if that is an index or an image for `arch`."""
+    image = engine.image(str(reference)) or {}
     kind = (image.get("Descriptor") or {}).get("mediaType", "")
-    return image["Architecture"] == arch or "index" in kind or "list" in kind
+    return image["Id"] if image.get("Architecture") == arch or "index" in kind or "list" in kind else None
+
+
+def _by_id(engine: Engine, reference: Reference, image_id: str) -> PinnedBase:
+    name = f"{reference.name}:{reference.tag or 'latest'}"
+    spelled = f"{name}@{image_id}"
+    if not engine.containerd_store:  # BuildKit takes no image ID, so a tag that spells it out stands in.
+        with engine.errors(f"tag {reference}"):
+            engine.client.api.tag(image_id, PINNED, tag := image_id.removeprefix("sha256:"))
+        spelled = f"{PINNED}:{tag}"
+    return PinnedBase(reference=spelled, name=name, digest=image_id, origin="local")

@@ -1,7 +1,7 @@
 """bases.lock: the digest that each base's tag had when a registry first answered for it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -40,6 +40,10 @@ class BasesLock:
 
     def digest(self, reference: Reference) -> str | None:
         return _read(self._path(reference)).get(_key(reference))
+
+    def pinned(self, reference: Reference) -> Reference:
+        """Returns the reference with its own digest, or else with the recorded one, if there is one."""
+        return replace(reference, digest=reference.digest or self.digest(reference))
 
     def record(self, reference: Reference, digest: str) -> str:
         """Returns the digest that is now recorded. Another run may have recorded a digest first."""

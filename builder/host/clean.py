@@ -47,8 +47,10 @@ def clean(*, images_only: bool) -> Iterator[str]:
                 yield f"removed {', '.join(removed)} from {store}"
         except OSError as error:
             raise DiskError(f"cannot remove {error.filename} from {store}: {error.strerror}") from None
-        if not images_only and (others := [each for each in root.glob("*") if not owned.is_owned(each)]):
-            log.info("Left %s in %s: not marked as gpubake's own", _listed(others), root)
+        others = sorted(each.name for each in root.glob("*") if not owned.is_owned(each))
+        if others and not images_only:
+            listed = ", ".join(others[:8]) + (f" and {len(others) - 8} more" if len(others) > 8 else "")
+            log.info("Left %s in %s: not marked as gpubake's own", listed, root)
 
 
 def _clean_store(store: Path, images_only: bool, *, keep_ledger: bool) -> list[str]:
@@ -65,11 +67,6 @@ def _clean_store(store: Path, images_only: bool, *, keep_ledger: bool) -> list[s
     else:
         owned.remove(store)
     return sorted(path.name for path in before if not path.exists() and (images_only or path.parent == store))
-
-
-def _listed(paths: list[Path]) -> str:
-    names = sorted(path.name for path in paths)
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _clean_engines(images_only: bool) -> Generator[str, None, bool]:
@@ -108,13 +105,12 @@ def _remove_own_objects(engine: Engine) -> Iterator[str]:
         yield f"left the shared build cache of {engine.host}; `docker builder prune` removes everyone's"
     try:
         builder = engine.builder(start=False)
-        if builder.running and not builder.in_engine:
-            prune(engine, _OWN_MOUNTS)
+        if not builder.in_engine:
+            if builder.running:
+                prune(engine, _OWN_MOUNTS)
+            yield f"left the shared build cache of {builder.name}; `docker buildx prune` removes everyone's"
     except EngineError as error:
         yield f"left the build cache of the builder in use: {error.message}"
-    else:
-        if not builder.in_engine:
-            yield f"left the shared build cache of {builder.name}; `docker buildx prune` removes everyone's"
 
 
 def _remove_images(engine: Engine) -> Iterator[str]:

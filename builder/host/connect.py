@@ -34,16 +34,30 @@ def connect(*, context: str | None = None, set_up: bool = True, restart: bool = 
 
     `set_up` allows making a private engine, and `restart` allows starting a private engine that has stopped.
     """
-    if context:
-        return _users_engine(context, set_up)
-    if _choice() == "private":
-        return _private_engine(EngineError("GPUBAKE_ENGINE asks for the private engine"), set_up, restart)
-    try:
-        return _users_engine(None, set_up)
-    except EngineError as problem:
-        if not wants_private():
-            raise
-        return _private_engine(problem, set_up, restart)
+    problem = EngineError("GPUBAKE_ENGINE asks for the private engine")
+    if context or _choice() != "private":
+        try:
+            return _users_engine(context, set_up)
+        except EngineError as error:
+            if context or not wants_private():
+                raise
+            problem = error
+    if reason := private.why_unavailable():
+        raise EngineError(
+            problem.message,
+            details=[*problem.details, f"gpubake cannot set up an engine of its own: {reason}"],
+            ways_out=problem.ways_out or [_INSTALL],
+        )
+    engine = PrivateEngine()
+    if not (engine.pid() and engine.answers()):
+        if restart and engine.is_set_up():
+            log.info("The private engine in %s has stopped; starting it again", engine.home)
+        elif set_up:
+            log.info("Setting up a private engine in %s, because %s", engine.home, problem.message)
+        else:
+            raise EngineError(problem.message, ways_out=["run `gpubake image`, which starts a private one"])
+        engine.start()
+    return open_private(engine)
 
 
 class Connection:
@@ -101,25 +115,6 @@ def open_private(engine: PrivateEngine) -> Engine:
     return Engine(host=host, client=client, command=(str(engine.client),), private=engine)
 
 
-def _private_engine(problem: EngineError, set_up: bool, restart: bool) -> Engine:
-    if reason := private.why_unavailable():
-        raise EngineError(
-            problem.message,
-            details=[*problem.details, f"gpubake cannot set up an engine of its own: {reason}"],
-            ways_out=problem.ways_out or [_INSTALL],
-        )
-    engine = PrivateEngine()
-    if not (engine.pid() and engine.answers()):
-        if restart and engine.is_set_up():
-            log.info("The private engine in %s has stopped; starting it again", engine.home)
-        elif set_up:
-            log.info("Setting up a private engine in %s, because %s", engine.home, problem.message)
-        else:
-            raise EngineError(problem.message, ways_out=["run `gpubake image`, which starts a private one"])
-        engine.start()
-    return open_private(engine)
-
-
 def _users_engine(context: str | None, set_up: bool) -> Engine:
     name, host, client = _client(context)
     described = client.version()
@@ -146,18 +141,13 @@ def _client(name: str | None) -> tuple[str, str, docker.DockerClient]:
             client = docker.from_env(timeout=_TIMEOUT_SECONDS, use_ssh_client=host.startswith("ssh:"))
             return "default", host, client
         name = name or os.environ.get("DOCKER_CONTEXT")
-        context = ContextAPI.get_context(name)
-        if context is None:
+        if (context := ContextAPI.get_context(name)) is None:
             which = f"named {name!r}" if name else "of the name that Docker's config.json makes current"
             raise BadInput(f"there is no Docker context {which}", ways_out=["see `docker context ls`"])
         host = str(context.Host).replace("http+unix://", "unix://")
         _check_socket(host)
-        client = docker.DockerClient(
-            base_url=host,
-            tls=context.TLSConfig or False,
-            timeout=_TIMEOUT_SECONDS,
-            use_ssh_client=host.startswith("ssh:"),
-        )
+        tls, by_ssh = context.TLSConfig or False, host.startswith("ssh:")
+        client = docker.DockerClient(base_url=host, tls=tls, timeout=_TIMEOUT_SECONDS, use_ssh_client=by_ssh)
         return context.Name, host, client
     except (DockerException, RequestException) as error:
         _check_socket(host or "")

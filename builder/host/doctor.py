@@ -11,7 +11,7 @@ from builder.errors import EngineError, GpubakeError
 from builder.files import cache_dir
 from builder.host import emulation
 from builder.host.apt_settings import debian_mirror
-from builder.host.base import has_local
+from builder.host.base import local_id
 from builder.host.bases_lock import BasesLock
 from builder.host.bootstrap import cached_stand_ins
 from builder.host.connect import connect, wants_private
@@ -29,7 +29,7 @@ from builder.spec.target import host_arch
 Status = Literal["ok", "warning", "error", "skipped"]
 
 _MIN_FREE_BYTES = 23 * 10**9  # What a cold build of a full stack is allowed at its peak.
-
+_EMULATED_LATER = "emulation will be set up when it is needed"
 _OWN_SOURCES = "their base's own sources"
 
 
@@ -50,17 +50,15 @@ def examine(project: Project, base: str | None = None, *, offline: bool = False)
         yield from _no_engine(error)
     else:
         yield from _engine(engine)
-    try:
-        yield DoctorItem("apt", "ok", f"builds use {debian_mirror() or _OWN_SOURCES}")
-    except GpubakeError as error:
-        yield _failed("apt", error)
     asks: dict[str, Callable[[], DoctorItem]] = {
+        "apt": lambda: DoctorItem("apt", "ok", f"builds use {debian_mirror() or _OWN_SOURCES}"),
         "index": lambda: _index(project.spec),
         "base": lambda: _base(project.spec, BasesLock.of(project), base, engine),
     }
     for name, ask in asks.items():
         try:
-            yield DoctorItem(name, "skipped", "not asked, because of --offline") if offline else ask()
+            is_skipped = offline and name != "apt"
+            yield DoctorItem(name, "skipped", "not asked, because of --offline") if is_skipped else ask()
         except GpubakeError as error:
             yield _failed(name, error)
 
@@ -74,18 +72,11 @@ def _no_engine(error: EngineError) -> Iterator[DoctorItem]:
     if why_unavailable() or not wants_private():
         yield _failed("engine", error)
         return
-    if own.is_set_up():
-        yield DoctorItem(
-            "engine", "ok", f"the private engine in {own.home} has stopped; the next command starts it"
-        )
-    else:
-        yield DoctorItem(
-            "engine", "ok", f"{error.message}; `gpubake image` will set up a private one in {own.home}"
-        )
+    stopped = f"the private engine in {own.home} has stopped; the next command starts it"
+    absent = f"{error.message}; `gpubake image` will set up a private one in {own.home}"
+    yield DoctorItem("engine", "ok", stopped if own.is_set_up() else absent)
     for arch in ARCHES:
-        yield DoctorItem(
-            arch, "ok", "native" if arch == host_arch() else "emulation will be set up when it is needed"
-        )
+        yield DoctorItem(arch, "ok", "native" if arch == host_arch() else _EMULATED_LATER)
     folder = next(path for path in (cache_dir(), *cache_dir().absolute().parents) if path.exists())
     yield _disk(shutil.disk_usage(folder).free, str(cache_dir()))
 
@@ -108,7 +99,7 @@ def _engine(engine: Engine) -> Iterator[DoctorItem]:
         elif problem := emulation.why_unavailable(engine, arch):
             yield _failed(arch, problem, "warning")
         else:
-            yield DoctorItem(arch, "ok", "emulation will be set up when it is needed")
+            yield DoctorItem(arch, "ok", _EMULATED_LATER)
     yield _disk(engine.free_disk(), engine.data_folders[0])
 
 
@@ -150,9 +141,8 @@ def _disk(free: int | None, folder: str) -> DoctorItem:
         return DoctorItem("disk", "skipped", "the engine's disk cannot be seen from here")
     detail = f"{free / 1e9:.0f} GB free in {folder}"
     if free < _MIN_FREE_BYTES:
-        return DoctorItem(
-            "disk", "warning", f"{detail}, which may be too little", "run `gpubake clean --images`"
-        )
+        fix = "run `gpubake clean --images`"
+        return DoctorItem("disk", "warning", f"{detail}, which may be too little", fix)
     return DoctorItem("disk", "ok", detail)
 
 
@@ -160,27 +150,24 @@ def _index(spec: Spec) -> DoctorItem:
     indexes = Indexes(spec, select_target(spec, Choice()))
     url = indexes.location(MAIN_INDEX)
     if not indexes.listing(MAIN_INDEX, spec.stack.name):
-        return DoctorItem(
-            "index", "warning", f"{url} answers, and has no {spec.stack.name}", "check pip's index-url"
-        )
+        detail = f"{url} answers, and has no {spec.stack.name}"
+        return DoctorItem("index", "warning", detail, "check pip's index-url")
     return DoctorItem("index", "ok", f"{url} answers")
 
 
 def _base(spec: Spec, bases: BasesLock, requested: str | None, engine: Engine | None) -> DoctorItem:
     declared = select_base(spec, Choice(base=requested))
-    reference = Reference.parse(declared.reference if declared else str(requested))
-    digest = reference.digest or bases.digest(reference)
-    wanted = reference.pinned(digest) if digest else reference
+    wanted = bases.pinned(Reference.parse(declared.reference if declared else str(requested)))
     try:
         offered = Registry(attempts=1, timeout=10, mirrors=engine.mirrors if engine else ()).digest(wanted)
     except (Unreachable, Busy) as error:
-        if engine and has_local(engine, wanted, engine.arch):
-            return DoctorItem(
-                "base", "warning", f"{error.message}; `gpubake image` will use the engine's copy"
-            )
-        if not (declared and declared.bootstrap and debian_mirror()):
+        if engine and local_id(engine, wanted, engine.arch):
+            plan = "the engine's copy"
+        elif declared and declared.bootstrap and debian_mirror():
+            cached = " and ".join(cached_stand_ins(declared.bootstrap))
+            plan = f"the cached stand-in for {cached}" if cached else "a stand-in from the package mirror"
+        else:
             raise
-        cached = " and ".join(cached_stand_ins(declared.bootstrap))
-        plan = f"the cached stand-in for {cached}" if cached else "a stand-in from the package mirror"
         return DoctorItem("base", "warning", f"{error.message}; `gpubake image` will use {plan}")
-    return DoctorItem("base", "ok", f"{reference.pinned(offered)}{'' if digest else ', not yet recorded'}")
+    note = "" if wanted.digest else ", not yet recorded"
+    return DoctorItem("base", "ok", f"{wanted.pinned(offered)}{note}")

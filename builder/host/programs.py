@@ -74,7 +74,7 @@ def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
             return folder
         log.info("Fetching %s from the Debian mirror; nothing is installed", ", ".join(packages))
         with draft_of(folder) as draft, tempfile.TemporaryDirectory(dir=draft) as scratch:
-            tree = _fetch(list(packages), Path(scratch))
+            _fetch(list(packages), tree := Path(scratch))
             for program in wanted:
                 # Completion scripts and links have the programs' names too.
                 found = [path for path in tree.rglob(program) if path.is_file() and not path.is_symlink()]
@@ -88,7 +88,7 @@ def _folder(name: str) -> Path:
     return store() / "programs" / name
 
 
-def _fetch(packages: list[str], scratch: Path) -> Path:
+def _fetch(packages: list[str], scratch: Path) -> None:
     suites = [*_NEWER_SUITES, host_suite() or _NEWER_SUITES[-1]]
     with open_repository(suites, host_arch(), updates=False) as archive:
         fixed = [package for package in packages if "/" in package]
@@ -100,4 +100,3 @@ def _fetch(packages: list[str], scratch: Path) -> Path:
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(unpack, files))
-    return scratch

@@ -29,7 +29,7 @@ from builder.spec.stack import MAIN_INDEX, SUPPLIED
 from builder.spec.target import Target
 
 if TYPE_CHECKING:
-    from builder.dockerfile.ownership import DockerfileFolder
+    from builder.dockerfile.folder import DockerfileFolder
 
 log = logging.getLogger(__name__)
 

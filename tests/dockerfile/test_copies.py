@@ -79,6 +79,12 @@ def test_a_file_that_a_step_names_is_copied_unless_dockerignore_has_it(own):
         assert result.exit_code == 2 and "ignores all that this step would copy" in result.stderr
 
 
+def test_an_ignored_folder_stays_only_for_what_is_brought_back(own):
+    write(own.folder, {"app/a/keep": "", "app/a/drop": "", "app/b/drop": ""})
+    write(own.folder, {".dockerignore": "app/*\n!**/keep\n"})
+    assert listed(own) == ["a/", "a/keep"]
+
+
 def test_the_folder_follows_the_files_names_and_its_header_names_the_project(own):
     assert "app/main.py" in listed(own, ".") and listed(own, ".") == listed(own, ".")
     assert "--build-context project=../.. ." in (own.folder / FAMILY / "Dockerfile").read_text()

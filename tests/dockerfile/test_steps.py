@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from builder.build.image import context_checksum
-from builder.build.step_secrets import step_secrets
+from builder.build.secrets import step_secrets
 from builder.dockerfile import project_files
 from builder.dockerfile.model import Run
 from builder.dockerfile.shell import Command

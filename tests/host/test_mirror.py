@@ -12,8 +12,8 @@ from builder.cache import store
 from builder.errors import BadInput, EngineError, NetworkError
 from builder.host import apt_settings
 from builder.host.apt import open_repository
+from builder.host.apt_settings import apt_access, suite_of
 from builder.host.bootstrap import public_sources
-from builder.host.mirror import apt_access, suite_of
 from tests.helpers.stack_probe import python
 
 PASSWORD = "s3cret#/?[@:% \"'%41"
