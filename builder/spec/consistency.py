@@ -1,14 +1,12 @@
 """Mistakes that no single table shows: names that are not declared, and rules that cannot both hold."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 from itertools import combinations, product
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from builder.errors import BadInput
 from builder.spec.document import Place, suggest
@@ -67,12 +65,8 @@ def _check_contradictions(spec: Spec) -> None:
             (first, verb, pinned), (second, other_verb, other) = sorted(pair, key=lambda d: d[1] != "pins")
             if verb != "pins" or not _overlap(spec, first, second):
                 continue
-            wanted = other_verb == "pins"
-            samples = _samples(pinned.specifier, other.specifier)
-            if not any(
-                pinned.specifier.contains(v, True) and other.specifier.contains(v, True) == wanted
-                for v in samples
-            ):
+            allowed, named = pinned.specifier.to_range(), other.specifier.to_range()
+            if (allowed & named if other_verb == "pins" else allowed - named).is_empty:
                 raise BadInput(
                     f"{spec.where(second)}: contradictory rules: no version of {pinned.name} satisfies both",
                     details=[
@@ -95,19 +89,7 @@ def _overlap(spec: Spec, *rules: Rule) -> bool:
     ):
         return False
     for key in ("release", "cuda", "python"):
-        ranges = [specifier(text) for scope in (first, second) if (text := getattr(scope, key))]
-        if not any(all(v in each for each in ranges) for v in _samples(*ranges)):
+        one, other = (specifier(getattr(scope, key) or "").to_range() for scope in (first, second))
+        if one.is_disjoint(other):
             return False
     return not (first.feature and second.feature and first.feature != second.feature)
-
-
-def _samples(*ranges: SpecifierSet) -> Iterator[Version]:
-    """Yields versions at and beside every bound. If the ranges share a version, they share one of these."""
-    yield Version("0")
-    clauses = [clause for each in ranges for clause in each if clause.operator != "==="]
-    bounds = [Version(clause.version.removesuffix(".*")) for clause in clauses]
-    yield from bounds
-    for bound, tail in product(bounds, ("", ".0.0.0.1", ".post99999", ".99999")):
-        yield Version(bound.base_version + tail)
-    for bound in bounds:
-        yield Version(".".join(map(str, (*bound.release[:-1], bound.release[-1] + 1))))

@@ -69,6 +69,8 @@ def test_a_file_counts_whatever_the_case_of_its_extension(project):
         ('pin = "a==0.3.7.post2"', 'pin = "a<=0.3.7"', True),
         ('pin = "a>1"', 'pin = "a<1.0.1"', False),
         ('pin = "a==1.*"', 'forbid = "a==1.2"', False),
+        ('pin = "a>=1.0"', 'forbid = "a~=1.0"', False),
+        ('pin = "a===1.5"', 'pin = "a>=1"', False),
         ('pin = "a==1"', 'pin = "a==1+cu130"', False),
         ('pin = "a==1"\nwhen = { arch = "amd64" }', 'pin = "a==2"\nwhen = { arch = "arm64" }', False),
         ('pin = "a==1"\nwhen = { arch = "amd64" }', 'pin = "a==2"\nwhen = { gpu = "gb200" }', False),
