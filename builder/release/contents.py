@@ -18,7 +18,7 @@ from builder.inventory.subject import ImageOrFolder
 from builder.release.licenses import LICENSE_FILE, debian_licenses, wheel_licenses
 from builder.spec.fields import Table
 from builder.spec.lock import Lock, LockedFile
-from builder.spec.stack import GIT, SUPPLIED
+from builder.spec.stack import NO_INDEX
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Contents(Table):
 def image_contents(subject: ImageOrFolder) -> Contents:
     """Returns what is installed, in every Python environment."""
     tree, own, lock = subject.tree, subject.environment, subject.inventory.lock
-    unpublished = {each.name for each in lock.packages if each.index in (SUPPLIED, GIT)} if lock else set()
+    unpublished = {each.name for each in lock.packages if each.index in NO_INDEX} if lock else set()
     # Debian's own Python packages are listed as Debian packages, since they get its fixes.
     others = [site for site in own.other_sites if site != "/usr/lib/python3/dist-packages"]
     wheels = []
@@ -115,7 +115,7 @@ def lock_contents(lock: Lock, indexes: Indexes | None = None) -> Contents:
             name=file.name,
             version=file.version,
             licenses=licenses.get(file.sha256, ()),
-            unpublished=file.index in (SUPPLIED, GIT),
+            unpublished=file.index in NO_INDEX,
         )
         for file in files
     )

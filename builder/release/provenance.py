@@ -49,9 +49,9 @@ def provenance(part: ReleasePart, lock: Lock, patches: Iterable[Patch]) -> dict[
     ]
     for file in lock.files:
         inputs.append(resource(file.filename, file.sha256, uri=str(purl_of(file))))
-        origin = (file.tree or file.source) if isinstance(file, LockedPackage) else None
-        if origin and origin.commit:
-            inputs.append(resource(f"source of {file.name}", f"gitCommit:{origin.commit}"))
+        origins = (file.tree, file.source) if isinstance(file, LockedPackage) else ()
+        if commit := next((each.commit for each in origins if each and each.commit), None):
+            inputs.append(resource(f"source of {file.name}", f"gitCommit:{commit}"))
     if part.revision:
         inputs.append(resource("revision", f"gitCommit:{part.revision}"))
     if part.project_commit:

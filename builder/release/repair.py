@@ -17,6 +17,7 @@ from builder.resolve.request import Request
 from builder.resolve.solve import solve
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
+from builder.spec.stack import NO_INDEX
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +92,10 @@ class Repairs:
 
     def _cleared(self, lock: Lock, name: str, found: Vulnerability) -> Lock:
         """Returns `lock` with the package's lowest version that is free of `found` and has a solution."""
-        if not self._lock.package(name):
+        if not (original := self._lock.package(name)):
             raise NoSolution(f"{name} is the donor of a private runtime, and its rule picks the version")
+        if original.index in NO_INDEX:
+            raise NoSolution(f"{name} comes from no index", ways_out=[f"require a fixed build of {name}"])
         locked, known = lock.package(name), self._later(name)
         if locked is None:  # An earlier repair removed it.
             return lock

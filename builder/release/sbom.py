@@ -18,9 +18,10 @@ from builder.dockerfile.patches import Patch
 from builder.registry.reference import Reference
 from builder.release.contents import Contents, Package
 from builder.release.licenses import spdx
+from builder.spec.direct import Direct
 from builder.spec.environment import parsed
 from builder.spec.lock import Lock, LockedFile, LockedPackage, asker_of
-from builder.spec.stack import GIT
+from builder.spec.stack import GIT, SUPPLIED
 
 MEDIA_TYPE = "application/vnd.cyclonedx+json"
 
@@ -87,23 +88,26 @@ def _root(lock: Lock, image: Reference | None) -> Component:
 
 
 def purl_of(file: LockedFile) -> PackageURL:
-    qualifiers = {"file_name": file.filename} if _is_published_file(file) else {}
-    if isinstance(file, LockedPackage) and file.tree and file.tree.url:
-        qualifiers = {"vcs_url": f"git+{file.tree.url}@{file.tree.commit}"}
+    qualifiers = {"file_name": file.filename} if _is_a_file(file) else {}
+    if isinstance(file, LockedPackage) and file.repository:
+        qualifiers = {"vcs_url": "git+" + "@".join(file.repository)}
+    elif file.url and not (direct := Direct.parse(file.url)).is_path:
+        qualifiers["download_url"] = direct.location
     return PackageURL("pypi", None, file.name, file.version, qualifiers)
 
 
-def _is_published_file(file: LockedFile) -> bool:
-    """Returns False for a source tree or a commit, whose checksum is of no file that a tool could find."""
-    return file.index != GIT and not (isinstance(file, LockedPackage) and file.tree)
+def _is_a_file(file: LockedFile) -> bool:
+    """Returns False for a commit, a folder or a packed tree, whose checksum no other tool could match."""
+    packed = file.index == SUPPLIED and isinstance(file, LockedPackage) and file.tree
+    return not (file.index == GIT or file.is_folder or packed)
 
 
 def _wheel(file: LockedFile, licenses: Sequence[str], **facts: object) -> Component:
-    if isinstance(file, LockedPackage) and (tree := file.tree):
+    if isinstance(file, LockedPackage) and (tree := file.tree) and not _is_a_file(file):
         facts |= {"source_tree": f"sha256:{file.sha256}", "source_commit": tree.commit}
         facts |= {"source_changed_from": tree.changed_from, "editable": tree.editable and "true"}
     wheel = _component(purl_of(file), licenses, index=file.index, **facts)
-    if _is_published_file(file):
+    if _is_a_file(file):
         wheel.hashes.add(HashType(alg=HashAlgorithm.SHA_256, content=file.sha256))
     return wheel
 
