@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ from builder.spec.project import Project
 from builder.spec.select import Choice
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 
 _STACK = "gpubake.stack"
 
 
-def _completed(
-    *names: str, of: Callable[[Spec], Iterable[str]], **settings: Any
-) -> Callable[[Command], Command]:
+def all_of(*options: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def _completed(*names: str, of: Callable[[Spec], Iterable[str]], **settings: Any) -> Decorator:
     """An option whose values the shell completes from the project's constraints."""
 
     def complete(ctx: click.Context, _: click.Parameter, begun: str) -> list[str]:
@@ -36,7 +39,7 @@ def _completed(
     return click.option(*names, shell_complete=complete, **settings)
 
 
-_TARGET = (
+_target_options = all_of(
     _completed("--release", of=lambda spec: spec.releases, metavar="V", help="The release of the stack."),
     _completed("--arch", of=lambda _: ARCHES, metavar="amd64|arm64", help="The CPU architecture."),
     _completed("--cuda", of=lambda spec: spec.cuda, metavar="X.Y", help="The CUDA version."),
@@ -69,7 +72,7 @@ source_option = click.option(
     help="Build the package in this folder or commit, and solve for its own dependencies.",
 )
 
-_LOCK = (
+_lock_options = all_of(
     click.option(
         "--wheel",
         "wheels",
@@ -98,7 +101,7 @@ def target_options(command: Command) -> Command:
         typed = {name: options.pop(name) for name in Choice.__dataclass_fields__}
         command(*args, choice=Choice(**{name: value for name, value in typed.items() if value}), **options)
 
-    return _with_all(_TARGET, with_choice)
+    return _target_options(with_choice)
 
 
 def lock_options(command: Command) -> Command:
@@ -130,13 +133,7 @@ def lock_options(command: Command) -> Command:
             )
         command(*args, options=options, **rest)
 
-    return _with_all(_LOCK, with_options)
-
-
-def _with_all(options: Sequence[Callable[[Command], Command]], command: Command) -> Command:
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _lock_options(with_options)
 
 
 def _keep_stack(ctx: click.Context, _: click.Parameter, name: str | None) -> None:
@@ -168,12 +165,3 @@ def current_project() -> Project:
 
 def print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=2))
-
-
-secret_option = click.option(
-    "--secret",
-    "secrets",
-    metavar="id=NAME,src=FILE",
-    multiple=True,
-    help="A secret for the project's steps, as for buildx. By default, the variable NAME.",
-)

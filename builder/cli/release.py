@@ -3,53 +3,36 @@
 import re
 import sys
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from builder.build.options import BuildOptions
 from builder.cli.audit import database_option
-from builder.cli.image import compression_option, via_option
-from builder.cli.options import (
-    current_project,
-    json_option,
-    lock_options,
-    print_json,
-    secret_option,
-    target_options,
-)
+from builder.cli.image import build_options, building_options
+from builder.cli.options import current_project, json_option, lock_options, print_json, target_options
 from builder.cli.report import print_findings, print_report
+from builder.findings import Finding
+from builder.host.connect import Connection
 from builder.registry.reference import Reference
 from builder.release.join import join
 from builder.release.osv import Scanner
 from builder.release.provenance import Signer
-from builder.release.publish import PublishOptions
-from builder.release.record import read_parts, require_no_errors, require_passed
-from builder.release.release import ReleaseOptions, ReleasePlan, ReleaseResult, make_release, plan_release
-from builder.release.targets import BuildMachines
-from builder.release.verify import Verification, verify
+from builder.release.publish import Machine, Release
+from builder.release.record import read_parts, require_passed
+from builder.release.release import ReleaseBuild
+from builder.release.verify import verify
 from builder.resolve.options import LockOptions, parse_date
-from builder.spec.fields import Arch
+from builder.spec.fields import ARCHES, Arch
 from builder.spec.select import Choice
 from builder.spec.target import parse_arch
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
-_TARGET = set(Choice.__dataclass_fields__)
 _TAGGING = {"force", "templates", "day", "previous", "mirror_base", "sign"}
-_AUDITING = {"audit", "database"}
-_FOR_JOIN = {
-    "parts",
-    "repository",
-    "output",
-    "contexts",
-    "dry_run",
-    "as_json",
-    *_TAGGING,
-    *_AUDITING,
-    *_TARGET,
-}
+_FOR_JOIN = {"parts", "repository", "output", "contexts", "dry_run", "as_json", "audit", "database"}
+_FOR_JOIN |= {*_TAGGING, *Choice.__dataclass_fields__}
 _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "builders", "as_json"}
 
 
@@ -93,34 +76,33 @@ _FOR_VERIFY = {"verified", "arch", "base", "wheels", "sources", "contexts", "bui
 )
 @click.option("--cache-from", metavar="REPO", multiple=True, help="Import the build cache from here.")
 @click.option("--cache-to", metavar="REPO", multiple=True, help="Export the build cache to here.")
-@click.option("--no-cache", is_flag=True, help="Build every layer again.")
-@via_option
-@compression_option
-@click.option("--refresh-system", is_flag=True, help="Install the Debian packages again, with their updates.")
+@building_options
 @click.option("--mirror-base", is_flag=True, help="Copy the base into the repository too.")
-@click.option("--bootstrap-base", is_flag=True, help="If no registry has the base, make a stand-in.")
+@click.option(
+    "--bootstrap-base", "bootstrap", is_flag=True, help="If no registry has the base, make a stand-in."
+)
 @click.option("--previous", metavar="REF", help="The image that the notes compare with.")
 @click.option("--audit", is_flag=True, help="Set no tag if an image has a known vulnerability.")
 @database_option
 @click.option("--sign", metavar="KEY|keyless", help="Have cosign sign and attest, before any tag is set.")
 @click.option("--output", metavar="DIR", type=_FOLDER, help="For records, SBOMs and notes: build/release.")
-@secret_option
 @json_option
 def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, **given: Any) -> None:
     """Build every architecture, push by digest, check those digests, and only then move tags."""
     _refuse_unused_options()
-    project = current_project()
-    machines = BuildMachines(_by_arch(given["contexts"]), _by_arch(given["builders"]))
+    project, machines = current_project(), _machines(given)
     if given["verified"] is not None:
         reference = Reference.parse(given["verified"])
-        _print_verified(verify(project, reference, machines, choice, options.wheels), as_json)
+        _print_verified(*verify(project, reference, machines, choice, options.wheels), as_json)
         return
 
     if not given["repository"]:
         raise click.UsageError("--repository is needed; with make, pass REPOSITORY=")
     if given["database"] and not given["audit"]:
         raise click.UsageError("--database has no effect without --audit")
-    publishing = PublishOptions(
+    release = Release(
+        project=project,
+        machines=machines,
         repository=Reference.parse(given["repository"]),
         output=given["output"] or project.build / "release",
         day=(parse_date(given["day"]) if given["day"] else datetime.now(UTC)).date(),
@@ -129,35 +111,19 @@ def command(choice: Choice, options: LockOptions, as_json: bool, dry_run: bool, 
         previous=Reference.parse(given["previous"]) if given["previous"] else None,
         templates=given["templates"],
         scanner=Scanner(given["database"]) if given["audit"] else None,
-        signer=Signer.open(given["sign"]) if given["sign"] is not None else None,
+        signer=Signer(given["sign"]) if given["sign"] is not None else None,
     )
     if given["parts"]:
-        joined = join(project, choice, read_parts(given["parts"]), publishing, machines, dry_run)
-        _print_released(joined, publishing, as_json, dry_run=dry_run)
-        return
-
-    if given["systems"] and given["refresh_system"]:
-        raise click.UsageError("--refresh-system builds a system image, and --system names one")
-    release = ReleaseOptions(
-        publishing=publishing,
-        lock=options,
-        build=BuildOptions(
-            bootstrap=given["bootstrap_base"],
-            fresh_system=given["refresh_system"],
-            **{
-                name: given[name]
-                for name in ("cache_from", "cache_to", "via", "compression", "no_cache", "secrets")
-            },
-        ),
-        machines=machines,
-        systems=_by_arch(given["systems"]),
-        revision=given["revision"] and given["revision"].strip().lower(),
-        tag=not given["no_tag"],
-    )
-    if dry_run:
-        _print_plan(plan_release(project, choice, release), release, as_json)
+        join(release, choice, read_parts(given["parts"]), dry_run=dry_run)
     else:
-        _print_released(make_release(project, choice, release), publishing, as_json, tag=release.tag)
+        build = build_options(given, bool(given["systems"]), bootstrap=given["bootstrap"])
+        revision = given["revision"] and given["revision"].strip().lower()
+        images = ReleaseBuild(release, choice, options, revision, tag=not given["no_tag"])
+        if dry_run:
+            _print_plan(release, images.plan(), as_json)
+            return
+        images.make(build)
+    _print_released(release, as_json, dry_run=dry_run, no_tag=given["no_tag"])
 
 
 def _refuse_unused_options() -> None:
@@ -171,7 +137,13 @@ def _refuse_unused_options() -> None:
             raise click.UsageError(f"{flags[min(unused)]} has no effect with {flags[mode]}")
 
 
-def _by_arch(values: tuple[str, ...]) -> dict[Arch | None, str]:
+def _machines(given: dict[str, Any]) -> dict[Arch, Machine]:
+    contexts, builders, systems = (_by_arch(given[name]) for name in ("contexts", "builders", "systems"))
+    connection = cache(lambda context: Connection(context=context))
+    return {a: Machine(connection(contexts[a]), contexts[a], builders[a], systems[a]) for a in ARCHES}
+
+
+def _by_arch(values: tuple[str, ...]) -> dict[Arch, str | None]:
     found: dict[Arch | None, str] = {}
     for value in values:
         pair = re.fullmatch(r"(\w+)=(.*)", value)
@@ -181,64 +153,55 @@ def _by_arch(values: tuple[str, ...]) -> dict[Arch | None, str]:
             raise click.UsageError(
                 f"both {found[arch]} and {name} are given for {whom}; write ARCH= before each"
             )
-    return found
+    return {arch: found.get(arch, found.get(None)) for arch in ARCHES}
 
 
-def _print_plan(plan: ReleasePlan, release: ReleaseOptions, as_json: bool) -> None:
-    publishing, described = release.publishing, plan.to_json(release)
+def _print_plan(release: Release, plan: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        print_json(described)
+        print_json({"repository": release.repository.name, "plan": plan})
         return
-    for family in described["plan"]:
+    for family in plan:
         click.echo(family["family"])
         for image in family["images"]:
-            places = [f"{kind} {image[kind]}" for kind in ("context", "builder") if image[kind]]
-            lock = f"lock {image['lock'][:19]}" if image["lock"] else "to be locked first"
-            click.echo(
-                f"  build, push by digest and check {image['platform']} ({', '.join([lock, *places])})"
-            )
+            facts = [f"lock {image['lock'][:19]}" if image["lock"] else "to be locked first"]
+            facts += [f"{kind} {image[kind]}" for kind in ("context", "builder") if image[kind]]
+            click.echo(f"  build, push by digest and check {image['platform']} ({', '.join(facts)})")
         for tag in family["tags"]:
-            fate = "stays" if tag["fixed"] and not publishing.force else "may move"
+            fate = "stays" if tag["fixed"] and not release.force else "may move"
             state = f"is {tag['digest']} now, and {fate}" if tag["digest"] else "new"
-            click.echo(f"  tag {publishing.repository.tagged(tag['tag'])} ({state})")
+            click.echo(f"  tag {release.repository.tagged(tag['tag'])} ({state})")
 
 
-def _print_released(
-    released: ReleaseResult,
-    publishing: PublishOptions,
-    as_json: bool,
-    *,
-    dry_run: bool = False,
-    tag: bool = True,
-) -> None:
-    for report in released.reports:
+def _print_released(release: Release, as_json: bool, *, dry_run: bool, no_tag: bool) -> None:
+    parts = release.parts.values()
+    for report in release.reports:
         print_report(report, err=True)
     if as_json:
-        print_json(released.to_json(publishing.output))
-    (require_passed if tag else require_no_errors)(released.parts)
+        print_json(release.to_json())
+    require_passed(parts, allow_skips=no_tag)
     if dry_run:
         click.echo("These would be tagged:", err=True)
-    elif released.records:
-        click.echo(f"Records, SBOMs and notes are in {publishing.output}", err=True)
-        if not publishing.mirror_base:
+    elif release.records:
+        click.echo(f"Records, SBOMs and notes are in {release.output}", err=True)
+        if not release.mirror_base:
             click.echo("A base's tag can vanish. --mirror-base keeps a copy beside the release.", err=True)
     else:
-        for part in (each for each in released.parts if each.unchecked):
+        for part in (each for each in parts if each.unchecked):
             needed = f"the join runs them, on an engine that runs {part.target.arch} images"
             click.echo(f"{part.target.name} lacks some checks; {needed}.", err=True)
-        click.echo(f"No tag was moved. Pass the parts in {publishing.output} to `release --join`.", err=True)
+        click.echo(f"No tag was moved. Pass the parts in {release.output} to `release --join`.", err=True)
     if not as_json:
-        click.echo("\n".join(released.references))
+        click.echo("\n".join([each.reference for each in release.records] or [p.reference for p in parts]))
 
 
-def _print_verified(results: list[Verification], as_json: bool) -> None:
-    findings = [finding for result in results for finding in result.findings]
+def _print_verified(images: list[dict[str, str]], findings: list[Finding], as_json: bool) -> None:
     if as_json:
-        images = [each.to_json() for each in results]
         print_json({"images": images, "findings": [finding.to_json() for finding in findings]})
     else:
         print_findings(findings)
-        for each in results:
-            verdict = "is reproduced" if each.reproduced else f"was rebuilt as {each.rebuilt}"
-            click.echo(f"{each.arch}: {each.digest} {verdict}")
-    sys.exit(not all(each.reproduced for each in results))
+        for each in images:
+            verdict = (
+                "is reproduced" if each["rebuilt"] == each["digest"] else f"was rebuilt as {each['rebuilt']}"
+            )
+            click.echo(f"{each['arch']}: {each['digest']} {verdict}")
+    sys.exit(any(each["rebuilt"] != each["digest"] for each in images))

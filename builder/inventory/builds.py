@@ -50,9 +50,8 @@ def major_of(cuda: str) -> int:
 
 
 def driver_floor(cuda: str, spec: Spec) -> int | None:
-    return min(
-        (each.driver for name, each in spec.cuda.items() if major_of(name) == major_of(cuda)), default=None
-    )
+    floors = (each.driver for name, each in spec.cuda.items() if major_of(name) == major_of(cuda))
+    return min(floors, default=None)
 
 
 def cuda_of_driver(spec: Spec, branch: int) -> str | None:
@@ -63,9 +62,8 @@ def cuda_of_driver(spec: Spec, branch: int) -> str | None:
 
 def first_driver(spec: Spec, cuda: str) -> int | None:
     """Returns the oldest branch that has all of this CUDA version."""
-    return min(
-        (int(each) for each, has in spec.drivers.items() if Version(has) >= Version(cuda)), default=None
-    )
+    branches = (int(each) for each, has in spec.drivers.items() if Version(has) >= Version(cuda))
+    return min(branches, default=None)
 
 
 def framework_name(spec: Spec) -> str | None:
@@ -140,11 +138,8 @@ def environment_cuda(inventory: Inventory, spec: Spec) -> str | None:
 
 def cuda_variants(name: str, inventory: Inventory) -> list[Installed]:
     """The installed builds of the same package for other CUDA majors."""
-    return [
-        each
-        for each in inventory.packages.values()
-        if each.name != name and base_name(each.name) == base_name(name)
-    ]
+    others = (each for each in inventory.packages.values() if each.name != name)
+    return [each for each in others if base_name(each.name) == base_name(name)]
 
 
 def with_version(package: Installed) -> str:

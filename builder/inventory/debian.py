@@ -1,20 +1,23 @@
 """What dpkg has installed in a Tree."""
 
 import re
+from collections.abc import Iterator
 
 from builder.images.tree import Tree
 
 _DATABASE = "/var/lib/dpkg"
 
 
-def debian_packages(tree: Tree) -> dict[str, str]:
-    """Each installed package's version, from dpkg's status file."""
-    found = {}
+def debian_records(tree: Tree) -> Iterator[dict[str, str]]:
+    """Yields each installed package's fields in dpkg's status file."""
     for stanza in (tree.text(f"{_DATABASE}/status") or "").split("\n\n"):
-        fields = dict(re.findall(r"(?m)^(Package|Status|Version): (.*)$", stanza))
-        if len(fields) == 3 and fields["Status"].endswith(" installed"):
-            found[fields["Package"]] = fields["Version"]
-    return found
+        fields = dict(re.findall(r"(?m)^([\w-]+): (.*)$", stanza))
+        if {"Package", "Version"} <= fields.keys() and fields.get("Status", "").endswith(" installed"):
+            yield fields
+
+
+def debian_packages(tree: Tree) -> dict[str, str]:
+    return {fields["Package"]: fields["Version"] for fields in debian_records(tree)}
 
 
 def provided_packages(tree: Tree) -> set[str]:

@@ -73,11 +73,8 @@ class Difference:
         lines = []
         for title, changes in (each for each in self.sections.items() if titles is None or each[0] in titles):
             rows = [[*map(code_cell, (c.name, c.before, c.after)), c.kind.replace("-", " ")] for c in changes]
-            lines += [
-                f"{'#' * level} {title}",
-                "",
-                *markdown_table(["Name", "Before", "After", "Change"], rows),
-            ]
+            table = markdown_table(["Name", "Before", "After", "Change"], rows)
+            lines += [f"{'#' * level} {title}", "", *table]
         return "\n".join([*lines, self.summary, ""])
 
 

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections import defaultdict
 
 from builder.inventory.diff import Change, Kind
 from builder.inventory.python import Distribution
@@ -58,12 +57,12 @@ def _off_record(subject: ImageOrFolder, distribution: Distribution, files: dict[
     return found
 
 
-def _package_files(subject: ImageOrFolder) -> defaultdict[str, dict[str, str]]:
+def _package_files(subject: ImageOrFolder) -> dict[str, dict[str, str]]:
     """Returns each package's files, by their spelling in RECORD.
 
     Besides what RECORD lists, these are an editable install's source, and whatever else its folders hold.
     """
-    files: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    files: dict[str, dict[str, str]] = {}
     owners: dict[str, Distribution] = {}
     for name, each in sorted(subject.distributions.items()):
         files[name] = {spelling: path for path, spelling in each.paths()}
@@ -79,8 +78,6 @@ def _package_files(subject: ImageOrFolder) -> defaultdict[str, dict[str, str]]:
                 folder = posixpath.dirname(folder)
             if len(folder) > len(site):
                 files[owners[folder].name][posixpath.relpath(path, site)] = path
-    for name, paths in files.items():
-        files[name] = {
-            spelling: path for spelling, path in paths.items() if not _NOT_COMPARED.search(spelling)
-        }
-    return files
+    return {
+        name: {s: p for s, p in paths.items() if not _NOT_COMPARED.search(s)} for name, paths in files.items()
+    }

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FILE_SUFFIXES = (".toml", ".txt", ".json", ".log", ".md", ".lock", ".freeze")
+_PATH_ENDINGS = ("/", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".sqsh")
 
 # Such an image runs, and `docker inspect` shows neither its architecture nor its configuration.
 LACKS_LAYERS = (
@@ -78,6 +79,8 @@ def open_subject(
     with contextlib.ExitStack() as opened:
         source: ImageReader | Path
         if not text.strip() or not os.path.exists(text):  # noqa: PTH110 - Path raises on a name too long.
+            if text.startswith(("/", ".", "~")) or text.endswith(_PATH_ENDINGS):
+                raise BadInput(f"{text} does not exist")
             source = _named_image(text, arch, prefer, engine)
         elif path.is_dir():
             source = find_image(FolderLayout(path), arch, prefer) if is_layout(path) else path
@@ -92,43 +95,29 @@ def open_subject(
 
 
 def _named_image(text: str, arch: Arch | None, prefer: Arch, engine: "Engine | None") -> ImageReader:
-    if text.startswith(("/", ".", "~")) or text.endswith(
-        ("/", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".sqsh")
-    ):
-        raise BadInput(f"{text} does not exist")
-    is_id = bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text))
-    reference = None if is_id else Reference.parse(text)
-    engine = None if text.startswith(ENROOT_SCHEME) else engine or _existing_engine()
-    local = _local_image(str(reference or text), engine) if engine else None
+    is_id, only_remote = re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text), text.startswith(ENROOT_SCHEME)
+    reference, local = None if is_id else Reference.parse(text), None
+    if not only_remote:
+        from builder.host.connect import connect  # These are slow to import.
+        from builder.images.local import LocalImage
+
+        with contextlib.suppress(EngineError):
+            engine = engine or connect(set_up=False)
+        if engine and (inspected := engine.image(name := str(reference or text))):
+            local = LocalImage(engine, name, inspected)
     if local and local.arch and arch in (None, local.arch):
         return local
     mismatch = f"{text} is an image for {local.arch}, not for {arch}" if local else None
     if local and not local.arch:
         mismatch = f"{text} {LACKS_LAYERS}"
-    if reference is None or (reference.host == "localhost" and not text.startswith(ENROOT_SCHEME)):
+    if reference is None or (reference.host == "localhost" and not only_remote):
         raise BadInput(mismatch or f"there is no image {text} in the engine")
     try:
-        remote = RegistryImage(reference, arch, prefer, engine.mirrors if engine else ())
+        remote = RegistryImage(reference, arch, prefer, engine.mirrors if engine and not only_remote else ())
     except (BadInput, NetworkError) as error:
         looked = mismatch or f"no folder, file or local image is named {text}"
-        details = [*error.details, *([] if text.startswith(ENROOT_SCHEME) else [looked])]
+        details = [*error.details, *([] if only_remote else [looked])]
         raise type(error)(error.message, details=details, ways_out=error.ways_out) from None
     if local and not local.arch:
         log.warning("%s; reading %s from its registry", mismatch, remote.digest)
     return remote
-
-
-def _existing_engine() -> "Engine | None":
-    from builder.host.connect import connect  # Slow to import, and a path does not need an engine.
-
-    try:
-        return connect(set_up=False)
-    except EngineError:
-        return None
-
-
-def _local_image(name: str, engine: "Engine") -> ImageReader | None:
-    from builder.images.local import LocalImage
-
-    inspected = engine.image(name)
-    return LocalImage(engine, name, inspected) if inspected else None

@@ -1,7 +1,6 @@
 """The Python environment of a Tree, and the distributions installed in it."""
 
 import base64
-import binascii
 import csv
 import json
 import posixpath
@@ -100,20 +99,20 @@ def _hex(field: str) -> str | None:
     try:
         # Some build tools write hex, where the standard says base64.
         return digest if len(digest) == 64 else base64.urlsafe_b64decode(digest + "==").hex()
-    except (binascii.Error, ValueError):
+    except ValueError:
         return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
-    prefix: str | None
-    sites: tuple[str, ...]
+    prefix: str | None = None
+    sites: tuple[str, ...] = ()
     """Its package folders, in the order of sys.path."""
-    other_sites: tuple[str, ...]
+    other_sites: tuple[str, ...] = ()
     """The package folders of the subject's other environments."""
-    python: str | None
-    complete: bool
-    distributions: tuple[Distribution, ...]
+    python: str | None = None
+    complete: bool = True
+    distributions: tuple[Distribution, ...] = ()
 
 
 def find_environment(tree: Tree, env: Mapping[str, str]) -> Environment:
@@ -123,9 +122,7 @@ def find_environment(tree: Tree, env: Mapping[str, str]) -> Environment:
         match = _SITE.fullmatch(site)
         groups.setdefault(match["prefix"] if match else site, []).append(site)
     if not groups:
-        return Environment(
-            prefix=None, sites=(), other_sites=(), python=None, complete=True, distributions=()
-        )
+        return Environment()
     folders = (folder for folder in env.get("PATH", "").split(":") if tree.exists(f"{folder}/python3"))
     on_path = tree.real(f"{next(folders, '/usr/bin')}/..")
     largest = max(groups, key=lambda each: sum(len(_metadata(tree, site)) for site in groups[each]))
@@ -144,7 +141,7 @@ def find_environment(tree: Tree, env: Mapping[str, str]) -> Environment:
         other_sites=tuple(site for group in groups.values() for site in group if site not in sites),
         python=version,
         complete=not sees_system or tree.covers(_SYSTEM),
-        distributions=tuple(each for site in sites for each in _distributions(tree, site)),
+        distributions=tuple(each for site in sites for each in distributions_in(tree, site)),
     )
 
 
@@ -166,7 +163,7 @@ def _version(sites: list[str]) -> str | None:
     return next((version for version in versions if "." in version), None)
 
 
-def _distributions(tree: Tree, site: str) -> Iterator[Distribution]:
+def distributions_in(tree: Tree, site: str) -> Iterator[Distribution]:
     for name in _metadata(tree, site):
         location = f"{site.rstrip('/')}/{name}"
         wheel = tree.text(f"{location}/METADATA")

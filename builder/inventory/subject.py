@@ -20,7 +20,7 @@ from builder.inventory.debian import debian_owners, debian_packages
 from builder.inventory.harmless import shareable_variables
 from builder.inventory.model import Installed, Inventory
 from builder.inventory.python import Distribution, Environment, find_environment
-from builder.spec.embedded import IMAGE_PATH, LOCK_PATH, ImageFile, parse_image_file
+from builder.spec.embedded import IMAGE_PATH, LABEL_BASE_NAME, LOCK_PATH, ImageFile, parse_image_file
 from builder.spec.fields import ARCHES, MACHINES, Arch
 from builder.spec.lock import Lock, parse_lock
 
@@ -60,9 +60,7 @@ class ImageOrFolder:
     def tree(self) -> Tree:
         if isinstance(self._source, Path):
             return read_folder(self._source, whole_system=self.whole_system, binaries=self._binaries)
-        log.info(
-            "Reading the files of %s", self.name if self._source.tags else self._source.digest or self.name
-        )
+        log.info("Reading the files of %s", self.name if self.tags else self.digest or self.name)
         return merge_layers(self._source.read_layers(binaries=self._binaries))
 
     @cached_property
@@ -138,9 +136,7 @@ class ImageOrFolder:
     def arch(self) -> Arch | None:
         if self.image and self.image.arch:
             return self.image.arch if self.image.arch in ARCHES else None
-        libc = [
-            arch for arch, machine in MACHINES.items() if self.tree.glob(f"/lib*/ld-linux-{machine[:3]}*")
-        ]
+        libc = [arch for arch, cpu in MACHINES.items() if self.tree.glob(f"/lib*/ld-linux-{cpu[:3]}*")]
         if len(libc) == 1:
             return libc[0]
         tags = [each.tags[0] for each in self.distributions.values() if each.tags]
@@ -153,10 +149,10 @@ class ImageOrFolder:
         """Returns the path of a program on PATH, or in one of the further folders."""
         path = self.env.get("PATH", DEFAULT_PATH).split(":")
         venv = [f"{self.environment.prefix}/bin"] if self.kind == "directory" else []
-        nodes = ((file, self.tree.node(file)) for file in (f"{f}/{program}" for f in (*venv, *path, *also)))
-        return next(
-            (file for file, node in nodes if node and node.kind == "file" and node.mode & 0o111), None
-        )
+        for file in (f"{folder}/{program}" for folder in (*venv, *path, *also)):
+            if (node := self.tree.node(file)) and node.kind == "file" and node.mode & 0o111:
+                return file
+        return None
 
     @cached_property
     def cuda_home(self) -> str | None:
@@ -169,16 +165,9 @@ class ImageOrFolder:
 
     def driver_symbols(self) -> dict[str, frozenset[str]]:
         """Returns the symbols that the files import from each of the driver's libraries."""
+        imported = {symbol for elf in self.tree.binaries.values() for symbol in elf.imports.get("", ())}
         prefixes = {"libcuda.so.1": re.compile("cu[A-Z]"), "libnvidia-ml.so.1": re.compile("nvml[A-Z]")}
-        return {
-            library: frozenset(
-                symbol
-                for elf in self.tree.binaries.values()
-                for symbol in elf.imports.get("", ())
-                if prefix.match(symbol)
-            )
-            for library, prefix in prefixes.items()
-        }
+        return {library: frozenset(filter(prefix.match, imported)) for library, prefix in prefixes.items()}
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -187,6 +176,7 @@ class ImageOrFolder:
             name: tuple(in_order(code for elf in files.values() for code in elf.gpu_code))
             for name, files in self.native.items()
         }
+        glibc = re.match(r"[0-9]+\.[0-9]+", self.debian.get("libc6", ""))
         env, hidden = shareable_variables(dict(self.env))
         return Inventory(
             source=self.name,
@@ -197,8 +187,8 @@ class ImageOrFolder:
             cuda=self.torch_cuda,
             toolkit=self._toolkit(),
             python=self.environment.python or self._python_by_tags(),
-            glibc=self._glibc(),
-            base=self.labels.get("org.opencontainers.image.base.name"),
+            glibc=glibc[0] if glibc else None,
+            base=self.labels.get(LABEL_BASE_NAME),
             env=env,
             hidden=hidden,
             labels=self.labels,
@@ -243,15 +233,9 @@ class ImageOrFolder:
         return found[1] if found else None
 
     def _python_by_tags(self) -> str | None:
-        tags = (
-            re.match(r"cp3([0-9]+)-cp3", tag) for each in self.distributions.values() for tag in each.tags
-        )
-        votes = Counter(f"3.{tag[1]}" for tag in tags if tag)
+        tags = (tag for each in self.distributions.values() for tag in each.tags)
+        votes = Counter(f"3.{found[1]}" for tag in tags if (found := re.match(r"cp3([0-9]+)-cp3", tag)))
         return votes.most_common(1)[0][0] if votes else None
-
-    def _glibc(self) -> str | None:
-        found = re.match(r"[0-9]+\.[0-9]+", self.debian.get("libc6", ""))
-        return found[0] if found else None
 
 
 def cuda_of(files: Mapping[str, Elf]) -> int | None:

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -52,9 +52,8 @@ class Audit:
         return bool(self.looked_up) and all(f.expected for f in self.findings if f.severity == "skipped")
 
     def to_json(self) -> dict[str, Any]:
-        plain = {
-            name: getattr(self, name) for name in ("subject", "complete", "looked_up", "total", "changes")
-        }
+        names = ("subject", "complete", "looked_up", "total", "changes")
+        plain = {name: getattr(self, name) for name in names}
         ok = self.complete and not has_errors(self.findings)
         return plain | {"ok": ok, "findings": [each.to_json() for each in self.findings]}
 
@@ -89,18 +88,13 @@ def audit_subject(
         if moved := changes(lock, repaired):
             write_atomic(path := own[0], repaired.text)
             contents, repairs = lock_contents(repaired), Repairs(spec, repaired, scanner, offline=offline)
-    found = audit(spec, lock.target, contents, scanner, repairs.advice)
+    found = audit(spec, lock.target, contents, scanner, repairs)
     return replace(found, subject=str(path) if name is None or moved else name, changes=tuple(moved))
 
 
 def audit(
-    spec: Spec,
-    target: Target,
-    contents: Contents,
-    scanner: Scanner,
-    advice: Callable[[Query, Vulnerability], tuple[str, str] | None] = lambda *_: None,
+    spec: Spec, target: Target, contents: Contents, scanner: Scanner, repairs: Repairs | None = None
 ) -> Audit:
-    """`advice` gives the repair of a wheel's vulnerability, and what stands in its way."""
     system = _ecosystem(contents)
     queries = {package: _query(package, system) for package in contents.packages}
     answers = scanner.scan({each for each in queries.values() if each and scanner.covers(each.ecosystem)})
@@ -118,7 +112,7 @@ def audit(
             finding = _judged(spec, target, query, each, label, names)
             if finding.severity == "error":
                 unwaived.append((query, each))
-                if advised := advice(query, each):
+                if repairs and (advised := repairs.advice(query, each)):
                     finding = replace(finding, fix=advised[0], why=f"{finding.why}\n{advised[1]}".strip())
             findings.append(finding)
     missed = [package for package, query in queries.items() if query not in answers]
@@ -163,39 +157,30 @@ def _gaps(contents: Contents, missed: list[Package], scanner: Scanner) -> Iterat
     for kind, ecosystem in (("pypi", PYPI), ("deb", system)):
         names = tuple(each.name for each in missed if each.kind == kind)
         if names and ecosystem and not scanner.covers(ecosystem):
-            message = (
-                f"{len(names)} packages were not looked up: {scanner.database} has no data for {ecosystem}"
-            )
-            yield skipped(message=message, fix=f"add OSV's {ecosystem.partition(':')[0]}/all.zip to it")
+            why = f"{scanner.database} has no data for {ecosystem}"
+            fix = f"add OSV's {ecosystem.partition(':')[0]}/all.zip to it"
+            yield skipped(message=f"{len(names)} packages were not looked up: {why}", fix=fix)
         elif ecosystem:
-            yield from (
-                skipped(message=f"{n} was not looked up: its version is invalid", packages=(n,))
-                for n in names
-            )
+            for name in names:
+                yield skipped(message=f"{name} was not looked up: its version is invalid", packages=(name,))
     has_debian = any(each.kind == "deb" for each in contents.packages)
     if (contents.distribution or has_debian) and not (system and has_debian):
         what = f"{contents.distribution or 'unknown'} {contents.version}".strip()
-        message = f"the system's packages were not looked up: it is {what}"
-        yield skipped(
-            message=message, why="only releases of Debian and Ubuntu with dpkg's status file are read"
-        )
+        why = "only releases of Debian and Ubuntu with dpkg's status file are read"
+        yield skipped(message=f"the system's packages were not looked up: it is {what}", why=why)
     for each in (each for each in contents.packages if each.unpublished and each not in missed):
-        message = (
-            f"{each.name} comes from no index, so advisories about {each.version} may not describe its code"
-        )
-        yield skipped(message=message, packages=(each.name,))
+        doubt = f"advisories about {each.version} may not describe its code"
+        yield skipped(message=f"{each.name} comes from no index, so {doubt}", packages=(each.name,))
 
 
 def _sources(scanner: Scanner, ecosystems: set[str], contents: Contents) -> Iterator[Finding]:
     """Yields the age of the data, and what no audit covers."""
     for ecosystem in sorted(ecosystems):
-        if (newest := scanner.newest.get(ecosystem)) is None:
-            yield _finding(
-                severity="note", message=f"the data for {ecosystem} is OSV's, as of {date.today()}"
-            )
-            continue
-        days = (date.today() - newest).days
-        message = f"the data for {ecosystem} is {days} days old: its last change is of {newest}"
+        age, days = f"OSV's, as of {date.today()}", 0
+        if newest := scanner.newest.get(ecosystem):
+            days = (date.today() - newest).days
+            age = f"{days} days old: its last change is of {newest}"
+        message = f"the data for {ecosystem} is {age}"
         yield _finding(severity="warning" if days > _STALE_DAYS else "note", message=message)
     system = "files that no package manager installed" if contents.distribution else "the system's packages"
     message = f"not covered: libraries bundled inside wheels, such as CUDA's, OpenSSL or FFmpeg, and {system}"

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -13,7 +12,8 @@ from builder.http import CONNECTIONS
 from builder.images.tree import Tree
 from builder.index.indexes import Indexes
 from builder.index.listing import local_file
-from builder.inventory.python import find_environment
+from builder.inventory.debian import debian_records
+from builder.inventory.python import Distribution, distributions_in
 from builder.inventory.subject import ImageOrFolder
 from builder.release.licenses import LICENSE_FILE, debian_licenses, wheel_licenses
 from builder.spec.fields import Table
@@ -44,15 +44,6 @@ class Contents(Table):
     version: str = ""
     """ID and VERSION_ID of its os-release. Empty for a lock."""
 
-    @property
-    def licenses(self) -> dict[str, list[str]]:
-        """The names of the packages that have each licence."""
-        found: dict[str, list[str]] = {}
-        for package in self.packages:
-            for name in package.licenses:
-                found.setdefault(name, []).append(package.name)
-        return dict(sorted(found.items()))
-
 
 def image_contents(subject: ImageOrFolder) -> Contents:
     """Returns what is installed, in every Python environment."""
@@ -60,49 +51,38 @@ def image_contents(subject: ImageOrFolder) -> Contents:
     unpublished = {each.name for each in lock.packages if each.index in NO_INDEX} if lock else set()
     # Debian's own Python packages are listed as Debian packages, since they get its fixes.
     others = [site for site in own.other_sites if site != "/usr/lib/python3/dist-packages"]
-    wheels = []
-    for each in (*own.distributions, *find_environment(tree, {"PYTHONPATH": ":".join(others)}).distributions):
-        if each.site in (*own.sites, *others):
-            inside = {path.removeprefix(f"{each.location}/"): path for path, _ in tree.walk(each.location)}
-            files = {
-                n: text
-                for n, path in inside.items()
-                if LICENSE_FILE.fullmatch(n) and (text := tree.text(path))
-            }
-            metadata = tree.text(inside.get("METADATA") or inside.get("PKG-INFO") or each.location) or ""
-            licenses, custom = (
-                wheel_licenses(metadata, files),
-                each.name in unpublished or bool(each.origin[0]),
-            )
-            wheels.append(
-                Package(
-                    kind="pypi", name=each.name, version=each.version, licenses=licenses, unpublished=custom
-                )
-            )
+    distributions = [*own.distributions, *(each for site in others for each in distributions_in(tree, site))]
+    wheels = [_wheel(each, each.name in unpublished or bool(each.origin[0])) for each in distributions]
+    packages = dict.fromkeys([*wheels, *(_debian(tree, fields) for fields in debian_records(tree))])
     text = tree.text("/etc/os-release") or tree.text("/usr/lib/os-release") or ""
     release = dict(re.findall(r'(?m)^(\w+)="?([^"\n]*)', text))
-    return Contents(
-        packages=tuple(dict.fromkeys([*wheels, *_debian_packages(tree)])),
-        distribution=release.get("ID", ""),
-        version=release.get("VERSION_ID", ""),
+    distribution, version = release.get("ID", ""), release.get("VERSION_ID", "")
+    return Contents(packages=tuple(packages), distribution=distribution, version=version)
+
+
+def _wheel(found: Distribution, unpublished: bool) -> Package:
+    tree = found.tree
+    inside = {path.removeprefix(f"{found.location}/"): path for path, _ in tree.walk(found.location)}
+    files = {n: text for n, path in inside.items() if LICENSE_FILE.fullmatch(n) and (text := tree.text(path))}
+    metadata = tree.text(inside.get("METADATA") or inside.get("PKG-INFO") or found.location) or ""
+    licenses = wheel_licenses(metadata, files)
+    return Package(
+        kind="pypi", name=found.name, version=found.version, licenses=licenses, unpublished=unpublished
     )
 
 
-def _debian_packages(tree: Tree) -> Iterator[Package]:
-    for stanza in (tree.text("/var/lib/dpkg/status") or "").split("\n\n"):
-        fields = dict(re.findall(r"(?m)^([\w-]+): (.*)$", stanza))
-        if {"Package", "Version"} <= fields.keys() and fields.get("Status", "").endswith(" installed"):
-            source, _, version = fields.get("Source", fields["Package"]).partition(" ")
-            text = tree.text(path := f"/usr/share/doc/{fields['Package']}/copyright")
-            yield Package(
-                kind="deb",
-                name=fields["Package"],
-                version=fields["Version"],
-                licenses=debian_licenses(text, path) if text else (),
-                arch=fields.get("Architecture", ""),
-                source=source,
-                source_version=version.strip("()") or fields["Version"],
-            )
+def _debian(tree: Tree, fields: dict[str, str]) -> Package:
+    source, _, version = fields.get("Source", fields["Package"]).partition(" ")
+    text = tree.text(path := f"/usr/share/doc/{fields['Package']}/copyright")
+    return Package(
+        kind="deb",
+        name=fields["Package"],
+        version=fields["Version"],
+        licenses=debian_licenses(text, path) if text else (),
+        arch=fields.get("Architecture", ""),
+        source=source,
+        source_version=version.strip("()") or fields["Version"],
+    )
 
 
 def lock_contents(lock: Lock, indexes: Indexes | None = None) -> Contents:

@@ -5,11 +5,9 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import tomlkit
@@ -28,9 +26,6 @@ from builder.spec.project import Project
 from builder.spec.stack import MAIN_INDEX, SUPPLIED
 from builder.spec.target import Target
 
-if TYPE_CHECKING:
-    from builder.dockerfile.folder import DockerfileFolder
-
 log = logging.getLogger(__name__)
 
 
@@ -46,24 +41,22 @@ def export(project: Project, target: Target, form: str, options: LockOptions) ->
     if form == "bake":
         return _bake(project, lock, options)
     _warn_of_what_is_lost(lock)
-    return _FOR_INSTALLERS[form](lock, Indexes(project.spec, lock.target, options.offline))
+    return (_pylock if form == "pylock" else _requirements)(
+        lock, Indexes(project.spec, lock.target, options.offline)
+    )
 
 
 def _warn_of_what_is_lost(lock: Lock) -> None:
     for runtime in lock.private_runtimes:
-        log.warning(
-            "other installers will not give %s its private %s, so it will not import",
-            runtime.package,
-            runtime.library,
-        )
+        message = "other installers will not give %s its private %s, so it will not import"
+        log.warning(message, runtime.package, runtime.library)
     for clash in lock.clashes:
         log.warning("other installers may not keep %s's copy of %s", clash.winner, ", ".join(clash.paths[:3]))
     for package in lock.packages:
         if package.source:
             log.warning("other installers will build %s apart from the locked packages", package.name)
         if package.tree and package.source:
-            settings = [f"{name}={value}" for name, value in package.source.env.items()]
-            if settings:
+            if settings := [f"{name}={value}" for name, value in package.source.env.items()]:
                 log.warning("to build %s as gpubake does, set %s", package.name, shlex.join(settings))
             if package.index == SUPPLIED and not package.tree.url:
                 log.warning("%s is given as an archive of its tree in this machine's cache", package.name)
@@ -89,29 +82,20 @@ def _url(indexes: Indexes, package: LockedPackage) -> str:
 
 def _pylock(lock: Lock, indexes: Indexes) -> str:
     def entry(package: LockedPackage) -> dict[str, Any]:
-        source, tree = package.source, package.tree
-        if tree:
-            inner = {"subdirectory": tree.subdirectory} if tree.subdirectory else {}
-            if tree.url:
-                return {
-                    "name": package.name,
-                    "vcs": {"type": "git", "url": tree.url, "commit-id": tree.commit, **inner},
-                }
-            archive = {"url": _url(indexes, package), "hashes": {"sha256": package.sha256}, **inner}
-            return {"name": package.name, "archive": archive}
-        if source and source.git:
-            return {
-                "name": package.name,
-                "vcs": {"type": "git", "url": source.git, "commit-id": source.commit},
-            }
-        file = {
-            "name": package.filename,
-            "url": _url(indexes, package),
-            "size": package.size,
-            "hashes": {"sha256": package.sha256},
+        named, tree = {"name": package.name}, package.tree
+        inner = {"subdirectory": tree.subdirectory} if tree and tree.subdirectory else {}
+        if package.repository:
+            url, commit = package.repository
+            return {**named, "vcs": {"type": "git", "url": url, "commit-id": commit, **inner}}
+        file: dict[str, Any] = {"url": _url(indexes, package), "hashes": {"sha256": package.sha256}}
+        if tree or package.url:
+            return {**named, "archive": file | inner}
+        file |= {"name": package.filename, "size": package.size}
+        return {
+            **named,
+            "version": package.version,
+            **({"sdist": file} if package.source else {"wheels": [file]}),
         }
-        named = {"name": package.name, "version": package.version}
-        return named | ({"sdist": file} if source else {"wheels": [file]})
 
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         packages = list(pool.map(entry, lock.packages))
@@ -130,20 +114,14 @@ def _requirements(lock: Lock, indexes: Indexes) -> str:
     """Returns hashed requirements. A package of any index but the main one is given by URL."""
     lines = [f"# {lock.target}, Python {lock.target.python}. Install with --no-deps --require-hashes."]
     for package in lock.packages:
-        if tree := package.tree:
-            inner = f"#subdirectory={quote(tree.subdirectory)}" if tree.subdirectory else ""
-            if tree.url:
-                lines.append(f"{package.name} @ git+{tree.url}@{tree.commit}{inner}")
-            else:
-                lines.append(
-                    f"{package.name} @ {_url(indexes, package)}{inner} --hash=sha256:{package.sha256}"
-                )
-            continue
-        if package.source and package.source.git:
-            lines.append(f"{package.name} @ git+{package.source.git}@{package.source.commit}")
-            continue
-        pin = f"=={package.version}" if package.index == MAIN_INDEX else f" @ {_url(indexes, package)}"
-        lines.append(f"{package.name}{pin} --hash=sha256:{package.sha256}")
+        tree, hashed = package.tree, f" --hash=sha256:{package.sha256}"
+        inner = f"#subdirectory={quote(tree.subdirectory)}" if tree and tree.subdirectory else ""
+        if package.repository:
+            lines.append(f"{package.name} @ git+{'@'.join(package.repository)}{inner}")
+        elif package.index == MAIN_INDEX and not tree:
+            lines.append(f"{package.name}=={package.version}{hashed}")
+        else:
+            lines.append(f"{package.name} @ {_url(indexes, package)}{inner}{hashed}")
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -152,35 +130,23 @@ def _bake(project: Project, lock: Lock, options: LockOptions) -> str:
     from builder.dockerfile.folder import plan_folders
 
     (folder,) = plan_folders(project, [lock], one_off=options.one_off, offline=options.offline)
+    if folder.differences():
+        context = Cache("bake-contexts", str).path(folder.context.checksum).resolve()
+        replace(folder, path=context).write()
+        os.utime(context)  # The cache evicts by this date.
+        log.warning(
+            "%s is missing or stale, so the bake file names a copy in the cache. Run `gpubake render` with "
+            "the same options and export again, or pass --allow=fs.read=%s to `docker buildx bake`",
+            *(folder.path, context),
+        )
+    else:
+        context = folder.path.relative_to(project.root)
     named = {n: os.path.relpath(root, project.root.resolve()) for n, root in folder.context.projects.items()}
-    target = lock.target
-    name = target.name.replace(".", "_")
+    target, name = lock.target, lock.target.name.replace(".", "_")
     build = {
-        "context": str(_build_context(project, folder)),
+        "context": str(context),
         **({"contexts": named} if named else {}),
         "platforms": [target.platform],
         "tags": [f"{target.stack}:{target.name}"],
     }
     return json.dumps({"group": {"default": {"targets": [name]}}, "target": {name: build}}, indent=2) + "\n"
-
-
-def _build_context(project: Project, folder: "DockerfileFolder") -> Path:
-    """Returns the project's Dockerfile folder if it is up to date, and otherwise a copy in the cache."""
-    if not folder.differences():
-        return folder.path.relative_to(project.root)
-    path = Cache("bake-contexts", str).path(folder.context.checksum).resolve()
-    replace(folder, path=path).write()
-    os.utime(path)  # The cache evicts by this date.
-    log.warning(
-        "%s is missing or stale, so the bake file names a copy in the cache. Run `gpubake render` with the "
-        "same options and export again, or pass --allow=fs.read=%s to `docker buildx bake`",
-        folder.path,
-        path,
-    )
-    return path
-
-
-_FOR_INSTALLERS: dict[str, Callable[[Lock, Indexes], str]] = {
-    "pylock": _pylock,
-    "requirements": _requirements,
-}

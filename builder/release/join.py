@@ -1,21 +1,20 @@
 """`release --join`: comparing separate jobs' parts with the project, completing their checks, and tagging."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from packaging.version import Version
 
+from builder.engine.engine import Engine
 from builder.errors import BadInput, EngineError, Refused
 from builder.host import emulation
 from builder.registry.reference import Reference
 from builder.release.audit import AUDIT
-from builder.release.part import audit_part, check_part
-from builder.release.publish import PublishOptions, publish
+from builder.release.publish import Release
 from builder.release.record import ReleasePart
-from builder.release.release import ReleaseResult
 from builder.release.released import embedded_lock
-from builder.release.targets import BuildMachines, release_choices
+from builder.release.tags import index_order, release_targets
 from builder.resolve.locks import compute_locks
 from builder.resolve.options import LockOptions
 from builder.spec.lock import LockedFile
@@ -23,48 +22,37 @@ from builder.spec.model import Spec
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
 from builder.spec.stack import SUPPLIED
-from builder.spec.target import Base
+from builder.spec.target import Base, Target
 
 log = logging.getLogger(__name__)
 
 
-def join(
-    project: Project,
-    choice: Choice,
-    given: Sequence[ReleasePart],
-    publishing: PublishOptions,
-    machines: BuildMachines,
-    dry_run: bool,
-) -> ReleaseResult:
+def join(release: Release, choice: Choice, given: Sequence[ReleasePart], *, dry_run: bool) -> None:
     """Publishes parts that `release --no-tag` wrote. The quick refusals come before any check."""
-    parts = _whole_release(project.spec, choice, given)
-    planned = publish(project.spec, parts, publishing, dry_run=True)
-    if parts[0].one_off:
-        _require_same_supplied(parts)
+    parts = release.parts = {
+        part.target: part for part in _whole_release(release.project.spec, choice, given)
+    }
+    planned, _ = release.indexes()
+    if given[0].one_off:
+        _require_same_supplied(parts.values())
     else:
-        _require_project_locks(project, parts)
-    result = ReleaseResult([part for record in planned for part in record.images], [], [])
-    tags = {part.target.name: record.tags[0] for record in planned for part in record.images}
-    if publishing.scanner:
-        for number, part in enumerate(result.parts):
-            result.parts[number], report = audit_part(project.spec, part, publishing.scanner)
-            result.reports.append(report)
-    if any(part.errors for part in result.parts):
-        return result
-    lacking = {number: part for number, part in enumerate(result.parts) if part.unchecked}
-    if any(line.startswith(f"{AUDIT}:") for part in lacking.values() for line in part.unchecked):
-        return result  # No engine can make up for that.
+        _require_project_locks(release.project, parts)
+    for target in parts:
+        release.audit(target)
+    lacking = [part for part in parts.values() if part.unchecked]
+    unaudited = any(line.startswith(f"{AUDIT}:") for part in lacking for line in part.unchecked)
+    if unaudited or any(part.errors for part in parts.values()):
+        return  # No engine can make up for either.
     if dry_run:
-        return result if lacking else replace(result, records=planned)
-    for part in lacking.values():
-        _require_engine(part, machines)
-    for number, part in lacking.items():
-        engine, tag = machines.of(part.target.arch).connection.engine, tags[part.target.name]
-        result.parts[number], report = check_part(project.spec, part, engine, tag)
-        result.reports.append(report)
-        if not result.parts[number].passed:
-            return result
-    return replace(result, records=publish(project.spec, result.parts, publishing))
+        release.records = [] if lacking else planned
+        return
+    engines = {part.target: _engine_for(release, part) for part in lacking}
+    tags = {record.family: record.tags[0] for record in planned}
+    for target, engine in engines.items():
+        release.check(target, engine, tags[target.family])
+        if parts[target].errors or parts[target].unchecked:
+            return
+    release.publish()
 
 
 def _whole_release(spec: Spec, choice: Choice, parts: Sequence[ReleasePart]) -> list[ReleasePart]:
@@ -77,12 +65,8 @@ def _whole_release(spec: Spec, choice: Choice, parts: Sequence[ReleasePart]) -> 
         ]
         raise BadInput("these parts belong to different releases", details=shown)
     first = parts[0].target
-    base = Base(
-        reference=parts[0].base,
-        glibc=first.glibc,
-        python=first.python,
-        cuda=first.cuda if first.base_toolkit else None,
-    )
+    cuda = first.cuda if first.base_toolkit else None
+    base = Base(reference=parts[0].base, glibc=first.glibc, python=first.python, cuda=cuda)
     built_for = replace(
         choice,
         release=choice.release or first.release,
@@ -90,7 +74,7 @@ def _whole_release(spec: Spec, choice: Choice, parts: Sequence[ReleasePart]) -> 
         features=choice.features or first.features,
         without_rules=choice.without_rules or tuple(r for part in parts for r in part.target.without_rules),
     )
-    wanted = [t.name for t in release_choices(spec, built_for, lambda each: select_target(spec, each, base))]
+    wanted = [t.name for t in release_targets(spec, built_for, lambda each: select_target(spec, each, base))]
     found = {part.target.name: part for part in parts}
     if missing := [name for name in wanted if name not in found]:
         raise Refused(
@@ -100,13 +84,13 @@ def _whole_release(spec: Spec, choice: Choice, parts: Sequence[ReleasePart]) -> 
         )
     for name in found.keys() - wanted:
         log.warning("%s is not part of this release, and is left out", name)
-    return [found[name] for name in wanted]
+    return sorted((found[name] for name in wanted), key=lambda part: index_order(part.target))
 
 
-def _require_project_locks(project: Project, parts: Sequence[ReleasePart]) -> None:
+def _require_project_locks(project: Project, parts: Mapping[Target, ReleasePart]) -> None:
     """Refuses a part unless it has the lock that a release of this project would build now."""
-    locked = compute_locks(project, [part.target for part in parts], LockOptions()).results
-    for part, ours in zip(parts, locked, strict=True):
+    locked = compute_locks(project, list(parts), LockOptions()).results
+    for part, ours in zip(parts.values(), locked, strict=True):
         if part.lock != ours.lock.checksum:
             raise Refused(
                 f"{part.target.name} was built from another lock, so no tag was moved",
@@ -115,7 +99,7 @@ def _require_project_locks(project: Project, parts: Sequence[ReleasePart]) -> No
             )
 
 
-def _require_same_supplied(parts: Sequence[ReleasePart]) -> None:
+def _require_same_supplied(parts: Iterable[ReleasePart]) -> None:
     """Refuses parts that were given different builds of a package. Only their images have their locks."""
     seen: list[tuple[ReleasePart, LockedFile]] = []
     for part in parts:
@@ -138,16 +122,15 @@ def _same_build(one: LockedFile, other: LockedFile) -> bool:
     return Version(one.version).public == Version(other.version).public
 
 
-def _require_engine(part: ReleasePart, machines: BuildMachines) -> None:
+def _engine_for(release: Release, part: ReleasePart) -> Engine:
     arch = part.target.arch
     try:
-        emulation.require(machines.of(arch).connection.engine, arch)
+        emulation.require(engine := release.machines[arch].connection.engine, arch)
     except EngineError as error:
-        raise Refused(
-            f"{part.target.name} lacks checks that cannot run here, so no tag was moved",
-            details=[*part.unchecked, error.message],
-            ways_out=[
-                f"join on a machine whose engine runs {arch} images",
-                f"name one with --context {arch}=NAME",
-            ],
-        ) from None
+        message = f"{part.target.name} lacks checks that cannot run here, so no tag was moved"
+        ways_out = [
+            f"join on a machine whose engine runs {arch} images",
+            f"name one with --context {arch}=NAME",
+        ]
+        raise Refused(message, details=[*part.unchecked, error.message], ways_out=ways_out) from None
+    return engine

@@ -5,7 +5,6 @@ import os
 import subprocess
 import zipfile
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,8 +26,7 @@ class Query(NamedTuple):
     version: str
 
 
-@dataclass(frozen=True)
-class Vulnerability:
+class Vulnerability(NamedTuple):
     ids: tuple[str, ...]
     """Its advisories, and then their aliases."""
     summary: str
@@ -45,10 +43,12 @@ class Scanner:
         self.newest: dict[str, date] = {}
         """For each ecosystem that the database has, the day on which an advisory last changed."""
         self._advisories: dict[tuple[str, str], list[str]] = {}
-        for path in sorted(database.rglob("*")) if database else ():
-            if database and not any(part.startswith(".") for part in path.relative_to(database).parts):
+        if database is None:
+            return
+        for path in sorted(database.rglob("*")):
+            if not (path.is_dir() or any(part.startswith(".") for part in path.relative_to(database).parts)):
                 self._load(path)
-        if database and not self.newest:
+        if not self.newest:
             way_out = "name a folder with OSV's all.zip of each ecosystem, or with .json or .yaml advisories"
             raise BadInput(f"{database} holds no OSV advisory", ways_out=[way_out])
 
@@ -85,24 +85,21 @@ class Scanner:
                 for affected in (each for each in advisory.get("affected") or () if "package" in each):
                     # Offline, osv-scanner compares names exactly, and would miss "Django" for "django".
                     ecosystem, affected["package"]["name"] = key = _key(affected["package"])
-                    self.newest[ecosystem] = max(
-                        self.newest.get(ecosystem, date.min), date.fromisoformat(advisory["modified"][:10])
-                    )
+                    modified = date.fromisoformat(advisory["modified"][:10])
+                    self.newest[ecosystem] = max(self.newest.get(ecosystem, modified), modified)
                     narrowed = advisory | {"id": advisory["id"], "affected": [affected]}
                     self._advisories.setdefault(key, []).append(json.dumps(narrowed))
         except (ValueError, KeyError, TypeError, yaml.YAMLError, zipfile.BadZipFile) as error:
-            raise BadInput(
-                f"{path} does not hold valid OSV advisories", details=[repr(error)[:200]]
-            ) from None
+            details = [repr(error)[:200]]
+            raise BadInput(f"{path} does not hold valid OSV advisories", details=details) from None
 
     def _write_database(self, folder: Path, queries: Collection[Query]) -> None:
         """Writes the advisories about these packages, as osv-scanner keeps its own downloads."""
-        merged: dict[str, dict[str, Any]] = {each.ecosystem.partition(":")[0]: {} for each in queries}
-        for key in {(each.ecosystem, each.name) for each in queries}:
-            for advisory in map(json.loads, self._advisories.get(key, ())):
-                kept = merged[key[0].partition(":")[0]].setdefault(
-                    advisory["id"], advisory | {"affected": []}
-                )
+        merged: dict[str, dict[str, Any]] = {}
+        for ecosystem, name in {query[:2] for query in queries}:
+            by_id = merged.setdefault(ecosystem.partition(":")[0], {})
+            for advisory in map(json.loads, self._advisories.get((ecosystem, name), ())):
+                kept = by_id.setdefault(advisory["id"], advisory | {"affected": []})
                 kept["affected"] += advisory["affected"]
         for ecosystem, advisories in merged.items():
             (folder / ecosystem).mkdir(parents=True)
@@ -112,13 +109,9 @@ class Scanner:
 
 
 def _documents(path: Path) -> Iterator[Any]:
-    if path.is_dir():
-        return
     if path.suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
-            yield from (
-                json.loads(archive.read(name)) for name in archive.namelist() if name.endswith(".json")
-            )
+            yield from (json.loads(archive.read(n)) for n in archive.namelist() if n.endswith(".json"))
     elif path.suffix == ".json":
         yield json.loads(path.read_bytes())
     elif path.suffix in (".yaml", ".yml"):

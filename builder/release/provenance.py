@@ -3,8 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -76,42 +75,38 @@ def provenance(part: ReleasePart, lock: Lock, patches: Iterable[Patch]) -> dict[
     }
 
 
-@dataclass(frozen=True)
 class Signer:
-    key: str
-    """A file, a URI that cosign knows, such as a KMS key's, or KEYLESS."""
-    writes_bundles: bool
-    """Whether cosign is version 3 or later. Some builds do not know their version."""
+    def __init__(self, key: str) -> None:
+        """Raises unless cosign is there and can sign with no prompt, so that this shows before a build.
 
-    @classmethod
-    def open(cls, key: str) -> "Signer":
-        """Raises unless cosign is there and can sign with no prompt, so that this shows before a build."""
+        `key` is a file, a URI that cosign knows, such as a KMS key's, or KEYLESS.
+        """
         require_program("cosign", "--sign", "`micromamba install -c conda-forge cosign`")
         if key != KEYLESS:
             ways_out = [
                 "put the key's password in COSIGN_PASSWORD",
                 "make a key with `cosign generate-key-pair`",
             ]
-            run(
-                ["cosign", "public-key", f"--key={key}"],
-                doing="open the key",
-                error=CannotRun,
-                ways_out=ways_out,
-            )
+            command = ["cosign", "public-key", f"--key={key}"]
+            run(command, doing="open the key", error=CannotRun, ways_out=ways_out)
         elif not any(map(os.environ.get, _IDENTITIES)):
+            ways_out = ["give the GitHub job `id-token: write`", "put a token in SIGSTORE_ID_TOKEN"]
             raise BadInput(
-                "--sign keyless needs an OIDC identity, and this process has none",
-                ways_out=["give the GitHub job `id-token: write`", "put a token in SIGSTORE_ID_TOKEN"],
+                "--sign keyless needs an OIDC identity, and this process has none", ways_out=ways_out
             )
-        return cls(key, "--new-bundle-format=true" in run(["cosign", "sign", "--help"], doing="run cosign"))
+        self.key = key
+        # This tells version 3 from 2. Some builds do not know their version.
+        self.writes_bundles = "--new-bundle-format=true" in run(
+            ["cosign", "sign", "--help"], doing="run cosign"
+        )
 
-    def sign(self, index: Reference, predicates: Mapping[tuple[Reference, str], object]) -> None:
+    def sign(self, index: Reference, predicates: Iterable[tuple[Reference, str, object]]) -> None:
         """Signs an index and its images. `predicates` are attested, each for its image and cosign's type."""
         log.info("Signing %s", index)
         with scratch() as folder:
             flags = ["--yes", *self._identity(folder), *_registry_flags(index)]
             commands = [["sign", "--recursive", str(index)]]
-            for number, ((image, kind), predicate) in enumerate(predicates.items()):
+            for number, (image, kind, predicate) in enumerate(predicates):
                 (file := folder / f"{number}.json").write_text(json.dumps(predicate))
                 commands.append(["attest", f"--type={kind}", f"--predicate={file}", str(image)])
             for verb, *rest in commands:

@@ -1,19 +1,11 @@
 """What is kept of a release: a part for each image, and a record for each set of tags."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    field_serializer,
-    model_serializer,
-)
+from pydantic import BaseModel, Field, PlainSerializer, ValidationError, model_serializer
 
 from builder.build.options import Via
 from builder.checks.report import Report, printable
@@ -32,9 +24,7 @@ PART_SUFFIX = ".part.json"
 Digest = Annotated[str, Field(pattern=f"^{DIGEST}$")]
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class _Stored(BaseModel, frozen=True):
     noun: ClassVar[str]
 
     format: Literal[1] = 1
@@ -55,9 +45,7 @@ class _Stored(BaseModel):
         raise BadInput(f"{name} is not a release's {cls.noun}", details=[key + first["msg"]])
 
 
-class SystemRecord(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class SystemRecord(BaseModel, frozen=True):
     digest: Digest
     key: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
     """A checksum of its base and its list of packages. A later release with the same key reuses it."""
@@ -66,7 +54,7 @@ class SystemRecord(BaseModel):
     packages: dict[str, str]
 
 
-class ReleasePart(_Stored):
+class ReleasePart(_Stored, frozen=True):
     """One image, pushed by digest and checked: the *.part.json file that `release --join` reads."""
 
     noun = "part"
@@ -90,7 +78,7 @@ class ReleasePart(_Stored):
     """Whether --wheel or --require shaped its lock."""
     checks: dict[str, str]
     """Each check's result: passed, warning, skipped or error. Empty until they have run."""
-    findings: tuple[Finding, ...]
+    findings: tuple[Annotated[Finding, PlainSerializer(Finding.to_json)], ...]
     project_commit: str | None = None
     """The commit of the project's checkout, with "+changes" if the files differed from it."""
     contents: Contents | None = None
@@ -101,17 +89,12 @@ class ReleasePart(_Stored):
         return f"{self.repository}@{self.digest}"
 
     @model_serializer(mode="wrap")
-    def _without_later_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        later = ("via", "project_commit", "contents")
-        return {key: value for key, value in serialize(self).items() if key not in later or value}
-
-    @field_serializer("contents")
-    def _compact(self, contents: Contents | None) -> dict[str, Any] | None:
-        return contents.model_dump(mode="json", by_alias=True, exclude_defaults=True) if contents else None
-
-    @field_serializer("findings")
-    def _as_reported(self, findings: tuple[Finding, ...]) -> list[dict[str, Any]]:
-        return [finding.to_json() for finding in findings]
+    def _as_stored(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """The keys that came later are left out if they are empty, and so are the defaults in `contents`."""
+        data, later = serialize(self), ("via", "project_commit", "contents")
+        if self.contents and "contents" in data:
+            data["contents"] = self.contents.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        return {key: value for key, value in data.items() if key not in later or value}
 
     @property
     def errors(self) -> list[str]:
@@ -121,14 +104,7 @@ class ReleasePart(_Stored):
     @property
     def unchecked(self) -> list[str]:
         """A line for each check that did not run in whole, unless the constraints say why it cannot."""
-        return [
-            *(f"{name}: has not run" for name in CHECKS if name not in self.checks),
-            *self._lines("skipped"),
-        ]
-
-    @property
-    def passed(self) -> bool:
-        return not (self.errors or self.unchecked)
+        return [f"{name}: has not run" for name in CHECKS if name not in self.checks] + self._lines("skipped")
 
     def with_report(self, report: Report) -> Self:
         """Returns the part with the results of these checks, in place of their earlier ones."""
@@ -143,7 +119,7 @@ class ReleasePart(_Stored):
         return [*map(printable, lines), *(f"{name}: {severity}" for name in sorted(bare))]
 
 
-class ReleaseRecord(_Stored):
+class ReleaseRecord(_Stored, frozen=True):
     """One index, its tags and its images: record.json."""
 
     noun = "record"
@@ -159,16 +135,12 @@ class ReleaseRecord(_Stored):
         return f"{self.repository}:{self.tags[0]}@{self.digest}"
 
 
-def require_no_errors(parts: Sequence[ReleasePart]) -> None:
+def require_passed(parts: Collection[ReleasePart], *, allow_skips: bool = False) -> None:
+    """Refuses the first part with an error or, failing that, with a skip that is not expected."""
     if part := next((each for each in parts if each.errors), None):
         message = f"{part.target.name} has not passed its checks, so no tag was moved"
         raise Refused(message, details=[f"it is {part.reference}", *part.errors])
-
-
-def require_passed(parts: Sequence[ReleasePart]) -> None:
-    """Refuses the first part with an error or, failing that, with a skip that is not expected."""
-    require_no_errors(parts)
-    if part := next((each for each in parts if each.unchecked), None):
+    if part := next((each for each in parts if each.unchecked and not allow_skips), None):
         raise Refused(
             f"{part.target.name} has skipped checks, so no tag was moved",
             details=[f"it is {part.reference}", *part.unchecked],

@@ -1,31 +1,23 @@
-"""What a repository holds of its releases: attached documents, embedded locks, and the previous release.
+"""What a repository holds of its releases: attached documents and embedded locks.
 
 Documents are OCI referrers, which leave the image's own digest as it is.
 """
 
 import logging
-from dataclasses import replace
-from datetime import date
 
 from builder.errors import BadInput, NetworkError
 from builder.images.image import RegistryImage
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Inventory
 from builder.inventory.opening import open_subject
 from builder.registry.client import Registry
-from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Descriptor, Manifest, ManifestBody, variables
+from builder.registry.manifest import OCI_INDEX, OCI_MANIFEST, Descriptor, Manifest, ManifestBody
 from builder.registry.reference import Reference
 from builder.registry.series import advance, newest
 from builder.registry.transport import Invalid
-from builder.release import record as records
 from builder.release.contents import Contents, image_contents
-from builder.release.notes import PreviousRelease
-from builder.release.record import ReleasePart, ReleaseRecord
-from builder.release.tags import previous_tag
-from builder.spec.embedded import LABEL_BASE_DIGEST, LOCK_PATH
+from builder.release.record import MEDIA_TYPE, ReleasePart, ReleaseRecord
+from builder.spec.embedded import LOCK_PATH
 from builder.spec.fields import Arch
 from builder.spec.lock import Lock, parse_lock
-from builder.spec.model import Spec
 
 log = logging.getLogger(__name__)
 
@@ -71,25 +63,20 @@ def read_attached(registry: Registry, subject: Reference, kind: str) -> bytes | 
 
 
 def _put_artifact(
-    registry: Registry,
-    repository: Reference,
-    kind: str,
-    data: bytes,
-    name: str,
-    subject: Descriptor | None = None,
+    registry: Registry, place: Reference, kind: str, data: bytes, name: str, subject: Descriptor | None = None
 ) -> Descriptor | None:
     """Pushes an artifact by digest, and returns its descriptor, or None if the registry refuses it.
 
     GitLab takes only artifact types that it knows, but any type of layer. There, only the layer has `kind`.
     """
-    layer = registry.put_blob(repository, data, kind).model_copy(update={"annotations": {_TITLE: name}})
-    config = registry.put_blob(repository, b"{}", _EMPTY)
+    layer = registry.put_blob(place, data, kind).model_copy(update={"annotations": {_TITLE: name}})
+    config = registry.put_blob(place, b"{}", _EMPTY)
     body = ManifestBody(media_type=OCI_MANIFEST, config=config, layers=(layer,), subject=subject)
     for artifact_type in (kind, _EMPTY):
         typed = {"artifact_type": artifact_type}
         manifest = Manifest.of(body.model_copy(update=typed))
         try:
-            registry.put_manifest(repository.at(manifest.digest), manifest)
+            registry.put_manifest(place.at(manifest.digest), manifest)
             return manifest.descriptor.model_copy(update=typed)
         except Invalid as error:
             log.debug("%s", error)
@@ -130,46 +117,5 @@ def contents_of(part: ReleasePart) -> Contents:
 
 
 def read_record(registry: Registry, index: Reference) -> ReleaseRecord | None:
-    text = read_attached(registry, index, records.MEDIA_TYPE)
+    text = read_attached(registry, index, MEDIA_TYPE)
     return ReleaseRecord.parse(text, f"the record of {index}") if text else None
-
-
-def image_inventory(registry: Registry, reference: Reference, lock: Lock) -> Inventory:
-    image = registry.image(reference, lock.target.arch)
-    return replace(
-        from_lock(lock),
-        base=image.labels.get(LABEL_BASE_DIGEST),
-        env=variables(image.config.get("config", {}).get("Env")),
-        layers={layer.digest: layer.size for layer in image.manifest.layers},
-    )
-
-
-def previous_release(
-    spec: Spec, registry: Registry, record: ReleaseRecord, day: date, requested: Reference | None
-) -> PreviousRelease | None:
-    """Returns the release to compare with: `requested`, or else the latest in the repository."""
-    first, reference = record.images[0], requested
-    if reference is None:
-        repository = Reference.parse(record.repository)
-        others = [tag for tag in registry.tags(repository) if tag not in record.tags]
-        tag = previous_tag(spec.publish, first.target, bool(first.revision), day, others)
-        reference = repository.tagged(tag) if tag else None
-    if reference is None:
-        return None
-    inventories: dict[str, Inventory] = {}
-    try:
-        pinned = reference.at(registry.digest(reference))
-        for arch in {part.target.arch for part in record.images} & {*registry.architectures(pinned)}:
-            if lock := embedded_lock(pinned, arch):
-                inventories[arch] = image_inventory(registry, pinned, lock)
-            elif requested:  # An image without a lock has to be downloaded whole.
-                with open_subject(f"docker://{pinned}", arch=arch, binaries=False) as subject:
-                    inventories[arch] = subject.inventory
-        earlier = read_record(registry, pinned)
-    except BadInput as error:
-        if requested:
-            raise
-        log.warning("The notes do not compare with %s: %s", reference, error.message)
-        return None
-    parts = {str(part.target.arch): part for part in earlier.images} if earlier else {}
-    return PreviousRelease(reference.tag or str(reference), inventories, parts)

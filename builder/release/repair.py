@@ -30,6 +30,10 @@ def changes(old: Lock, new: Lock) -> list[str]:
     return [f"{name} {before.get(name, '(none)')} -> {after.get(name, '(none)')}" for name in moved]
 
 
+def _public(version: str | Version) -> Version:
+    return Version(Version(str(version)).public)
+
+
 class Repairs:
     def __init__(self, spec: Spec, lock: Lock, scanner: Scanner, *, offline: bool) -> None:
         self._spec, self._lock, self._scanner = spec, lock, scanner
@@ -66,11 +70,8 @@ class Repairs:
     def _obstacle(self) -> GpubakeError | None:
         """Why the solver cannot speak for this lock, which may be another project's."""
         spec, target = self._spec, self._lock.target
-        if (
-            target.stack != spec.stack.name
-            or target.cuda not in spec.cuda
-            or {*target.features} - {*spec.features}
-        ):
+        declared = target.cuda in spec.cuda and spec.features.keys() >= {*target.features}
+        if target.stack != spec.stack.name or not declared:
             return BadInput(f"this project has no target {target}")
         try:
             moved = changes(self._lock, self._settled(self._lock))
@@ -78,15 +79,10 @@ class Repairs:
             return error
         return BadInput("this project's constraints give another lock", details=moved[:5]) if moved else None
 
-    def _later_versions(self, name: str) -> dict[Version, set[str]]:
+    def _later_versions(self, name: str, own: Version) -> dict[Version, set[str]]:
         """Returns the locked version and the later ones that fit the target, with the advisories of each."""
-        locked = self._lock.package(name)
-        assert locked
-        own = Version(Version(locked.version).public)
-        files = (
-            each for each in self._indexes.files(name) if not (each.yanked or each.version.is_prerelease)
-        )
-        listed = {own} | {version for each in files if (version := Version(each.version.public)) > own}
+        usable = (f.version for f in self._indexes.files(name) if not (f.yanked or f.version.is_prerelease))
+        listed = {own} | {version for version in map(_public, usable) if version > own}
         answers = self._scanner.scan([Query(PYPI, name, str(each)) for each in listed])
         return {Version(q.version): {i for each in found for i in each.ids} for q, found in answers.items()}
 
@@ -96,10 +92,10 @@ class Repairs:
             raise NoSolution(f"{name} is the donor of a private runtime, and its rule picks the version")
         if original.index in NO_INDEX:
             raise NoSolution(f"{name} comes from no index", ways_out=[f"require a fixed build of {name}"])
-        locked, known = lock.package(name), self._later(name)
+        locked, known = lock.package(name), self._later(name, _public(original.version))
         if locked is None:  # An earlier repair removed it.
             return lock
-        now = Version(Version(locked.version).public)
+        now = _public(locked.version)
         free = sorted(each for each, ids in known.items() if each >= now and ids.isdisjoint(found.ids))
         if not free:
             raise NoSolution(f"the index has no later wheel of {name} that is free of it and fits the target")
@@ -109,9 +105,9 @@ class Repairs:
         free = [each for each in free if known[each] <= known.get(now, set())] or free
         excluded = "".join(f",!={each}" for each in sorted(known) if each > free[0] and each not in free)
         solution = self._solved(lock, name, f">={free[0]}{excluded}", free[0])
-        taken = next(Version(each.version) for each in solution.packages if each.name == name)
+        taken = next(_public(each.version) for each in solution.packages if each.name == name)
         # If the lowest does not fit, the solver takes the newest that does.
-        for version in [each for each in free[1:] if each < Version(taken.public)][:_LOWER_VERSIONS_TRIED]:
+        for version in [each for each in free[1:] if each < taken][:_LOWER_VERSIONS_TRIED]:
             with suppress(NoSolution):
                 return self._settled(self._solved(lock, name, f"=={version}", version))
         return self._settled(solution)
@@ -128,9 +124,8 @@ class Repairs:
                 expected=tuple(versions),
             )
             solution = solve(self._spec, lock.target, self._indexes, request)
-            lower = (
-                p.name for p in solution.packages if Version(p.version) < versions.get(p.name, Version("0"))
-            )
+            solved = {each.name: Version(each.version) for each in solution.packages}
+            lower = (each for each in solved.keys() & versions.keys() if solved[each] < versions[each])
             if not (floors := {f"{each}>={versions[each].public}" for each in lower} - {*require}):
                 return solution
             require += sorted(floors)

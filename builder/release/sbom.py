@@ -46,8 +46,7 @@ def sbom(lock: Lock, patches: Iterable[Patch], contents: Contents, image: Refere
         wheel.properties.update(_properties(patch=f"{patch.identity.file} sha256:{patch.identity.sha256}"))
     needs: dict[str, list[Component]] = {}
     for package in lock.packages:
-        askers = set(map(asker_of, package.why))
-        askers.discard(package.name)
+        askers = set(map(asker_of, package.why)) - {package.name}
         for asker in {each if each in wheels else "" for each in askers} or {""}:
             needs.setdefault(asker, []).append(wheels[package.name])
     others = []
@@ -116,10 +115,8 @@ def _installed(contents: Contents, unlocked: Iterable[Package]) -> Iterator[Comp
     """Yields the system, its packages, and the wheels that a base or a step installed."""
     distro = f"{contents.distribution}-{contents.version}".rstrip("-")
     if distro:
-        kind = ComponentType.OPERATING_SYSTEM
-        yield Component(
-            name=contents.distribution, version=contents.version or None, type=kind, bom_ref=distro
-        )
+        name, version = contents.distribution, contents.version or None
+        yield Component(name=name, version=version, type=ComponentType.OPERATING_SYSTEM, bom_ref=distro)
     for each in (each for each in contents.packages if each.kind == "deb"):
         upstream = each.source + (f"@{each.source_version}" if each.source_version != each.version else "")
         qualifiers = {"arch": each.arch, "distro": distro, "upstream": upstream}

@@ -1,9 +1,10 @@
-"""Naming a release's tags, and setting them so that a rerun finishes an interrupted run."""
+"""A release's targets and their tags. Tags are set so that a rerun finishes an interrupted run."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import date
+from typing import NamedTuple
 
 from packaging.version import Version
 from pydantic import ValidationError
@@ -14,23 +15,56 @@ from builder.registry.manifest import Manifest
 from builder.registry.reference import TAG, Reference
 from builder.registry.series import Immutable, put_tag
 from builder.spec.environment import parsed
+from builder.spec.fields import ARCHES
+from builder.spec.model import Spec
 from builder.spec.publish import Publish
-from builder.spec.target import Target
+from builder.spec.select import NO_GPU, Choice
+from builder.spec.target import Target, parse_arch
 
 REVISION_DIGITS = 8
 
 
-@dataclass(frozen=True)
-class Tag:
+class Tag(NamedTuple):
     name: str
     fixed: bool
     """Whether it takes --force to move it."""
 
 
-@dataclass(frozen=True)
-class TagMove:
+class TagMove(NamedTuple):
     tag: Tag
     manifest: Manifest
+
+
+def release_targets(spec: Spec, choice: Choice, select: Callable[[Choice], Target]) -> list[Target]:
+    """Returns the release's matrix, narrowed by --arch and --gpu.
+
+    With no matrix, that is each CPU, plain and with its default GPU.
+    """
+    arch = parse_arch(choice.arch) if choice.arch else None
+    sample = select(choice if arch or choice.gpu else replace(choice, gpu=NO_GPU))
+    matrix = spec.releases[sample.release].matrix if sample.release in spec.releases else ()
+    shapes = [
+        (cpu, entry.gpu or NO_GPU) for entry in matrix if entry.cuda == sample.cuda for cpu in entry.arch
+    ]
+    if not shapes:
+        shapes = [(cpu, NO_GPU) for cpu in ARCHES]
+        shapes += [(gpu.default_for, name) for name, gpu in spec.gpus.items() if gpu.default_for]
+    if sample.gpu and choice.gpu:
+        shapes = [(cpu, sample.gpu) for cpu in spec.gpus[sample.gpu].arch]
+    elif choice.gpu:
+        shapes = [(cpu, gpu) for cpu, gpu in shapes if gpu == NO_GPU]
+    if arch:  # It may be outside the matrix, since it was asked for by name.
+        shapes = [(cpu, gpu) for cpu, gpu in shapes if cpu == arch] or [(arch, sample.gpu or NO_GPU)]
+    if not shapes:
+        raise BadInput(f"every image of {sample.family} is for a particular GPU", ways_out=["pass --arch"])
+    by_name: dict[str, Target] = {}
+    for target in (select(replace(choice, arch=cpu, gpu=gpu)) for cpu, gpu in shapes):
+        by_name.setdefault(target.name, target)
+    return list(by_name.values())
+
+
+def index_order(target: Target) -> tuple[str, str]:
+    return target.family, target.arch
 
 
 def _fields(target: Target) -> dict[str, object]:

@@ -13,8 +13,15 @@ from pydantic import ValidationError
 from builder.errors import BadInput, Refused
 from builder.registry.client import Denied, Registry
 from builder.registry.reference import Reference
-from builder.release.tags import Tag, TagMove, previous_tag, release_tags, require_distinct, set_tags
-from builder.release.targets import release_choices
+from builder.release.tags import (
+    Tag,
+    TagMove,
+    previous_tag,
+    release_tags,
+    release_targets,
+    require_distinct,
+    set_tags,
+)
 from builder.spec.project import Project
 from builder.spec.publish import Publish
 from builder.spec.select import Choice, select_target
@@ -46,7 +53,7 @@ def target(**choice):
     ],
 )
 def test_a_target_narrows_the_matrix(choice, names):
-    found = release_choices(SPEC, Choice(**{"release": "0.5.22", **choice}), partial(select_target, SPEC))
+    found = release_targets(SPEC, Choice(**{"release": "0.5.22", **choice}), partial(select_target, SPEC))
     assert [each.name.partition("-")[2] for each in found] == names
 
 
