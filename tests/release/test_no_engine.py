@@ -122,3 +122,33 @@ def test_verify_compares_the_files_of_an_image_from_an_earlier_version(stack, re
         ("warning", [launcher]),
         ("warning", [record]),
     ]
+
+
+def test_verify_names_a_layer_and_a_setting_that_differ(stack, release):
+    client = Registry()
+    image = client.image(Reference.parse(release("--system", stack.base, "--no-tag", *NATIVE).stdout))
+    content, layers = image.manifest.content, list(image.manifest.layers)
+    layers[-2] = client.put_blob(
+        image.reference, gzip.compress(layer_of({"own": b""})), layers[-2].media_type
+    )
+    image.config["config"]["Env"].append("ADDED=1")
+    config = client.put_blob(image.reference, json.dumps(image.config).encode(), content.config.media_type)
+    changed = Manifest.of(content.model_copy(update={"layers": tuple(layers), "config": config}))
+    client.put_manifest(tag := image.reference.tagged("changed"), changed)
+
+    report = json.loads(release("--verify", tag, "--json", status=1).stdout)
+    assert report["images"] == [
+        {"arch": host_arch(), "digest": changed.digest, "rebuilt": image.manifest.digest}
+    ]
+    layer, settings = report["findings"]
+    assert f"layer {len(layers) - 1} of {len(layers)} (" in layer["message"] and "/own" in layer["files"]
+    assert settings["why"] == "ENV ADDED: released '1', rebuilt None"
+
+    def as_earlier(part):
+        part["digest"] = changed.digest
+        del part["via"]
+
+    earlier = join_as_checked(stack, release, as_earlier)
+    note, *others = json.loads(release("--verify", earlier, "--json", status=1).stdout)["findings"]
+    assert "the digest cannot match" in note["why"]
+    assert [each["severity"] for each in others if "/own" in each["files"]] == ["error"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,8 @@ def test_a_rules_commit_is_named_and_an_sdist_is_still_a_file(tree):
     statement = provenance(part, read_lock(LOCK).model_copy(update={"packages": (app,)}), ())
     inputs = statement["predicate"]["buildDefinition"]["resolvedDependencies"]
     assert {"name": "source of app", "digest": {"gitCommit": COMMIT}} in inputs
+
+
+def test_other_installers_get_it_as_an_archive(project, url):
+    [app] = tomllib.loads(project.run("export").stdout)["packages"]
+    assert app.keys() == {"name", "archive"} and app["archive"]["url"].endswith("/app-1-py3-none-any.whl")
