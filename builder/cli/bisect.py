@@ -6,14 +6,11 @@ import click
 
 from builder.checks.report import first_few, printable
 from builder.cli.options import current_project, json_option, print_json
-from builder.host.bases_lock import BasesLock
 from builder.inventory.diff import Change
 from builder.spec.select import Choice
-from builder.tickets.bisect.bisect import BisectOptions, bisect
+from builder.tickets.bisect.bisect import Answer, bisect
 from builder.tickets.bisect.command import DEFAULT_SECONDS, MOUNTS, Command, parse_env, parse_mounts
-from builder.tickets.bisect.result import Bisection
-from builder.tickets.reproduce.reproduce import ReproduceOptions
-from builder.tickets.reproduce.wheels import ALLOW_URLS
+from builder.tickets.reproduce.plan import ALLOW_URLS, ReproduceOptions
 
 _SHOWN_FILES = 12
 
@@ -48,33 +45,25 @@ _SHOWN_FILES = 12
 @click.option("--base", metavar="REF", help="The base image for a paste or a lock.")
 @click.option(ALLOW_URLS, is_flag=True, help="Fetch the wheels and the image that a paste names.")
 @json_option
-def command(good: str, bad: str, run: str, as_json: bool, **typed: Any) -> None:
+def command(good: str, bad: str, allow_urls: bool, as_json: bool, **typed: Any) -> None:
     """Find the smallest change of packages from GOOD to BAD that makes a command fail.
 
     Each is an image, a lock or a paste. As for `git bisect run`, exit status 0 is good, 125 skips a step,
     128 and above abort, and any other is bad.
     """
-    test = Command(
-        text=run,
-        seconds=typed["timeout"],
-        gpus=typed["gpus"],
-        env=parse_env(typed["env"]),
-        mounts=parse_mounts(typed["mount"]),
-    )
-    choice = Choice(**{name: typed[name] for name in ("arch", "cuda", "python", "base")})
-    pastes = ReproduceOptions(choice=choice, allow_urls=typed["allow_urls"])
-    options = BisectOptions(split=typed["split"], restart=typed["restart"], reproduce=pastes)
-    project = current_project()
-    result = bisect(project.spec, BasesLock.of(project), good, bad, test, options)
+    choice = Choice(**{name: typed.pop(name) for name in ("arch", "cuda", "python", "base")})
+    env, mounts = parse_env(typed.pop("env")), parse_mounts(typed.pop("mount"))
+    test = Command(env=env, mounts=mounts, text=typed.pop("run"), seconds=typed.pop("timeout"), **typed)
+    options = ReproduceOptions(choice=choice, allow_urls=allow_urls)
+    answer = bisect(current_project(), good, bad, test, options)
     if as_json:
-        print_json(result.to_json())
+        print_json(answer.to_json(good, bad))
     else:
-        _print(result)
-    sys.exit(result.answer.outcome != "found")
+        _print(answer)
+    sys.exit(answer.outcome != "found")
 
 
-def _print(result: Bisection) -> None:
-    answer = result.answer
+def _print(answer: Answer) -> None:
     click.secho(printable(answer.summary), bold=True)
     _print_changes(change for group in answer.culprits for change in group)
     if answer.along:
@@ -83,17 +72,20 @@ def _print(result: Bisection) -> None:
     if answer.evidence and answer.evidence.output:
         click.echo("\nThe command's last lines:")
         click.echo("\n".join(f"  {printable(line)}" for line in answer.evidence.output))
-    for title, changes in answer.outside.sections.items():
+    outside = answer.outside
+    titled = {"Platform": outside.platform, "Environment": outside.environment}
+    titled["Debian packages"] = outside.debian
+    for title in filter(titled.get, titled):
         click.secho(f"\n{title}", bold=True)
-        _print_changes(changes)
-    if answer.outside.files:
+        _print_changes(titled[title])
+    if outside.files:
         click.secho("\nFiles of no package", bold=True)
-        click.echo(printable(f"  {first_few(answer.outside.files, _SHOWN_FILES)}"))
+        click.echo(printable(f"  {first_few(outside.files, _SHOWN_FILES)}"))
     click.echo()
     for note in answer.notes:
         click.echo(f"note: {printable(note)}")
-    among = f"; changed packages: {len(result.changes)}" if result.changes else ""
-    click.echo(f"runs: {len(result.steps)}{among}")
+    among = f"; changed packages: {len(answer.changes)}" if answer.changes else ""
+    click.echo(f"runs: {len(answer.steps)}{among}")
     if answer.rule:
         click.secho("\nTo keep it out of your locks, add this to a file in constraints/:\n", bold=True)
         click.echo(answer.rule, nl=False)

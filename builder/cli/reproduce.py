@@ -11,8 +11,8 @@ from builder.cli.report import print_findings
 from builder.findings import has_errors
 from builder.resolve.options import LockOptions, parse_date
 from builder.spec.select import Choice
-from builder.tickets.reproduce.reproduce import ReproduceOptions, Reproduction, reproduce
-from builder.tickets.reproduce.wheels import ALLOW_URLS
+from builder.tickets.reproduce.plan import ALLOW_URLS, ReproduceOptions
+from builder.tickets.reproduce.reproduce import Reproduction, reproduce
 
 
 @click.command("reproduce")
@@ -46,9 +46,8 @@ def command(source: str, no_build: bool, as_of: str | None, as_json: bool, **opt
 
         offline = LockOptions(offline=options["offline"])
         options["sources"] = with_sources(project, choice, offline, options["sources"])[1].sources
-    asked = ReproduceOptions(
-        choice=choice, build=not no_build, as_of=parse_date(as_of) if as_of else None, **options
-    )
+    date = parse_date(as_of) if as_of else None
+    asked = ReproduceOptions(choice=choice, build=not no_build, as_of=date, **options)
     result = reproduce(project.spec, source, project.build / "reproduce", asked)
     if as_json:
         print_json(result.to_json())
@@ -60,12 +59,8 @@ def command(source: str, no_build: bool, as_of: str | None, as_json: bool, **opt
 def _print(result: Reproduction) -> None:
     target, count = result.lock.target, len(result.lock.packages)
     click.echo(f"target: {target.arch}, CUDA {target.cuda}, Python {target.python}; {count} packages")
-    if result.unread:
-        click.echo(f"lines not understood: {len(result.unread)}")
-    for guess in result.guesses:
-        click.echo(f"guess: {printable(guess)}")
-    for each in result.missing:
-        click.echo(printable(f"could not get {each.name}: {each.reason}"))
+    for caveat in result.caveats:
+        click.echo(printable(caveat))
     if result.repair and result.repair.commands:
         _heading("The smallest repair")
         print_difference(result.repair.difference)

@@ -18,13 +18,7 @@ from builder.tickets.clues import read_clues, with_clues, with_proofs
 from builder.tickets.paste.model import Paste, public_url
 from builder.tickets.paste.read import empty_paste
 from builder.tickets.paste.sections import is_said_to_work
-from builder.tickets.paste_checks import (
-    command_to_ask,
-    has_uncertain_build,
-    machine_findings,
-    open_questions,
-    paste_findings,
-)
+from builder.tickets.paste_checks import command_to_ask, has_uncertain_build, machine_findings, open_questions
 from builder.tickets.symptoms.ranking import find_cause
 from builder.tickets.symptoms.ticket import Cause, Ticket
 from builder.tickets.symptoms.wording import find_sightings, symptoms_of
@@ -123,7 +117,7 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
     ticket = Ticket(paste, clues, context, finder)
     cause, findings = find_cause(ticket, sightings, judged)
     differences = [_difference(other, paste, spec) for other in paste.others[:_MOST_OTHERS]]
-    findings += [*paste_findings(paste), *_of_others(paste, differences, finder)]
+    findings += [*paste.findings(), *_of_others(paste, differences, finder)]
     for index, error in finder.failed_indexes.items():
         message = f"the index {index} did not answer, so only the shipped facts about its wheels were used"
         findings.append(Finding(check="rules", severity="skipped", message=message, why=error.message))

@@ -98,29 +98,6 @@ def _driver_findings(context: RuleContext, cuda: str, names: tuple[str, ...]) ->
     yield Finding(check="driver", severity="warning", message=message, packages=names, why=why, fix=fix)
 
 
-def paste_findings(paste: Paste) -> Iterator[Finding]:
-    """Yields a warning for packages listed at several versions, and for a nightly image."""
-    if paste.repeated:
-        listed = "; ".join(f"{name} {' and '.join(each)}" for name, each in list(paste.repeated.items())[:5])
-        yield Finding(
-            check="rules",
-            severity="warning",
-            message=f"some packages are listed at more than one version, and the last was judged: {listed}",
-            packages=tuple(paste.repeated),
-            why="the paste may hold two environments, or one before and after a change",
-            fix="give each list to `gpubake diagnose` by itself, or compare them with `gpubake diff`",
-        )
-    tags = [each for each in paste.images if "@" not in each.rpartition(":")[0]]
-    if nightly := next((each for each in tags if any(w in each.lower() for w in ("nightly", ":dev"))), None):
-        yield Finding(
-            check="lock",
-            severity="warning",
-            message=f"{nightly} is a nightly, and nightlies vanish from their registries",
-            why="its tag moves, and old builds are deleted, digest and all",
-            fix="reproduce it soon, or copy it by digest to a registry of your own",
-        )
-
-
 def open_questions(paste: Paste, context: RuleContext, command: str) -> Iterator[Finding]:
     """Yields a skipped finding for each thing that the paste shows too little to judge."""
     inventory = context.inventory

@@ -19,7 +19,7 @@ class Smallest:
     applied: Applied
     """The smallest set that was seen to fail."""
     culprits: tuple[int, ...]
-    """Those of `applied` that no other one brings along."""
+    """The applied changes that no other change requires."""
     proven: bool
     """Whether it is known to pass without any one of its culprits."""
 

@@ -7,7 +7,7 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +16,6 @@ from pathlib import PurePosixPath
 from tarfile import BLOCKSIZE, DIRTYPE, TarInfo
 
 from builder.engine.containers import unstarted
-from builder.engine.engine import Engine
 from builder.engine.uploads import END_OF_TAR, load_archive
 from builder.images import transfer
 from builder.images.packing import LAYER, StoredLayer, packing
@@ -25,12 +24,10 @@ from builder.images.stream import CHUNK, ForwardStream, members, reading
 from builder.images.tree import FileNode
 from builder.inventory.subject import ImageOrFolder
 from builder.registry.manifest import Descriptor
-from builder.tickets.bisect.changes import Group
+from builder.tickets.bisect.changes import Group, Moves
 from builder.tickets.bisect.ends import End
 from builder.tickets.bisect.search import Applied
 
-Moves = Mapping[str, str | None]
-"""For each path in GOOD, the path in BAD to copy there, or None to remove it."""
 OpenTar = Callable[[str], AbstractContextManager[ForwardStream]]
 """Opens a tar of one file or folder of an image."""
 
@@ -85,9 +82,8 @@ class LayerWriter:
             names = found[1].children
             return path in state if names is None else all(goes(f"{path}/{name}") for name in names)
 
-        tops = {
-            [*filter(goes, (p, *_parents(p)))][-1] for p, source in moves.items() if not source and goes(p)
-        }
+        gone = (path for path, source in moves.items() if not source and goes(path))
+        tops = {[*filter(goes, (path, *_parents(path)))][-1] for path in gone}
         return tuple(sorted(top for top in tops if added.isdisjoint((top, *_parents(top)))))
 
     def _packed(self, copies: tuple[tuple[str, str], ...], removed: tuple[str, ...]) -> StoredLayer:
@@ -173,10 +169,10 @@ def _requests(path: str, node: FileNode, needed: Collection[str]) -> tuple[int, 
 class StepImages(ExitStack):
     """Each run of neighbouring groups is one layer. Leaving the `with` block removes the steps' images."""
 
-    def __init__(self, engine: Engine, good: End, bad: End, groups: Sequence[Group]) -> None:
+    def __init__(self, good: End, bad: End, groups: Sequence[Group]) -> None:
         super().__init__()
-        engine.require_disk(_DISK_PER_BYTE * sum(c.size for each in groups for c in each.changes))
-        self._engine, self._ends, self._groups = engine, (good, bad), groups
+        self._engine, self._ends, self._groups = good.engine, (good, bad), groups
+        self._engine.require_disk(_DISK_PER_BYTE * sum(each.size for each in groups))
         # GOOD's layers are only named: to containerd by their blobs, and to the classic store by any name.
         assert good.subject.image
         stored = good.subject.image.layers or [(each, 0) for each in good.config["rootfs"]["diff_ids"]]
@@ -184,9 +180,8 @@ class StepImages(ExitStack):
         self._good = StoredImage(json.dumps(good.config).encode(), blobs)
         self._unpacked = {blobs[:end] for end in range(len(blobs) + 1)}
         self._containers: dict[str, str] = {}
-        self._writer = LayerWriter(
-            good.subject, bad.subject, partial(self._tar, good), partial(self._tar, bad)
-        )
+        readers = partial(self._tar, good), partial(self._tar, bad)
+        self._writer = LayerWriter(good.subject, bad.subject, *readers)
 
     def build(self, applied: Applied) -> str:
         """Returns the ID of the image with these groups applied."""
@@ -197,10 +192,8 @@ class StepImages(ExitStack):
             for end in self._ends:  # This also has the engine unpack GOOD.
                 self._containers[end.image] = opened.enter_context(unstarted(engine, end.image, end.arch))
             runs = (run for _, run in groupby(sorted(applied), lambda number: number // per_layer))
-            changes = ([each for number in run for each in self._groups[number].changes] for run in runs)
-            for layer in self._writer.layers(
-                {k: v for c in each for k, v in c.files.items()} for each in changes
-            ):
+            moves = ({k: v for number in run for k, v in self._groups[number].moves.items()} for run in runs)
+            for layer in self._writer.layers(moves):
                 image = image.with_layer(layer, "gpubake bisect")
         chains = {image.blobs[: end + 1] for end in range(len(image.blobs))}
         present = {chain[-1].digest for chain in chains & self._unpacked}
@@ -216,11 +209,7 @@ class StepImages(ExitStack):
         """The SDK's `get_archive` cannot hang up early, and of GOOD only a first header is wanted."""
         api = self._engine.client.api
         url = f"{api.base_url}/containers/{self._containers[end.image]}/archive"
-        with (
-            api.get(
-                url, params={"path": path}, headers={"Accept-Encoding": "identity"}, stream=True
-            ) as response,
-            reading(end.name),
-        ):
+        response = api.get(url, params={"path": path}, headers={"Accept-Encoding": "identity"}, stream=True)
+        with response, reading(end.name):
             response.raise_for_status()
             yield ForwardStream(response.iter_content(CHUNK), end.name)

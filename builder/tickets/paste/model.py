@@ -1,12 +1,14 @@
 """A paste once it is read, and the draft that its readers fill in."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from builder import address
+from builder.findings import Finding
 from builder.inventory.model import Installed, Inventory
 from builder.spec.environment import parsed
 from builder.spec.model import Spec
@@ -46,11 +48,32 @@ class Paste:
     @property
     def with_private_runtime(self) -> frozenset[str]:
         """The packages that bundle a CUDA runtime, or are unchanged since a lock gave them one."""
-        inventory = self.inventory
-        locked = {runtime.package for runtime in inventory.lock.private_runtimes} if inventory.lock else set()
-        return frozenset(
-            n for n, p in inventory.packages.items() if p.own_runtime or (n in locked and p.sha256)
-        )
+        lock, packages = self.inventory.lock, self.inventory.packages
+        locked = {runtime.package for runtime in lock.private_runtimes} if lock else set()
+        return frozenset(n for n, p in packages.items() if p.own_runtime or (n in locked and p.sha256))
+
+    def findings(self) -> Iterator[Finding]:
+        """Yields a warning for packages listed at several versions, and for a nightly image."""
+        if self.repeated:
+            listed = "; ".join([f"{name} {' and '.join(each)}" for name, each in self.repeated.items()][:5])
+            yield Finding(
+                check="rules",
+                severity="warning",
+                message="some packages are listed at more than one version, and the last was judged: "
+                + listed,
+                packages=tuple(self.repeated),
+                why="the paste may hold two environments, or one before and after a change",
+                fix="give each list to `gpubake diagnose` by itself, or compare them with `gpubake diff`",
+            )
+        tags = (each for each in self.images if "@" not in each.rpartition(":")[0])
+        if nightly := next((each for each in tags if re.search("nightly|:dev", each, re.I)), None):
+            yield Finding(
+                check="lock",
+                severity="warning",
+                message=f"{nightly} is a nightly, and nightlies vanish from their registries",
+                why="its tag moves, and old builds are deleted, digest and all",
+                fix="reproduce it soon, or copy it by digest to a registry of your own",
+            )
 
 
 @dataclass

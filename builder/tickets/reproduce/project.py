@@ -4,10 +4,8 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +16,13 @@ from builder.errors import BadInput
 from builder.files import read_text, replacing, sha256_of, write_atomic
 from builder.index.settings import index_variable
 from builder.inventory.builds import driver_floor
-from builder.inventory.model import Inventory
 from builder.spec.fields import name_of
 from builder.spec.init import standalone_files
 from builder.spec.model import FORMAT, Spec
 from builder.spec.project import Project
 from builder.spec.rules import ACTIONS
-from builder.spec.select import NO_GPU, Choice
-from builder.spec.target import Base, Target
 from builder.tickets.paste.model import UNLISTED
-from builder.tickets.reproduce.wheels import ChosenWheel
+from builder.tickets.reproduce.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -40,39 +35,16 @@ _HEADER = """\
 """
 WHEELS = "wheels"
 
+_PACKAGE_FOLDER = re.compile(r"-packages/(\w[\w.+-]*(?:/\w[\w.+-]*)*)/?(?::|$)")
 _LIST = ".reproduced.sha256"
 _GENERATED = ("constraints/locks/*", "constraints/*.lock", "constraints/*.jsonl", "dockerfiles/**/*")
 _PROJECT = ("constraints/**/*", "dockerfiles/**/*", f"{WHEELS}/**/*")
 
 
-@dataclass(frozen=True, kw_only=True)
-class StackToReproduce:
-    """Everything that the written project has to say about the environment."""
-
-    target: Target
-    base: Base
-    wheels: Mapping[str, ChosenWheel]
-    left_out: Collection[str]
-    """Packages that could not be had, or are known to be absent. Nothing may bring them in."""
-    complete: bool
-    """Whether `wheels` is everything that is installed, so that the resolver may add nothing."""
-    as_of: datetime | None
-    with_private_runtime: Collection[str]
-    """The packages that have a private runtime. No other gets one, since that would be a repair."""
-    library_paths: tuple[str, ...]
-
-    @property
-    def choice(self) -> Choice:
-        return Choice(
-            arch=self.target.arch, gpu=self.target.gpu or NO_GPU, without_rules=self.target.without_rules
-        )
-
-
-def library_paths(inventory: Inventory, target: Target, spec: Spec) -> tuple[str, ...]:
+def _library_paths(plan: Plan) -> tuple[str, ...]:
     """Returns the image's library paths: the project's, the environment's, and the CUDA runtime's."""
-    on_path = re.findall(
-        r"-packages/(\w[\w.+-]*(?:/\w[\w.+-]*)*)/?(?::|$)", inventory.env.get("LD_LIBRARY_PATH", "")
-    )
+    spec, target, inventory = plan.spec, plan.target, plan.paste.inventory
+    on_path = _PACKAGE_FOLDER.findall(inventory.env.get("LD_LIBRARY_PATH", ""))
     # The image puts its toolkit's folder there by itself.
     toolkit = spec.cuda[target.cuda].toolkit_root if target.cuda in spec.cuda else None
     folders = [folder for folder in on_path if folder != f"{toolkit}/lib64"]
@@ -80,25 +52,25 @@ def library_paths(inventory: Inventory, target: Target, spec: Spec) -> tuple[str
     return tuple(dict.fromkeys(filter(None, [*spec.image.library_paths, *folders, runtime])))
 
 
-def write_project(folder: Path, spec: Spec, stack: StackToReproduce) -> Project:
-    """Writes `spec`'s constraints to `folder` with the stack replaced, and returns the new project."""
-    local = {name: wheel.path for name, wheel in stack.wheels.items() if wheel.path}
-    texts = {f"{FOUND}.toml": _HEADER + tomlkit.dumps(_found_tables(spec, stack, sorted(local)))}
-    files = standalone_files(spec)
+def write_project(folder: Path, plan: Plan) -> Project:
+    """Writes the project's constraints to `folder` with the stack replaced, and returns the new project."""
+    spec, files, paths = plan.spec, standalone_files(plan.spec), _library_paths(plan)
+    texts = {f"{FOUND}.toml": _HEADER + tomlkit.dumps(_found_tables(plan))}
     for name in (name for name in files if "/" not in name):
-        document = _without_repairs(tomlkit.parse(files[name]), stack)
+        document = _without_repairs(files[name], plan)
         document.pop("stack", None)
         _make_indexes_portable(document, spec)
-        if "image" in document and stack.library_paths != spec.image.library_paths:
-            document["image"]["library-paths"] = list(stack.library_paths)
-        for key in ("steps", "user", "entrypoint", "cmd") if "image" in document else ():
-            document["image"].pop(key, None)  # They belong to this project's image, not to the one found.
+        image = document.get("image", {})
+        if paths != spec.image.library_paths:
+            image["library-paths"] = list(paths)
+        for key in ("steps", "user", "entrypoint", "cmd"):
+            image.pop(key, None)  # They belong to this project's image, not to the one found.
         texts[name] = tomlkit.dumps(document)
-    release = f"releases/{stack.target.release}.toml"
-    texts[release] = _release_file(files.get(release, ""), stack)
+    release = f"releases/{plan.target.release}.toml"
+    texts[release] = _release_file(files.get(release, ""), plan)
     texts |= {path.name: read_text(path) for path in spec.folder.glob("schema.json")}
-    wheels = {f"{WHEELS}/{path.name}": path for path in local.values()}
-    replace_project(folder, {f"constraints/{name}": text for name, text in texts.items()}, wheels)
+    wheels = {f"{WHEELS}/{wheel.path.name}": wheel.path for wheel in plan.wheels.values() if wheel.path}
+    _replace_project(folder, {f"constraints/{name}": text for name, text in texts.items()}, wheels)
     return written_project(folder, spec)
 
 
@@ -110,13 +82,13 @@ def written_project(folder: Path, original: Spec) -> Project:
     return project
 
 
-def _found_tables(spec: Spec, stack: StackToReproduce, local: list[str]) -> dict[str, Any]:
-    """Returns the tables of found.toml. `local` names the packages that come from the wheels folder."""
-    target, wheels = stack.target, sorted(stack.wheels.items())
-    as_found: dict[str, Any] = {"complete": stack.complete}
-    as_found |= {"as-of": stack.as_of} if stack.as_of and not stack.complete else {}
+def _found_tables(plan: Plan) -> dict[str, Any]:
+    spec, target, wheels = plan.spec, plan.target, sorted(plan.wheels.items())
+    left_out = set() if plan.complete else plan.left_out | plan.paste.inventory.absent
+    as_found: dict[str, Any] = {"complete": plan.complete}
+    as_found |= {"as-of": plan.as_of} if plan.as_of and not plan.complete else {}
     as_found["hashes"] = {name: wheel.sha256 for name, wheel in wheels if wheel.sha256}
-    unlisted = set() if stack.complete else UNLISTED - stack.wheels.keys() - {*stack.left_out}
+    unlisted = set() if plan.complete else UNLISTED - plan.wheels.keys() - left_out
     roots = [f"{name}=={wheel.version}" for name, wheel in wheels]
     roots += [text for text in spec.stack.requires if name_of(text.replace("{release}", "0")) in unlisted]
     requires = tomlkit.item(roots).multiline(True)
@@ -124,36 +96,36 @@ def _found_tables(spec: Spec, stack: StackToReproduce, local: list[str]) -> dict
     tables: dict[str, Any] = {
         "format": FORMAT,
         "stack": header | {"requires": requires, "as-found": as_found},
-        "bases": {FOUND: stack.base.model_dump(mode="json", by_alias=True, exclude_defaults=True)},
+        "bases": {FOUND: plan.base.model_dump(mode="json", by_alias=True, exclude_defaults=True)},
     }
     if target.cuda not in spec.cuda:
         tables["cuda"] = {target.cuda: {"driver": driver_floor(target.cuda, spec) or 0}}
-    if local:
+    if local := [name for name, wheel in wheels if wheel.path]:
         tables["indexes"] = {FOUND: {"url": WHEELS, "packages": local}}
-    if stack.left_out and not stack.complete:
+    if left_out:
         drop = tomlkit.array().multiline(True)
-        for name in sorted(stack.left_out):
+        for name in sorted(left_out):
             drop.append(tomlkit.inline_table().add("dependency", name))
         reason = "what the environment has under these names cannot be had, or is not installed"
         tables["rules"] = [{"id": "left-out", "reason": reason, "optional": True, "drop": drop}]
     return tables
 
 
-def _release_file(text: str, stack: StackToReproduce) -> str:
-    target = stack.target
-    document = _without_repairs(tomlkit.parse(text), stack)
+def _release_file(text: str, plan: Plan) -> str:
+    target, document = plan.target, _without_repairs(text, plan)
     entry = tomlkit.inline_table()
     entry.update({"cuda": target.cuda, "arch": target.arch} | ({"gpu": target.gpu} if target.gpu else {}))
     document.update(format=FORMAT, cuda=[target.cuda], matrix=tomlkit.array(f"[{entry.as_string()}]"))
     return tomlkit.dumps(document)
 
 
-def _without_repairs(document: tomlkit.TOMLDocument, stack: StackToReproduce) -> tomlkit.TOMLDocument:
-    """Removes the rules' private runtimes that the environment does not have."""
+def _without_repairs(text: str, plan: Plan) -> tomlkit.TOMLDocument:
+    """Parses a file, without the private runtimes that the environment lacks: those would repair it."""
+    document = tomlkit.parse(text)
     rules: Any = document.get("rules", [])
     for number, rule in reversed(list(enumerate(rules))):
         runtime = rule.get("private-runtime", {})
-        if "donor" in runtime and runtime["package"] not in stack.with_private_runtime:
+        if "donor" in runtime and runtime["package"] not in plan.paste.with_private_runtime:
             del rule["private-runtime"]
             if not any(action in rule for action in ACTIONS):
                 del rules[number]
@@ -185,7 +157,7 @@ def choose_folder(output: Path | None, default: Path) -> Path:
     return folder
 
 
-def replace_project(folder: Path, texts: Mapping[str, str], wheels: Mapping[str, Path]) -> None:
+def _replace_project(folder: Path, texts: Mapping[str, str], wheels: Mapping[str, Path]) -> None:
     """Replaces an earlier reproduction's files. Both mappings are keyed by the path in `folder`."""
     _require_replaceable(folder)
     earlier = _listed(folder)
@@ -211,10 +183,8 @@ def recording(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        made = {
-            name: sha256_of(path) for name, path in _files(folder, _GENERATED).items() if name not in before
-        }
-        _write_list(folder, _listed(folder) | made)
+        made = _files(folder, _GENERATED).keys() - before.keys()
+        _write_list(folder, _listed(folder) | {name: sha256_of(folder / name) for name in made})
 
 
 def _require_replaceable(folder: Path) -> None:
@@ -243,10 +213,9 @@ def _obstacle(folder: Path) -> str | None:
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return {
-        path.relative_to(folder).as_posix(): path for path in paths if path.is_symlink() or path.is_file()
-    }
+    found = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    files = (path for path in found if path.is_symlink() or path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in files}
 
 
 def _listed(folder: Path) -> dict[str, str]:

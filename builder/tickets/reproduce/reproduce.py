@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import re
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +17,21 @@ from builder.inventory.diff import Difference, compare
 from builder.inventory.lock import from_lock
 from builder.inventory.model import Inventory
 from builder.inventory.opening import open_subject
-from builder.resolve.finder import supplied_files
 from builder.resolve.locks import ensure_lock, lock_paths
-from builder.resolve.options import LockOptions, request_for
+from builder.resolve.options import LockOptions
 from builder.resolve.request import Request, inputs_checksum
-from builder.resolve.sources.tree import SourceTree
 from builder.spec.lock import Lock
 from builder.spec.model import Spec
 from builder.spec.project import Project
-from builder.spec.select import Choice, select_target
+from builder.spec.select import NO_GPU, Choice, select_target
 from builder.spec.stack import SUPPLIED
-from builder.spec.target import Target, parse_arch
-from builder.tickets.environment import OpenedEnvironment, open_environment
+from builder.tickets.environment import as_paste, open_environment
 from builder.tickets.paste.model import Paste
-from builder.tickets.paste_checks import paste_findings
-from builder.tickets.reproduce.project import (
-    StackToReproduce,
-    choose_folder,
-    library_paths,
-    recording,
-    write_project,
-)
+from builder.tickets.reproduce.plan import ALLOW_URLS, Plan, ReproduceOptions
+from builder.tickets.reproduce.project import choose_folder, recording, write_project
 from builder.tickets.reproduce.repair import Repair, smallest_repair
-from builder.tickets.reproduce.target import choose_target
-from builder.tickets.reproduce.wheels import (
-    ALLOW_URLS,
-    ChosenWheel,
-    MissingPackage,
-    WheelSelection,
-    WheelSelector,
-)
-from builder.tickets.wheel_finder import WheelFinder, locked_packages, stated_or_default_target
+from builder.tickets.reproduce.wheels import WheelSelector
+from builder.tickets.wheel_finder import locked_packages, stated_or_default_target
 
 log = logging.getLogger(__name__)
 
@@ -55,36 +39,31 @@ REPOSITORY = "localhost/gpubake/reproduced"
 _MAX_NAMED = 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReproduceOptions:
-    choice: Choice = field(default_factory=Choice)
-    output: Path | None = None
-    fix: bool = False
-    build: bool = True
-    as_of: datetime | None = None
-    wheels: tuple[Path, ...] = ()
-    sources: tuple[SourceTree, ...] = ()
-    allow_urls: bool = False
-    offline: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Reproduction:
     folder: Path
     lock: Lock
     dockerfile: Path
-    guesses: tuple[str, ...]
-    missing: tuple[MissingPackage, ...]
-    unread: tuple[int, ...]
+    plan: Plan
     difference: Difference
     """From what was asked for to what was built or, without a build, locked."""
-    findings: tuple[Finding, ...]
+    findings: list[Finding]
     repair: Repair | None = None
     reference: str | None = None
     digest: str | None = None
 
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences on how it may differ from what was asked for."""
+        plan, unread = self.plan, self.plan.paste.unread
+        return [
+            *([f"lines not understood: {len(unread)}"] if unread else []),
+            *(f"guess: {guess}" for guess in plan.guesses),
+            *(f"could not get {each.name}: {each.reason}" for each in plan.missing),
+        ]
+
     def to_json(self) -> dict[str, Any]:
-        repair = self.repair
+        plan, repair = self.plan, self.repair
         return {
             "folder": str(self.folder),
             "dockerfile": str(self.dockerfile),
@@ -92,9 +71,9 @@ class Reproduction:
             "digest": self.digest,
             "target": self.lock.target.model_dump(mode="json"),
             "packages": [package.model_dump(mode="json") for package in self.lock.packages],
-            "guesses": list(self.guesses),
-            "missing": [{"name": each.name, "reason": each.reason} for each in self.missing],
-            "unread_lines": list(self.unread),
+            "guesses": plan.guesses,
+            "missing": [{"name": each.name, "reason": each.reason} for each in plan.missing],
+            "unread_lines": list(plan.paste.unread),
             "difference": self.difference.to_json(),
             "fix": repair and {"difference": repair.difference.to_json(), "commands": list(repair.commands)},
             "findings": [finding.to_json() for finding in self.findings],
@@ -111,65 +90,44 @@ def reproduce(spec: Spec, name: str, parent: Path, options: ReproduceOptions) ->
     if spec.stack.as_found:
         raise BadInput("this project is itself a reproduction", ways_out=["run it from the original project"])
     paste = _read(spec, name, options)
-    asked = paste.inventory
-    folder = choose_folder(options.output, parent / _folder_name(paste, options.fix))
-    finder = WheelFinder(spec, offline=options.offline)
-    chosen = choose_target(paste, options.choice, finder, probe=options.build)
-    embedded = _reusable_lock(paste, chosen.target, options)
-    selection = (
-        _locked_wheels(embedded) if embedded else _select_wheels(paste, chosen.target, finder, options)
-    )
-    stack = StackToReproduce(
-        target=chosen.target,
-        base=chosen.base,
-        wheels=selection.wheels,
-        left_out=selection.left_out | asked.absent,
-        complete=asked.complete,
-        as_of=options.as_of or selection.newest_upload,
-        with_private_runtime=paste.with_private_runtime,
-        library_paths=library_paths(asked, chosen.target, spec),
-    )
-    project, lock = _lock(folder, spec, stack, embedded, options)
-    guesses = [*chosen.guesses, *(wheel.guess for wheel in selection.wheels.values() if wheel.guess)]
-    guesses += _date_guesses(lock, stack, options)
-    found = _as_found(paste, lock, selection, finder)
-    repair = smallest_repair(found, lock, selection, finder) if options.fix else None
+    asked, label = paste.inventory, _folder_name(paste.inventory, options.fix)
+    folder = choose_folder(options.output, parent / label)
+    plan = Plan(paste, spec, options)
+    if embedded := _reusable_lock(plan):
+        plan.wheels = {package.name: plan.wheel_of(package) for package in embedded.packages}
+    else:
+        WheelSelector(plan).select()
+    project, lock = _lock(folder, plan, embedded)
+    plan.guesses += _wheel_guesses(lock, plan)
+    found = _as_found(lock, plan)
+    repair = smallest_repair(found, lock, plan) if options.fix else None
     if repair and repair.commands:
         release = stated_or_default_target(replace(found, packages=repair.packages), spec).release
-        target = stack.target.model_copy(update={"cuda": repair.cuda, "release": release})
-        paths = library_paths(asked, target, spec)
-        stack = replace(stack, target=target, wheels=repair.wheels, complete=True, library_paths=paths)
-        project, lock = _lock(folder, spec, stack, None, options)
+        plan.target = plan.target.model_copy(update={"cuda": repair.cuda, "release": release})
+        plan.wheels, plan.complete = repair.wheels, True
+        project, lock = _lock(folder, plan, None)
         found = replace(found, packages=repair.packages, lock=lock)
         asked = replace(asked, packages=repair.packages, cuda=repair.cuda)
     with recording(folder):
         dockerfile = render_locks(project, [lock]) / "Dockerfile"
-    result = Reproduction(
-        folder=folder,
-        lock=lock,
-        dockerfile=dockerfile,
-        guesses=tuple(guesses),
-        missing=tuple(selection.missing),
-        unread=paste.unread,
-        difference=_difference(asked, from_lock(lock), project),
-        findings=(*judge(found, project.spec), *paste_findings(paste)),
-        repair=repair,
-    )
-    label = _folder_name(paste, options.fix) if options.output else folder.name
-    with recording(folder):
-        return _build(result, project, asked, label) if options.build else result
+    difference = _difference(asked, from_lock(lock), project)
+    findings = [*judge(found, project.spec), *paste.findings()]
+    result = Reproduction(folder, lock, dockerfile, plan, difference, findings, repair)
+    if options.build:
+        with recording(folder):
+            _build(result, project, asked, label if options.output else folder.name)
+    return result
 
 
 def _read(spec: Spec, name: str, options: ReproduceOptions) -> Paste:
     """Returns the environment as a paste. For one that only names an image, reads that image."""
-    arch = parse_arch(options.choice.arch) if options.choice.arch else None
-    with open_environment(name, spec, arch=arch) as environment:
-        paste = environment.as_paste()
+    with open_environment(name, spec, options.arch) as environment:
+        paste = as_paste(environment)
     if paste.inventory.packages:
         return paste
     if not paste.images:
         raise BadInput(f"{paste.inventory.source} shows no package to reproduce")
-    warnings = [f"{finding.message}: {finding.fix}" for finding in paste_findings(paste)]
+    warnings = [f"{finding.message}: {finding.fix}" for finding in paste.findings()]
     if not options.allow_urls:
         raise BadInput(
             f"{paste.inventory.source} lists no packages, and its image is fetched only on request",
@@ -178,63 +136,35 @@ def _read(spec: Spec, name: str, options: ReproduceOptions) -> Paste:
         )
     for warning in warnings:
         log.warning("%s", warning)
-    with open_subject(paste.images[0], arch=arch or paste.inventory.arch) as subject:
-        return OpenedEnvironment(subject=subject).as_paste()
+    with open_subject(paste.images[0], arch=options.arch or paste.inventory.arch) as subject:
+        return as_paste(subject)
 
 
-def _locked_wheels(lock: Lock) -> WheelSelection:
-    return WheelSelection(
-        {p.name: ChosenWheel(p.name, p.version, None if p.source else p.sha256) for p in lock.packages}
-    )
-
-
-def _select_wheels(
-    paste: Paste, target: Target, finder: WheelFinder, options: ReproduceOptions
-) -> WheelSelection:
-    log.info("Finding the wheels of %d packages", len(paste.inventory.packages))
-    supplied = supplied_files(request_for(LockOptions(wheels=options.wheels)))
-    trees = {each.name: str(each.version) for each in options.sources}
-    selection = WheelSelector(paste, target, finder, supplied, options.allow_urls, trees).select()
-    if not selection.wheels:
-        raise BadInput(
-            f"none of the packages in {paste.inventory.source} can be had",
-            details=[f"{each.name}: {each.reason}" for each in selection.missing[:10]],
-        )
-    return selection
-
-
-def _folder_name(paste: Paste, fixed: bool) -> str:
+def _folder_name(inventory: Inventory, fixed: bool) -> str:
     """Returns the name of the folder and tag. Its hash keeps two tickets' `freeze.txt` apart."""
-    inventory = paste.inventory
     words = re.sub(r"[^a-z0-9]+", "-", Path(inventory.source).stem.lower()).strip("-")[:40] or "environment"
     listed = repr(sorted((name, package.version) for name, package in inventory.packages.items()))
     return f"{words}-{hashlib.sha256(listed.encode()).hexdigest()[:8]}{'-fixed' * fixed}"
 
 
-def _reusable_lock(paste: Paste, target: Target, options: ReproduceOptions) -> Lock | None:
+def _reusable_lock(plan: Plan) -> Lock | None:
     """Returns the embedded lock if it still matches the packages and target, so nothing needs resolving."""
-    lock = paste.inventory.lock
-    if (
-        lock is None
-        or options.wheels
-        or options.sources
-        or any(package.index == SUPPLIED for package in lock.packages)
-    ):
+    inventory, lock = plan.paste.inventory, plan.paste.inventory.lock
+    if not lock or plan.options.wheels or plan.options.sources:
         return None
     keys = ("arch", "cuda", "python", "glibc", "base_toolkit")
-    same = {n: p.sha256 for n, p in paste.inventory.packages.items()} == {
-        p.name: p.sha256 for p in lock.packages
-    }
-    return lock if same and all(getattr(lock.target, key) == getattr(target, key) for key in keys) else None
+    same_target = all(getattr(lock.target, key) == getattr(plan.target, key) for key in keys)
+    hashes = {name: package.sha256 for name, package in inventory.packages.items()}
+    same_files = hashes == {package.name: package.sha256 for package in lock.packages}
+    return lock if same_target and same_files and all(p.index != SUPPLIED for p in lock.packages) else None
 
 
-def _lock(
-    folder: Path, spec: Spec, stack: StackToReproduce, embedded: Lock | None, options: ReproduceOptions
-) -> tuple[Project, Lock]:
+def _lock(folder: Path, plan: Plan, embedded: Lock | None) -> tuple[Project, Lock]:
     """Writes the project, and returns it with its lock."""
-    project = write_project(folder, spec, stack)
-    target = select_target(project.spec, stack.choice)
-    solving = LockOptions(sources=options.sources, offline=options.offline)
+    project, planned = write_project(folder, plan), plan.target
+    choice = Choice(arch=planned.arch, gpu=planned.gpu or NO_GPU, without_rules=planned.without_rules)
+    target = select_target(project.spec, choice)
+    solving = LockOptions(sources=plan.options.sources, offline=plan.options.offline)
     with recording(folder):
         if embedded:
             inputs = inputs_checksum(project.spec, target, Request(), embedded.files)
@@ -243,34 +173,24 @@ def _lock(
         return project, ensure_lock(project, target, solving).lock
 
 
-def _date_guesses(lock: Lock, stack: StackToReproduce, options: ReproduceOptions) -> list[str]:
-    """Returns a sentence on the packages that the resolver added, and the date it took them from."""
-    added = [f"{p.name} {p.version}" for p in lock.packages if p.name not in stack.wheels]
-    if not added:
-        return []
-    when = "today, since the index gives no dates"
-    if stack.as_of:
-        when = f"{stack.as_of:%Y-%m-%d}" + ("" if options.as_of else ", the date of the newest listed wheel")
-    names = (
-        ", ".join(added)
-        if len(added) <= _MAX_NAMED
-        else f"the {len(added)} that the difference shows as added"
-    )
-    return [f"packages that are not listed are taken as of {when}: {names}"]
+def _wheel_guesses(lock: Lock, plan: Plan) -> Iterator[str]:
+    """Yields the doubts about wheels, then the packages that the resolver added and their date."""
+    yield from (wheel.guess for wheel in plan.wheels.values() if wheel.guess)
+    if added := [f"{p.name} {p.version}" for p in lock.packages if p.name not in plan.wheels]:
+        origin = "" if plan.options.as_of else ", the date of the newest listed wheel"
+        when = f"{plan.as_of:%Y-%m-%d}{origin}" if plan.as_of else "today, since the index gives no dates"
+        counted = f"the {len(added)} that the difference shows as added"
+        names = ", ".join(added) if len(added) <= _MAX_NAMED else counted
+        yield f"packages that are not listed are taken as of {when}: {names}"
 
 
-def _as_found(paste: Paste, lock: Lock, selection: WheelSelection, finder: WheelFinder) -> Inventory:
+def _as_found(lock: Lock, plan: Plan) -> Inventory:
     """Returns the locked packages with their facts, plus the missing ones, which may be the fault."""
-    asked = paste.inventory
-    left_out = {name: asked.packages[name] for name in selection.left_out}
-    packages = dict(sorted({**left_out, **locked_packages(lock, finder)}.items()))
-    return replace(
-        from_lock(lock, asked.source),
-        kind="paste",
-        packages=packages,
-        complete=asked.complete,
-        absent=asked.absent,
-    )
+    asked = plan.paste.inventory
+    left_out = {name: asked.packages[name] for name in plan.left_out}
+    packages = dict(sorted((left_out | locked_packages(lock, plan.finder)).items()))
+    locked = from_lock(lock, asked.source)
+    return replace(locked, kind="paste", packages=packages, complete=asked.complete, absent=asked.absent)
 
 
 def _difference(asked: Inventory, built: Inventory, project: Project) -> Difference:
@@ -280,8 +200,8 @@ def _difference(asked: Inventory, built: Inventory, project: Project) -> Differe
     return compare(replace(asked, complete=True, **plain), replace(built, env=env, **plain), project.spec)
 
 
-def _build(result: Reproduction, project: Project, asked: Inventory, label: str) -> Reproduction:
-    """Builds, tags and checks the image, and returns `result` with the image's findings."""
+def _build(result: Reproduction, project: Project, asked: Inventory, label: str) -> None:
+    """Builds, tags and checks the image, and puts its findings and its difference into `result`."""
     # These are slow to import, and --no-build needs no engine.
     from builder.build.options import BuildOptions
     from builder.build.pipeline import build_lock
@@ -292,24 +212,13 @@ def _build(result: Reproduction, project: Project, asked: Inventory, label: str)
     engine = connect()
     built = build_lock(project, result.lock, engine, BuildOptions(bootstrap=True))
     # It is tagged whatever the checks say: a broken image is what was asked for.
-    reference = f"{REPOSITORY}:{label}"
-    engine.tag(built.digest, reference)
-    report = check(
-        project.spec,
-        built.digest,
-        CheckOptions(target=result.lock.target, depth="gate", tag=reference),
-        engine=engine,
-    )
+    result.reference, result.digest = f"{REPOSITORY}:{label}", built.digest
+    engine.tag(built.digest, result.reference)
+    gate = CheckOptions(target=result.lock.target, depth="gate", tag=result.reference)
+    checked = check(project.spec, built.digest, gate, engine=engine).findings
     with open_subject(built.digest, engine=engine) as subject:
         inside = subject.inventory
     # Findings about packages that could not be installed would not show in the image.
-    not_installed = [
-        each for each in result.findings if not {*each.packages} <= inside.packages.keys() and each.packages
-    ]
-    return replace(
-        result,
-        difference=_difference(asked, inside, project),
-        findings=(*report.findings, *(each for each in not_installed if each not in report.findings)),
-        reference=reference,
-        digest=built.digest,
-    )
+    not_installed = [each for each in result.findings if {*each.packages} - inside.packages.keys()]
+    result.findings = [*checked, *(each for each in not_installed if each not in checked)]
+    result.difference = _difference(asked, inside, project)

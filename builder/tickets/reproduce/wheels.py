@@ -1,10 +1,8 @@
 """Choosing the exact wheel of each package in an environment, and saying why a package has none."""
 
+import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from datetime import datetime
-from pathlib import Path
+from dataclasses import replace
 from urllib.parse import unquote
 
 from builder.address import whole_url
@@ -13,82 +11,42 @@ from builder.index.downloads import cached_file
 from builder.index.listing import IndexFile, PageEntry, parse_filename
 from builder.inventory.builds import with_version
 from builder.inventory.model import Installed
-from builder.spec.environment import parsed
+from builder.resolve.finder import supplied_files
+from builder.resolve.options import LockOptions, request_for
 from builder.spec.fields import covers
 from builder.spec.stack import MAIN_INDEX
-from builder.spec.target import Target
-from builder.tickets.paste.model import Paste
-from builder.tickets.wheel_finder import WheelFinder, in_parallel
+from builder.spec.versions import parsed
+from builder.tickets.reproduce.plan import ALLOW_URLS, ChosenWheel, MissingPackage, Plan
+from builder.tickets.wheel_finder import in_parallel
 
-ALLOW_URLS = "--allow-urls"
-
-
-@dataclass(frozen=True)
-class ChosenWheel:
-    name: str
-    version: str
-    sha256: str | None
-    """None for what is built from source."""
-    path: Path | None = None
-    """The file, if the project's indexes do not lead to it."""
-    uploaded: datetime | None = None
-    guess: str = ""
-    """A sentence for the user, if this may not be the wheel that was installed."""
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class MissingPackage:
-    name: str
-    reason: str
-    replaceable: bool = False
-    """Whether a published version may take its place, if something needs one."""
-
-
-@dataclass
-class WheelSelection:
-    wheels: dict[str, ChosenWheel] = field(default_factory=dict)
-    missing: list[MissingPackage] = field(default_factory=list)
-
-    @property
-    def newest_upload(self) -> datetime | None:
-        return max((wheel.uploaded for wheel in self.wheels.values() if wheel.uploaded), default=None)
-
-    @property
-    def left_out(self) -> set[str]:
-        """The missing packages that no published version may replace."""
-        return {each.name for each in self.missing if not each.replaceable} - self.wheels.keys()
-
-
-@dataclass(frozen=True)
 class WheelSelector:
     """Looks for each package in --wheel files, the cache, the indexes, build rules and its own URL."""
 
-    paste: Paste
-    target: Target
-    finder: WheelFinder
-    supplied: Mapping[str, list[IndexFile]]
-    allow_urls: bool
-    trees: Mapping[str, str] = field(default_factory=dict)
-    """The version of each package that --source gives."""
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.paste, self.target, self.finder = plan, plan.paste, plan.target, plan.finder
+        self.indexes = plan.finder.indexes(plan.target)
+        self.supplied = supplied_files(request_for(LockOptions(wheels=plan.options.wheels)))
+        self.trees = {each.name: str(each.version) for each in plan.options.sources}
+        self._platform = f"{self.target.arch}, Python {self.target.python} and glibc {self.target.glibc}"
 
-    def select(self) -> WheelSelection:
-        packages = self.paste.inventory.packages
-        if unknown := sorted({*self.supplied, *self.trees} - packages.keys()):
-            packages = {**packages, **{name: Installed(name=name, version="") for name in unknown}}
-        selection = WheelSelection()
-        for results in in_parallel(self._package, packages.values()):
-            for result in results:
-                if isinstance(result, ChosenWheel):
-                    selection.wheels[result.name] = result
-                else:
-                    selection.missing.append(result)
+    def select(self) -> None:
+        """Fills in the plan's wheels and missing packages."""
+        plan, inventory = self.plan, self.paste.inventory
+        log.info("Finding the wheels of %d packages", len(inventory.packages))
+        unlisted = sorted({*self.supplied, *self.trees} - inventory.packages.keys())
+        packages = [*inventory.packages.values(), *(Installed(name=name, version="") for name in unlisted)]
+        results = [each for found in in_parallel(self._package, packages) for each in found]
         if MAIN_INDEX in self.finder.failed_indexes:
             raise self.finder.failed_indexes[MAIN_INDEX]
-        selection.missing += [
-            MissingPackage(url, "an editable install", replaceable=True)
-            for url in self.paste.unnamed_editables
-        ]
-        return selection
+        results += [MissingPackage(url, "an editable install", True) for url in self.paste.unnamed_editables]
+        plan.wheels = {each.name: each for each in results if isinstance(each, ChosenWheel)}
+        plan.missing = [each for each in results if isinstance(each, MissingPackage)]
+        if not plan.wheels:
+            reasons = [f"{each.name}: {each.reason}" for each in plan.missing[:10]]
+            raise BadInput(f"none of the packages in {inventory.source} can be had", details=reasons)
 
     def _package(self, package: Installed) -> list[ChosenWheel | MissingPackage]:
         if package.name in self.supplied:
@@ -111,14 +69,12 @@ class WheelSelector:
         # Substitute only within the GPU stack: any other public package of that name may be unrelated.
         known = isinstance(missing, MissingPackage) and self.finder.spec.component_of(package.name)
         if known and (stand_in := self._published(replace(package, sha256=None))):
-            return [
-                missing,
-                replace(stand_in, guess=f"the published {with_version(package)} stands in for their own"),
-            ]
+            guess = f"the published {with_version(package)} stands in for their own"
+            return [missing, replace(stand_in, guess=guess)]
         return [missing]
 
     def _supplied(self, package: Installed) -> ChosenWheel:
-        fitting = self.finder.indexes(self.target).best_first(self.supplied[package.name])
+        fitting = self.indexes.best_first(self.supplied[package.name])
         if not fitting:
             raise BadInput(f"no --wheel of {package.name} fits {self._platform}")
         file = next((each for each in fitting if each.version == parsed(package.version)), fitting[0])
@@ -137,11 +93,7 @@ class WheelSelector:
         fits = facts is not None and self.target.cuda_major in facts.majors
         sure = fits or package.sha256 or package.name in self.paste.fingerprints or file.version.local
         doubt = wheel.doubt or ("another build can show the same version" if untagged and not sure else "")
-        guess = (
-            f"{with_version(package)} is {file.filename} from the index {file.index}: {doubt}"
-            if doubt
-            else ""
-        )
+        guess = doubt and f"{with_version(package)} is {file.filename} from the index {file.index}: {doubt}"
         if wheel.cuda != self.target.cuda:
             return replace(self._downloaded(file, file.sha256), guess=guess)
         sha256, _ = self.finder.client.identify(file)
@@ -163,15 +115,14 @@ class WheelSelector:
         if not (named and named[2] and named[0] == package.name):
             # That is where conda builds its packages.
             conda = bool(re.search(r"^file:.*/work(/dist)?$", url))
-            return MissingPackage(
-                package.name, f"{'built by conda in' if conda else 'built from'} {url}", conda
-            )
+            how = "built by conda in" if conda else "built from"
+            return MissingPackage(package.name, f"{how} {url}", replaceable=conda)
         if not url.startswith(("http://", "https://")):
             return MissingPackage(package.name, f"a private wheel; pass {filename} with --wheel")
-        if not self.allow_urls:
+        if not self.plan.options.allow_urls:
             return MissingPackage(package.name, f"it came from {url}; pass {ALLOW_URLS} to fetch that")
         file = IndexFile("url", *named, whole_url(url), PageEntry(filename))
-        if self.finder.indexes(self.target).rank(file) is None:
+        if self.indexes.rank(file) is None:
             return MissingPackage(package.name, f"{filename} does not fit {self._platform}")
         try:
             return self._downloaded(file, package.sha256)
@@ -179,24 +130,16 @@ class WheelSelector:
             return MissingPackage(package.name, error.message)
 
     def _unavailable(self, package: Installed) -> MissingPackage:
-        version, finder = parsed(package.version), self.finder
+        name, version, finder = package.name, parsed(package.version), self.finder
         if version is None:
-            return MissingPackage(
-                package.name, f"{package.version!r} is not a version that an index can have", True
-            )
-        indexes = finder.indexes(self.target).names_for(package.name)
-        if failures := [
-            finder.failed_indexes[index].message for index in indexes if index in finder.failed_indexes
-        ]:
-            return MissingPackage(package.name, failures[0])
-        listed = (file for index in indexes for file in finder.listing(index, package.name, self.target))
+            return MissingPackage(name, f"{package.version!r} is not a version that an index can have", True)
+        indexes = self.indexes.names_for(name)
+        if failure := next(filter(None, map(finder.failed_indexes.get, indexes)), None):
+            return MissingPackage(name, failure.message)
+        listed = (file for index in indexes for file in finder.listing(index, name, self.target))
         same = [file for file in listed if file.version == version]
         if any(file.tags for file in same):
-            return MissingPackage(package.name, f"no wheel of {version} fits {self._platform}")
-        where = "is published only as source" if same else "is not published"
-        where = "is not in the cache" if finder.offline and not same else where
-        return MissingPackage(package.name, f"{version} {where}; pass a wheel of it with --wheel")
-
-    @property
-    def _platform(self) -> str:
-        return f"{self.target.arch}, Python {self.target.python} and glibc {self.target.glibc}"
+            return MissingPackage(name, f"no wheel of {version} fits {self._platform}")
+        absent = "is not in the cache" if finder.offline else "is not published"
+        where = "is published only as source" if same else absent
+        return MissingPackage(name, f"{version} {where}; pass a wheel of it with --wheel")

@@ -33,21 +33,21 @@ def pair(tmp_path, spec):
 
 
 @pytest.fixture
-def groups(pair, spec):
+def groups(pair):
     """Returns each group's names, with the names of those that it needs."""
 
     def grouped(good, bad, split=False):
         ends = pair(good, bad)
-        found = group_changes(ends.changes, ends.good.inventory, ends.bad.inventory, spec, split=split)
+        found = group_changes(ends, split=split)
         assert all(need < number for number, group in enumerate(found) for need in group.needs)
-        names = [" ".join(each.change.name for each in group.changes) for group in found]
+        names = [" ".join(each.name for each in group.changes) for group in found]
         return {names[number]: {names[need] for need in group.needs} for number, group in enumerate(found)}
 
     return grouped
 
 
 def kinds(ends):
-    return {name: each.change.kind for name, each in ends.changes.items()}
+    return {name: each.kind for name, each in ends.changes.items()}
 
 
 def files_in(folder):
@@ -71,7 +71,7 @@ def move(ends, tmp_path):
     asked = []
     readers = partial(tar_of, tmp_path / "good", []), partial(tar_of, tmp_path / "bad", asked)
     writer = LayerWriter(ends.good, ends.bad, *readers)
-    for layer in list(writer.layers(each.files for each in ends.changes.values())):
+    for layer in list(writer.layers(ends.moves[name] for name in ends.changes)):
         stream = unpacked(ForwardStream([blob_cache.path_of(layer.blob).read_bytes()], "a layer"))
         for name, member in members(stream):
             path = tmp_path / f"good{name.replace('/.wh.', '/')}"

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from builder.inventory.diff import Change
-from builder.tickets.bisect.result import rule_for
+from builder.tickets.bisect.bisect import rule_for
 
 REASON = 'this fails: python -c "import a\\b"\n\x1b[[rules]]'
 
