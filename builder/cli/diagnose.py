@@ -7,9 +7,10 @@ from builder.cli.options import current_project, json_option, print_json
 from builder.cli.report import print_findings
 from builder.tickets.diagnose import Diagnosis, diagnose
 from builder.tickets.environment import read_paste_or_lock
-from builder.tickets.paste_checks import ASK_TO_COLLECT
+from builder.tickets.symptoms.ticket import ASK_TO_COLLECT
 
 _TITLES = {"arch": "", "cuda": "CUDA ", "python": "Python ", "gpu": "GPU "}
+_CAUSE_COLOURS = {"certain": "red", "likely": "yellow"}
 _VERDICTS = {
     "broken": ("broken", "red"),
     "cannot-tell": ("cannot tell", "yellow"),
@@ -39,17 +40,11 @@ def _print_cause(diagnosis: Diagnosis) -> None:
         click.echo(f"{click.style('cause:', bold=True)} none found in the environment\n")
         return
     finding = cause.finding
-    label = click.style(
-        f"cause ({cause.sure}):", fg="red" if cause.sure == "certain" else "yellow", bold=True
-    )
+    label = click.style(f"cause ({cause.sure}):", fg=_CAUSE_COLOURS[cause.sure], bold=True)
     click.echo(f"{label} {printable(finding.message)} [{finding.check}]")
     rows = [(f"line {number}", text) for number, text in diagnosis.evidence.items()]
     rows += [("or" if number else "either", text) for number, text in enumerate(cause.candidates)]
-    rows += [
-        (name, text)
-        for name, text in (("why", finding.why), ("fix", finding.fix), ("ask", cause.ask))
-        if text
-    ]
+    rows += [row for row in (("why", finding.why), ("fix", finding.fix), ("ask", cause.ask)) if row[1]]
     width = max((len(name) for name, _ in rows), default=0) + 2
     for name, text in rows:
         click.echo(f"  {name + ':':{width}}{printable(text)}")
@@ -80,7 +75,5 @@ def _print(diagnosis: Diagnosis) -> None:
     verdict, colour = _VERDICTS[diagnosis.verdict]
     click.echo(f"{click.style(verdict, fg=colour, bold=True)}: {tally(diagnosis.findings)}")
     if diagnosis.ask:
-        script = "  (write the script with `gpubake collect > collect.py`)" * (
-            diagnosis.ask == ASK_TO_COLLECT
-        )
-        click.echo(f"ask the customer to run: {printable(diagnosis.ask)}{script}")
+        how = "  (write the script with `gpubake collect > collect.py`)" * (diagnosis.ask == ASK_TO_COLLECT)
+        click.echo(f"ask the customer to run: {printable(diagnosis.ask)}{how}")

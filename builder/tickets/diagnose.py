@@ -4,41 +4,52 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal
+
+from packaging.version import Version
 
 from builder.checks.report import first_few
 from builder.checks.rules.context import RuleContext
 from builder.checks.rules.judge import judge
+from builder.checks.rules.requirements import edges
 from builder.findings import Finding, has_errors
+from builder.inventory.builds import (
+    base_name,
+    cuda_of_driver,
+    driver_floor,
+    first_driver,
+    framework_name,
+    major_of,
+    with_version,
+)
 from builder.inventory.diff import Difference, compare
 from builder.inventory.harmless import shareable_line
 from builder.inventory.model import Inventory
 from builder.spec.model import Spec
-from builder.tickets.clues import read_clues, with_clues, with_proofs
-from builder.tickets.paste.model import Paste, public_url
+from builder.spec.versions import parsed
+from builder.tickets.clues import Clues
+from builder.tickets.paste.model import UNLISTED, Paste, public_url
 from builder.tickets.paste.read import empty_paste
 from builder.tickets.paste.sections import is_said_to_work
-from builder.tickets.paste_checks import command_to_ask, has_uncertain_build, machine_findings, open_questions
 from builder.tickets.symptoms.ranking import find_cause
-from builder.tickets.symptoms.ticket import Cause, Ticket
+from builder.tickets.symptoms.ticket import ASK_FOR_LIST, ASK_TO_COLLECT, Cause, Ticket
 from builder.tickets.symptoms.wording import find_sightings, symptoms_of
 from builder.tickets.wheel_finder import WheelFinder, infer_target
 
 log = logging.getLogger(__name__)
 
 _MOST_OTHERS, _MOST_QUOTES, _QUOTE_END = 8, 6, 120
-_ASK_BY_CHECK = {
-    "driver": "nvidia-smi",
-    "jit": "nvcc --version",
-    "user": "id",
-    "host": "",
-    "offline": "",
-    "lock": "",
-}
+# Nobody filters a list and leaves this many rows, so asking for the list again would bring nothing new.
+_LONG_LIST = 50
+_ASK_BY_CHECK = {"driver": "nvidia-smi", "jit": "nvcc --version", "user": "id"}
+_NOTHING_TO_ASK = ("host", "offline", "lock")
 _URL = re.compile(r"(?<![\w+.-])[a-z][\w+.-]{0,20}://[^\s'\"]+", re.I)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Diagnosis:
     paste: Paste
     cuda: str | None
@@ -48,7 +59,7 @@ class Diagnosis:
     guesses: tuple[str, ...]
     ask: str | None
     """A command for the customer to run, whose output would answer the open questions."""
-    differences: tuple[Difference, ...] = ()
+    differences: Sequence[Difference]
     """From each other environment in the ticket to the one that it is about."""
 
     @property
@@ -105,58 +116,40 @@ def diagnose(spec: Spec, paste: Paste, *, offline: bool = False) -> Diagnosis:
     lines = (each._replace(text=_URL.sub(lambda url: public_url(url[0]), each.text)) for each in paste.lines)
     paste, finder = replace(paste, lines=tuple(lines)), WheelFinder(spec, offline=offline)
     sightings = list(find_sightings(paste.lines, symptoms_of(spec)))
-    clues = read_clues(
-        paste, spec, sightings, (n for names in finder.shipped_modules.values() for n in names)
-    )
+    clues = Clues(paste, spec, sightings, chain.from_iterable(finder.shipped_modules.values()))
     if paste.is_empty and not (sightings or clues.errors or clues.versions or clues.facts or clues.commands):
         raise empty_paste(paste)
-    proved = with_proofs(paste.inventory, clues, sightings)
-    inventory, guesses = _with_facts(with_clues(proved, clues, spec), finder)
-    context = RuleContext(inventory, spec, None)
-    judged = [*_judged(inventory, proved, paste, spec), *machine_findings(context)]
-    ticket = Ticket(paste, clues, context, finder)
-    cause, findings = find_cause(ticket, sightings, judged)
+    proved = clues.with_proofs(paste.inventory, sightings)
+    inventory, guesses = _with_facts(clues.with_guesses(proved), finder)
+    ticket = Ticket(paste, clues, RuleContext(inventory, spec, None), finder)
+    cause, findings = find_cause(ticket, sightings, [*_judged(ticket, proved), *_machine_findings(ticket)])
     differences = [_difference(other, paste, spec) for other in paste.others[:_MOST_OTHERS]]
-    findings += [*paste.findings(), *_of_others(paste, differences, finder)]
-    for index, error in finder.failed_indexes.items():
-        message = f"the index {index} did not answer, so only the shipped facts about its wheels were used"
-        findings.append(Finding(check="rules", severity="skipped", message=message, why=error.message))
-    if unread := sorted(ticket.releases.unread):
-        message = (
-            f"the releases of {first_few(unread)} could not be read, so the error was not looked up there"
-        )
-        findings.append(Finding(check="imports", severity="skipped", message=message))
-    command = command_to_ask(paste, findings)
-    questions = list(open_questions(paste, context, command))
-    is_open = (has_uncertain_build(findings) and not inventory.complete) or any(
-        command in each.fix for each in questions
-    )
+    findings += [*paste.findings(), *_of_others(paste, differences, finder), *_unanswered(ticket)]
+    # Only a package's files show which build of its version is installed.
+    uncertain_build = any((each.severity, each.check) == ("warning", "linkage") for each in findings)
+    is_long = len(paste.inventory.packages) >= _LONG_LIST
+    command = ASK_TO_COLLECT if uncertain_build or is_long else ASK_FOR_LIST
+    questions = list(_open_questions(ticket, f"ask for the output of: {command}"))
+    is_open = (uncertain_build and not inventory.complete) or any(command in each.fix for each in questions)
     ask = command if is_open else None
-    if cause and cause.sure == "likely" and not cause.ask and not inventory.complete:
-        cause = replace(cause, ask=_ASK_BY_CHECK.get(cause.finding.check, command))
+    if cause and cause.sure == "likely" and not (cause.ask or inventory.complete):
+        check = cause.finding.check
+        cause = replace(cause, ask="" if check in _NOTHING_TO_ASK else _ASK_BY_CHECK.get(check, command))
     if cause and (cause.symptom or cause.ask or clues.errors):
         ask = cause.ask or None
     explained = {*(cause.lines if cause else ()), *clues.shown_at.values()}
-    return Diagnosis(
-        paste=replace(
-            paste, inventory=inventory, unread=tuple(n for n in paste.unread if n not in explained)
-        ),
-        cuda=context.cuda,
-        cause=cause,
-        findings=(*findings, *questions),
-        guesses=(*paste.guesses, *clues.guesses, *guesses),
-        ask=ask,
-        differences=tuple(differences),
-    )
+    unread = tuple(number for number in paste.unread if number not in explained)
+    paste = replace(paste, inventory=inventory, unread=unread)
+    guessed = (*paste.guesses, *clues.guesses, *guesses)
+    return Diagnosis(paste, ticket.context.cuda, cause, (*findings, *questions), guessed, ask, differences)
 
 
-def _judged(inventory: Inventory, stated: Inventory, paste: Paste, spec: Spec) -> Iterator[Finding]:
+def _judged(ticket: Ticket, stated: Inventory) -> Iterator[Finding]:
     """Yields the findings. One is only a warning if it rests on a clue, or on a paste that may be two."""
-    findings = judge(inventory, spec)
-    proved = findings
-    if inventory.packages.keys() != stated.packages.keys() or any(
-        getattr(inventory, key) != getattr(stated, key) for key in ("cuda", "gpu", "arch", "python", "driver")
-    ):
+    inventory, spec, paste = ticket.inventory, ticket.spec, ticket.paste
+    findings = proved = judge(inventory, spec)
+    facts = attrgetter("cuda", "gpu", "arch", "python", "driver")
+    if inventory.packages.keys() != stated.packages.keys() or facts(inventory) != facts(stated):
         proved = judge(replace(stated, packages={n: inventory.packages[n] for n in stated.packages}), spec)
     errors = {(each.check, each.packages) for each in proved if each.severity == "error"}
     for finding in findings:
@@ -172,26 +165,17 @@ def _difference(other: Paste, paste: Paste, spec: Spec) -> Difference:
 
 def _of_others(paste: Paste, differences: Sequence[Difference], finder: WheelFinder) -> Iterator[Finding]:
     """Yields a warning for each other environment, and its errors unless it is said to work."""
-    if len(paste.others) > len(differences):
-        message = (
-            f"{len(paste.others) - len(differences)} more environments are in the paste, and were not judged"
-        )
-        yield Finding(
-            check="rules", severity="skipped", message=message, fix="give each in a file of its own"
-        )
+    if more := len(paste.others) - len(differences):
+        message = f"{more} more environments are in the paste, and were not judged"
+        yield _skipped("rules", message, fix="give each in a file of its own")
     for other, difference in zip(paste.others, differences, strict=False):
         changes = [each for each in (*difference.gpu_stack, *difference.packages) if each.kind != "not-shown"]
-        listed = first_few(
-            f"{each.name} {each.after or 'absent'} against {each.before or 'absent'}" for each in changes
-        )
-        yield Finding(
-            check="rules",
-            severity="warning",
-            message=f"the paste holds two environments, and {difference.after!r} is judged here"
-            + (f". It differs from {difference.before!r}: {listed}" if listed else ""),
-            packages=tuple(each.name for each in changes),
-            fix="`gpubake bisect` finds the change that matters, given each in a file of its own",
-        )
+        listed = first_few(f"{c.name} {c.after or 'absent'} against {c.before or 'absent'}" for c in changes)
+        message = f"the paste holds two environments, and {difference.after!r} is judged here"
+        message += f". It differs from {difference.before!r}: {listed}" if listed else ""
+        fix = "`gpubake bisect` finds the change that matters, given each in a file of its own"
+        names = tuple(each.name for each in changes)
+        yield Finding(check="rules", severity="warning", message=message, packages=names, fix=fix)
         if not is_said_to_work(other.label):
             for finding in judge(_with_facts(other.inventory, finder)[0], finder.spec):
                 if finding.severity == "error":
@@ -208,3 +192,107 @@ def _with_facts(inventory: Inventory, finder: WheelFinder) -> tuple[Inventory, l
     described = finder.with_facts(inventory, target)
     read = any(package.requires is not None for package in described.packages.values())
     return described, guesses if read else []
+
+
+def _machine_findings(ticket: Ticket) -> Iterator[Finding]:
+    """Yields a warning for a toolkit, driver or GPU that does not suit the packages' CUDA.
+
+    None is an error, because a list cannot show which nvcc is used, or a compatibility libcuda.
+    """
+    inventory, spec, cuda = ticket.inventory, ticket.spec, ticket.context.cuda
+    if cuda is None:
+        return
+    lead, gpu = inventory.packages.get(framework_name(spec) or ""), spec.gpus.get(inventory.gpu or "")
+    warning = partial(Finding, severity="warning", packages=(lead.name,) if lead else ())
+    nvcc = parsed(ticket.package(spec.support.compiler).version)
+    toolkit = inventory.toolkit or (f"{nvcc.major}.{nvcc.minor}" if nvcc and nvcc.major else None)
+    if toolkit and major_of(toolkit) != major_of(cuda):
+        beside = f"{with_version(lead)}, a CUDA {cuda} build" if lead else f"CUDA {cuda} packages"
+        why = "kernels compiled at run time would be built with one CUDA major and loaded beside another"
+        fix = f"install a CUDA {major_of(cuda)} toolkit, and point CUDA_HOME at it"
+        message = f"the CUDA toolkit is {toolkit}, beside {beside}"
+        yield warning(check="cudart", message=message, why=why, fix=fix)
+    if fault := _driver_fault(inventory, spec, cuda):
+        message, why, least = fault
+        yield warning(check="driver", message=message, why=why, fix=f"upgrade the driver to {least} or later")
+    if gpu and not gpu.runs(cuda):
+        message = f"{inventory.gpu} needs CUDA {gpu.first_cuda} or later, and this is CUDA {cuda}"
+        why = f"builds for an older CUDA have no code of their own for sm_{gpu.sm}"
+        fix = f"install builds for CUDA {gpu.first_cuda} or later"
+        yield warning(check="gpu-arch", message=message, why=why, fix=fix)
+
+
+def _driver_fault(inventory: Inventory, spec: Spec, cuda: str) -> tuple[str, str, int] | None:
+    """Returns what is wrong, why, and the least driver that does, by the same tables as `check --driver`."""
+    driver, gpu = inventory.driver, spec.gpus.get(inventory.gpu or "")
+    if not (version := parsed(driver or "")):
+        return None
+    floor, has = driver_floor(cuda, spec) or 0, cuda_of_driver(spec, version.major)
+    gpu_floor = (first_driver(spec, gpu.first_cuda) if gpu else None) or 0
+    if version.major < gpu_floor:
+        message = f"{inventory.gpu} needs driver {gpu_floor} or later, and the host has {driver}"
+        why = "the kernel's driver must know the GPU, and no library replaces it"
+        return message, why, max(floor, gpu_floor)
+    if version.major < floor:
+        why = "CUDA will not start, unless NVIDIA's forward-compatibility package is in use"
+        if gpu and gpu.brand == "geforce":
+            why = "CUDA will not start, and a GeForce has no forward compatibility"
+        return f"driver {driver} is too old for CUDA {cuda}, which needs {floor} or later", why, floor
+    if has and Version(has) < Version(cuda) and version.major <= (newest := max(map(int, spec.drivers))):
+        message = f"driver {driver} is for CUDA {has}, and runs CUDA {cuda} by minor version compatibility"
+        why = f"machine code runs, but PTX from a toolkit newer than {has} does not load"
+        return message, f"{why}, and newer calls fail", first_driver(spec, cuda) or newest
+    return None
+
+
+def _skipped(check: str, message: str, *packages: str, why: str = "", fix: str = "") -> Finding:
+    return Finding(check=check, severity="skipped", message=message, packages=packages, why=why, fix=fix)
+
+
+def _unanswered(ticket: Ticket) -> Iterator[Finding]:
+    """Yields what the indexes were asked and did not tell."""
+    for index, error in ticket.finder.failed_indexes.items():
+        message = f"the index {index} did not answer, so only the shipped facts about its wheels were used"
+        yield _skipped("rules", message, why=error.message)
+    if names := first_few(sorted(ticket.releases.unread)):
+        message = f"the releases of {names} could not be read, so the error was not looked up there"
+        yield _skipped("imports", message)
+
+
+def _open_questions(ticket: Ticket, fix: str) -> Iterator[Finding]:
+    """Yields a skipped finding for each thing that the paste shows too little to judge."""
+    context, packages, images = ticket.context, ticket.inventory.packages, ticket.paste.images
+    if not packages:
+        if images:
+            moved = "" if "@" in images[0] else " (a tag, which may have moved since)"
+            fix = f"read the image itself{moved}: gpubake reproduce {images[0]}"
+        yield _skipped("rules", "cannot tell: there is no package list", fix=fix)
+        return
+    if unread := sorted(name for name, package in packages.items() if package.requires is None):
+        yield _skipped("rules", f"no wheel is available to read the requirements of {first_few(unread, 4)}")
+    if _is_unfiltered(ticket):
+        return
+    lead = framework_name(ticket.spec)
+    if lead and lead not in packages and not context.is_absent(lead):
+        message = f"cannot tell which CUDA {lead} was built for: it is not shown"
+        yield _skipped("linkage", message, lead, fix=fix)
+    for rule, _ in context.rules:
+        listed = [ticket.named(name) for name in rule.together if name in packages]
+        # Of twins for each CUDA major, only one is expected.
+        expected = (name for name in rule.together if base_name(name) == name)
+        hidden = [name for name in expected if name not in packages and not context.is_absent(name)]
+        if listed and hidden:
+            message = f"cannot tell whether {listed[0]} matches what is not shown: {', '.join(hidden)}"
+            yield _skipped("rules", message, *hidden, fix=fix)
+    message = "the list may be partial, so a stray CUDA runtime or a gap may not show"
+    yield _skipped("cudart", message, fix=fix)
+
+
+def _is_unfiltered(ticket: Ticket) -> bool:
+    """Whether the paste is complete, or is a list that shows everything its packages require."""
+    if ticket.inventory.complete:
+        return True
+    lead = ticket.package(framework_name(ticket.spec) or ticket.spec.stack.name)
+    if not lead.requires or {"pip freeze", "pip list", "conda list"}.isdisjoint(ticket.paste.formats):
+        return False
+    return {edge.name for edge in edges(ticket.context)} - UNLISTED <= ticket.inventory.packages.keys()

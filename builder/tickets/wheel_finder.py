@@ -1,10 +1,10 @@
 """Finding the published wheels that installed packages came from, their facts, and the target they fit."""
 
-import threading
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from packaging.version import Version
@@ -25,12 +25,14 @@ from builder.spec.model import Spec
 from builder.spec.select import with_minor
 from builder.spec.target import Target
 from builder.tickets.collect_script import fingerprint, record_rows
+from builder.tickets.paste.model import TITLES
 
 P = TypeVar("P")
 T = TypeVar("T")
 NO_RELEASE = "0"
 # Where the glibc is unknown, a wheel for any glibc may be the one.
 _ANY_GLIBC = "2.99"
+_RECORD = re.compile(r"[^/]*\.dist-info/RECORD")
 
 
 @dataclass(frozen=True)
@@ -46,21 +48,17 @@ class WheelFinder:
     """Searches the project's indexes. One that fails goes into `failed_indexes` and is not asked again."""
 
     def __init__(self, spec: Spec, *, offline: bool = False) -> None:
-        self.spec = spec
-        self.offline = offline
+        self.spec, self.offline = spec, offline
         self.client = new_client(spec, offline=offline)
         self.failed_indexes: dict[str, NetworkError] = {}
-        self._indexes: dict[Target, Indexes] = {}
-        self._creating = threading.Lock()
-
-    def indexes(self, target: Target) -> Indexes:
-        with self._creating:
-            if target not in self._indexes:
-                self._indexes[target] = Indexes(self.spec, target, client=self.client)
-            return self._indexes[target]
+        self.indexes = cache(lambda target: Indexes(spec, target, client=self.client))
 
     def listing(self, index: str, name: str, target: Target) -> list[IndexFile]:
         return self._unless_failing(index, lambda: self.indexes(target).listing(index, name)) or []
+
+    def first_listing(self, name: str, target: Target) -> list[IndexFile]:
+        """Returns the package's files on the first index that may serve it."""
+        return self.listing(self.indexes(target).names_for(name)[0], name, target)
 
     def facts(self, file: IndexFile) -> WheelFacts | None:
         return self._unless_failing(file.index, lambda: self.client.facts(file))
@@ -76,10 +74,10 @@ class WheelFinder:
                 self.failed_indexes.setdefault(index, error)
             return None
 
-    def wheel(self, package: Installed, target: Target, files_digest: str | None = None) -> WheelMatch | None:
+    def wheel(self, package: Installed, target: Target, files: str | None = None) -> WheelMatch | None:
         """Returns the published wheel that best matches `package`, or None.
 
-        `files_digest` is the fingerprint of the installed files, which tells builds of one version apart.
+        `files` is the fingerprint of the installed files, which tells builds of one version apart.
         """
         version = parsed(package.version)
         if version is None:
@@ -90,18 +88,16 @@ class WheelFinder:
         nearest = None
         for wheel in self._of_version(package, version, target):
             if package.sha256:
-                if self.client.identify(wheel.file)[0] == package.sha256:
-                    return wheel
-            elif (files_digest and self._fingerprint(wheel.file) == files_digest) or (
-                wheel.file.version == version and not files_digest
-            ):
+                is_it = self.client.identify(wheel.file)[0] == package.sha256
+            else:
+                is_it = self._fingerprint(wheel.file) == files if files else wheel.file.version == version
+            if is_it:
                 return wheel
             if wheel.file.version == version:
                 nearest = nearest or replace(wheel, doubt="no published wheel has exactly its files")
         if nearest is None and (same := self._untagged(package, version, target)):
-            return WheelMatch(
-                same, target.cuda, f"{version} was not found, and this build is for the same CUDA"
-            )
+            doubt = f"{version} was not found, and this build is for the same CUDA"
+            return WheelMatch(same, target.cuda, doubt)
         return nearest
 
     def _of_version(self, package: Installed, version: Version, target: Target) -> Iterator[WheelMatch]:
@@ -118,22 +114,18 @@ class WheelFinder:
     def _untagged(self, package: Installed, version: Version, target: Target) -> IndexFile | None:
         """Returns the first index's wheel without a local tag, if it requires the CUDA that the tag names."""
         cuda = tagged_cuda(package.version)
-        indexes = self.indexes(target)
-        listed = self.listing(indexes.names_for(package.name)[0], package.name, target) if cuda else []
-        for file in indexes.best_first([each for each in listed if each.version == Version(version.public)]):
+        listed = self.first_listing(package.name, target) if cuda else []
+        same = [file for file in listed if file.version == Version(version.public)]
+        for file in self.indexes(target).best_first(same):
             facts = self.facts(file)
             if facts and any(f"=={cuda}." in evidence.requirement for evidence in facts.cuda):
                 return file
         return None
 
     def _fingerprint(self, file: IndexFile) -> str | None:
-        def is_record(member: str) -> bool:
-            return member.endswith(".dist-info/RECORD") and member.count("/") == 1
-
-        members = self._unless_failing(file.index, lambda: self.client.read_members(file, is_record))
-        return (
-            fingerprint(record_rows(b"".join(members.values()).decode(errors="replace"))) if members else None
-        )
+        read = partial(self.client.read_members, file, lambda name: bool(_RECORD.fullmatch(name)))
+        record = b"".join((self._unless_failing(file.index, read) or {}).values())
+        return fingerprint(record_rows(record.decode(errors="replace"))) if record else None
 
     @cached_property
     def _shipped(self) -> Mapping[tuple[str, Version], list[tuple[str, WheelFacts]]]:
@@ -169,22 +161,19 @@ class WheelFinder:
         """Returns the package with its published wheel's requirements and CUDA major, if it has one."""
         if package.requires is not None:
             return package
-        known = self.client.store.get(package.sha256) if package.sha256 else None
-        facts = known or self.shipped(package, target)
-        doubt = not known and bool(
-            package.url or package.editable or package.name in self.spec.support.untagged
-        )
+        if known := self.client.store.get(package.sha256) if package.sha256 else None:
+            return _with_facts(package, known, self.spec)
         # A package from a URL or a checkout may share nothing but its name with a published one.
-        if (package.url or package.editable) and not known and not self.spec.component_of(package.name):
+        is_custom = bool(package.url or package.editable)
+        if is_custom and not self.spec.component_of(package.name):
             return package
+        facts, doubt = self.shipped(package, target), is_custom or package.name in self.spec.support.untagged
         if facts is None and (wheel := self.wheel(package, target)):
             facts, doubt = self.facts(wheel.file), doubt or bool(wheel.doubt)
         if facts is None:
             return package
-        described = with_wheel_facts(package, facts, self.spec)
-        if (package.url or package.editable) and not known:
-            described = replace(described, cuda=None)  # A custom build's CUDA is unknown.
-        return replace(described, presumed=package.presumed or doubt)
+        found = _with_facts(package, facts, self.spec)
+        return replace(found, presumed=package.presumed or doubt, cuda=None if is_custom else found.cuda)
 
 
 def locked_packages(lock: Lock, finder: WheelFinder) -> dict[str, Installed]:
@@ -192,20 +181,15 @@ def locked_packages(lock: Lock, finder: WheelFinder) -> dict[str, Installed]:
     packages = dict(from_lock(lock).packages)
     for name, package in packages.items():
         if facts := finder.client.store.get(package.sha256 or ""):
-            packages[name] = with_wheel_facts(package, facts, finder.spec)
+            packages[name] = _with_facts(package, facts, finder.spec)
     return packages
 
 
-def with_wheel_facts(package: Installed, facts: WheelFacts, spec: Spec) -> Installed:
+def _with_facts(package: Installed, facts: WheelFacts, spec: Spec) -> Installed:
     without = NO_CUDA if package.name in spec.needs_cuda and not facts.majors else None
-    return replace(
-        package,
-        requires=facts.requires,
-        cuda=facts.majors[0] if len(facts.majors) == 1 else without,
-        own_runtime=any(
-            "libcudart" in each.library and each.file.endswith(each.library) for each in facts.cuda
-        ),
-    )
+    cuda = facts.majors[0] if len(facts.majors) == 1 else without
+    own_runtime = any("libcudart" in each.library and each.file.endswith(each.library) for each in facts.cuda)
+    return replace(package, requires=facts.requires, cuda=cuda, own_runtime=own_runtime)
 
 
 def in_parallel(work: Callable[[P], T], packages: Iterable[P]) -> list[T]:
@@ -247,8 +231,7 @@ def infer_target(inventory: Inventory, finder: WheelFinder) -> tuple[Target, lis
         tells_nothing = shipped and shipped.filename.endswith("-any.whl")
         if version is None or package.url or package.editable or tells_nothing:
             return []
-        listed = finder.listing(finder.indexes(default).names_for(package.name)[0], package.name, default)
-        return [file for file in listed if file.version == version]
+        return [file for file in finder.first_listing(package.name, default) if file.version == version]
 
     packages = list(inventory.packages.values())
     offered = list(zip(packages, in_parallel(wheels, packages), strict=True))
@@ -261,13 +244,9 @@ def infer_target(inventory: Inventory, finder: WheelFinder) -> tuple[Target, lis
     best = max(options, key=scores.__getitem__)
     tied = [each for each in options if scores[each] == scores[best]]
 
-    def guess(title: str, chosen: str, rivals: Iterable[str]) -> str:
-        others = sorted(set(rivals) - {chosen})
-        why = (
-            f"{', '.join(others)} would fit as well" if others else "the listed versions' wheels fit it best"
-        )
-        return f"{title} {chosen}: it is not stated, and {why}"
+    def guess(fact: str) -> str:
+        others = ", ".join(sorted({getattr(each, fact) for each in tied} - {getattr(best, fact)}))
+        why = f"{others} would fit as well" if others else "the listed versions' wheels fit it best"
+        return f"{TITLES[fact]} is {getattr(best, fact)}: it is not stated, and {why}"
 
-    guesses = [] if inventory.arch else [guess("the CPU is", best.arch, (each.arch for each in tied))]
-    guesses += [] if inventory.python else [guess("Python is", best.python, (each.python for each in tied))]
-    return best, guesses
+    return best, [guess(fact) for fact in ("arch", "python") if not getattr(inventory, fact)]

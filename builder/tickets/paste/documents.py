@@ -60,10 +60,8 @@ def read_documents(draft: Draft, text: str, source: str) -> str:
             blank = "\n" * text.count("\n", start.start(), position)
             text, position = text[: start.start()] + blank + text[position:], start.start()
     if f'"{MARK}"' in text.lower():
-        raise BadInput(
-            f"{source} holds the output of `gpubake collect`, cut short or changed on the way",
-            ways_out=["ask for it as an attached file"],
-        )
+        message = f"{source} holds the output of `gpubake collect`, cut short or changed on the way"
+        raise BadInput(message, ways_out=["ask for it as an attached file"])
     return text
 
 
@@ -87,10 +85,16 @@ def _read(draft: Draft, entry: dict[str, Any], source: str) -> bool:
         read_host_row(draft, str(name), _printable(str(version)))  # One of conda's C libraries.
     elif "repodigests" in entry or isinstance(entry.get("config"), dict):
         _inspected(draft, entry)
-    elif isinstance(name, str) and isinstance(version, str) and _NAME.fullmatch(name):
-        draft.add(name, _printable(version), "pip list", editable="editable_project_location" in entry)
     else:
+        return _add(draft, entry, "pip list", editable="editable_project_location" in entry)
+    return True
+
+
+def _add(draft: Draft, table: dict[str, Any], kind: str, **more: Any) -> bool:
+    name, version = table.get("name"), table.get("version")
+    if not (isinstance(name, str) and isinstance(version, str) and _NAME.fullmatch(name)):
         return False
+    draft.add(name, _printable(version), kind, **more)
     return True
 
 
@@ -104,16 +108,10 @@ def _pip_inspected(draft: Draft, entry: dict[str, Any]) -> None:
     draft.state(arch=arch_in(str(markers.get("platform_machine"))))
     for installed in map(_lower, entry["installed"]):
         metadata, origin = _lower(installed.get("metadata")), _lower(installed.get("direct_url"))
-        name, version = metadata.get("name"), metadata.get("version")
-        if isinstance(name, str) and isinstance(version, str) and _NAME.fullmatch(name):
-            draft.add(
-                name,
-                _printable(version),
-                "pip inspect",
-                requires=tuple(_strings(metadata.get("requires_dist"))) or None,
-                url=next(map(public_url, _strings(origin.get("url"))), None),
-                editable=_lower(origin.get("dir_info")).get("editable") is True,
-            )
+        requires = tuple(_strings(metadata.get("requires_dist"))) or None
+        url = next(map(public_url, _strings(origin.get("url"))), None)
+        editable = _lower(origin.get("dir_info")).get("editable") is True
+        _add(draft, metadata, "pip inspect", requires=requires, url=url, editable=editable)
 
 
 def _inspected(draft: Draft, entry: dict[str, Any]) -> None:
@@ -129,19 +127,17 @@ def _inspected(draft: Draft, entry: dict[str, Any]) -> None:
 
 
 def _collected(draft: Draft, entry: dict[str, Any], source: str) -> None:
-    refuse_newer_format(f"the output of `gpubake collect` in {source}", entry[MARK], FORMAT)
+    what = "output of `gpubake collect`"
+    refuse_newer_format(f"the {what} in {source}", entry[MARK], FORMAT)
     if draft.complete:
-        raise BadInput(
-            f"{source} holds two outputs of `gpubake collect`", ways_out=["save each in its own file"]
-        )
+        message = f"{source} holds two outputs of `gpubake collect`"
+        raise BadInput(message, ways_out=["save each in its own file"])
     try:
         found = _Collected.model_validate(entry)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
-        raise BadInput(
-            f"{source}: the output of `gpubake collect` is damaged at {place}: {problem['msg']}"
-        ) from None
+        raise BadInput(f"{source}: the {what} is damaged at {place}: {problem['msg']}") from None
     draft.complete = True
     draft.formats["gpubake collect"] = None
     draft.state(python=minor(found.python), arch=arch_in(found.machine), glibc=minor(found.glibc))

@@ -9,38 +9,16 @@ from builder.spec.model import Spec
 from builder.tickets.paste.lines import LABEL
 from builder.tickets.paste.model import Draft
 
-MACHINE_PARTS = frozenset(
-    {
-        "cuda",
-        "cudnn",
-        "driver",
-        "glibc",
-        "nccl",
-        "nvcc",
-        "nvidia-smi",
-        "python",
-        "python3",
-        "ubuntu",
-        "version",
-    }
-)
+_GPU_PARTS = {"cuda", "cudnn", "driver", "nccl", "nvcc", "nvidia-smi"}
+MACHINE_PARTS = _GPU_PARTS | {"glibc", "python", "python3", "ubuntu", "version"}
 """Names that stand for a part of the machine wherever they are listed."""
-HOST_LABELS = MACHINE_PARTS | {
-    "bogomips",
-    "clang",
-    "debian",
-    "docker",
-    "gcc",
-    "kernel",
-    "libc",
-    "linux",
-    "os",
-    "rocm",
-}
+_SYSTEM_PARTS = {"bogomips", "clang", "debian", "docker", "gcc", "kernel", "libc", "linux", "os", "rocm"}
+HOST_LABELS = MACHINE_PARTS | _SYSTEM_PARTS
 """Names that do so in a report or a sentence. In pip's own output, the additional ones are packages."""
 
 _FIELD = re.compile(r"(?P<label>[A-Za-z][\w ()/,.-]{0,60}?) {0,40}:{1,2}(?:\s+(?P<value>.*))?")
 _REPORTED = re.compile(r"\s*([a-z][\w.-]{0,99}) ?: +(?:v?(\d+\.[\w.+!-]{1,78})(?!\S)|Module Not Found)", re.I)
+_SITE_PACKAGES = re.compile(r"/python(3\.\d\d?)/(?:site|dist)-packages", re.I)
 _UNIT = re.compile(r" [A-Za-z%]{1,7}(?: \(|$)")  # "L2: 1.5 MiB" is no package.
 _VARIABLE = re.compile(r"(?:export )?([A-Z][A-Z0-9]*_[A-Z0-9_]{1,99}|PATH)=([^=].*)")
 _IMAGE = re.compile(
@@ -90,9 +68,7 @@ def read_host_row(draft: Draft, name: str, version: str) -> None:
 
 def read_hints(draft: Draft, line: str) -> None:
     """Records the Python and CPU that paths and wheel names on this line suggest."""
-    if "/python3." in line.lower() and (
-        match := re.search(r"/python(3\.\d\d?)/(?:site|dist)-packages", line, re.I)
-    ):
+    if "/python3." in line.lower() and (match := _SITE_PACKAGES.search(line)):
         draft.hint("python", match[1], "a site-packages path")
     if match := re.match(r"Using C?Python (3\.\d\d?)", line, re.I):
         draft.state(python=match[1])
@@ -149,11 +125,9 @@ class HostReader:
             self.shown = None
         elif (row := _REPORTED.match(line)) and label not in HOST_LABELS and not _UNIT.match(line, row.end()):
             self._packages(line)
-        elif (
-            (name := label.removesuffix(" version")) != label and version and re.fullmatch(r"\w+", name, re.A)
-        ):
-            if name not in HOST_LABELS and name != "cmake":
-                self.draft.report(name, version[1])
+        elif version and (named := re.fullmatch(r"(\w+) version", label, re.A)):
+            if named[1] not in (*HOST_LABELS, "cmake"):
+                draft.report(named[1], version[1])
         else:
             return bool(LABEL.match(line)) or label in HOST_LABELS
         return True

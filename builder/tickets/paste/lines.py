@@ -110,9 +110,8 @@ def _thinned(text: str) -> list[Line]:
             kept.update(range(max(1, error - _KEPT_BEFORE_ERROR), error))
     for numbers in alike.values():
         if len(numbers) > _KEPT_OF_A_SHAPE and not _LISTING.search(texts[numbers[0] - 1][-300:]):
-            repeats[numbers[_KEPT_OF_A_SHAPE - 1]] = [
-                n for n in numbers[_KEPT_OF_A_SHAPE:-1] if n not in kept
-            ]
+            later = numbers[_KEPT_OF_A_SHAPE:-1]
+            repeats[numbers[_KEPT_OF_A_SHAPE - 1]] = [number for number in later if number not in kept]
             kept.update(numbers[:_KEPT_OF_A_SHAPE], numbers[-1:])
         else:
             kept.update(numbers)

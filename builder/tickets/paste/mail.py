@@ -22,13 +22,8 @@ def plain_text(text: str) -> str:
         return _without_html(text) if _HTML.match(text) else text
     message = email.message_from_bytes(text.encode(), policy=email.policy.default)
     # Each alternative says the same, so only the first counts.
-    spares = {
-        id(inner)
-        for part in message.walk()
-        if part.get_content_type() == "multipart/alternative"
-        for spare in list(part.iter_parts())[1:]
-        for inner in spare.walk()
-    }
+    choices = (part for part in message.walk() if part.get_content_type() == "multipart/alternative")
+    spares = {id(inner) for each in choices for spare in [*each.iter_parts()][1:] for inner in spare.walk()}
     texts = [f"Subject: {message['subject'] or ''}"]
     for part in message.walk():
         data = None if part.is_multipart() or id(part) in spares else part.get_payload(decode=True)
@@ -39,9 +34,8 @@ def plain_text(text: str) -> str:
                 body = data.decode(errors="replace")
             texts.append(_without_html(body) if part.get_content_subtype() == "html" else body)
         elif isinstance(data, bytes):
-            texts.append(
-                f"(the attachment {part.get_filename()})" if b"\0" in data else data.decode(errors="replace")
-            )
+            note = f"(the attachment {part.get_filename()})"
+            texts.append(note if b"\0" in data else data.decode(errors="replace"))
     return "\n".join(texts)
 
 

@@ -18,6 +18,7 @@ from builder.tickets.paste.lines import Line
 LOG = "install log"
 UNLISTED = frozenset({"pip", "setuptools", "wheel", "distribute"})
 """What `pip freeze` leaves out."""
+TITLES = {"arch": "the CPU", "python": "Python", "gpu": "the GPU", "cuda": "CUDA"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +103,20 @@ class Draft:
         name = canonicalize_name(written)
         return self.spec.support.reported_as.get(name, name)
 
-    def add(self, written: str, version: str, kind: str, *, supersedes: bool = False, **more: Any) -> None:
-        """Records a package. With `supersedes` (a log's row), it replaces an earlier version silently."""
+    def add(self, written: str, version: str, kind: str, **more: Any) -> None:
+        """Records a package. A log's row replaces an earlier version silently."""
         package = Installed(name=self.name(written), version=version.lower(), **more)
         known = self.packages.get(package.name)
         if known and same_release(known.version, package.version):
-            package = _merged(known, package)
-        elif known and not supersedes:
+            package = replace(
+                known,
+                version=max(known.version, package.version, key=len),
+                requires=known.requires if package.requires is None else package.requires,
+                presumed=known.presumed and package.presumed,
+                url=package.url or known.url,
+                editable=known.editable or package.editable,
+            )
+        elif known and kind != LOG:
             self.repeated.setdefault(package.name, [known.version]).append(package.version)
         self.packages[package.name] = package
         self.shown_at[package.name] = self.line
@@ -149,14 +157,3 @@ def same_release(a: str, b: str) -> bool:
     if ("+" in a) != ("+" in b):
         a, b = a.partition("+")[0], b.partition("+")[0]
     return (parsed(a) or a) == (parsed(b) or b)
-
-
-def _merged(known: Installed, new: Installed) -> Installed:
-    return replace(
-        known,
-        version=max(known.version, new.version, key=len),
-        requires=known.requires if new.requires is None else new.requires,
-        presumed=known.presumed and new.presumed,
-        url=new.url or known.url,
-        editable=known.editable or new.editable,
-    )

@@ -14,7 +14,7 @@ from builder.tickets.paste.documents import read_documents
 from builder.tickets.paste.host import HostReader, read_hints, split_report
 from builder.tickets.paste.lines import Line, clean_lines, split_line
 from builder.tickets.paste.mail import plain_text
-from builder.tickets.paste.model import Draft, Paste
+from builder.tickets.paste.model import TITLES, Draft, Paste
 from builder.tickets.paste.rows import RowReader
 from builder.tickets.paste.sections import Section, split_environments
 
@@ -27,6 +27,7 @@ _COMMAND = re.compile(
     r"(?: (?!v?\d)[a-z-]|$)",
     re.I,
 )
+_BEFORE_OUTPUT = re.compile(r"\b(?:freeze|list)\b|(?= Successfully installed | Requirement already )", re.I)
 # uv lists what it would change in the same form as what it did change.
 _DRY_RUN = re.compile(
     r"\bWould (?:download|install|uninstall) \d+ packages?(?:\s+[-+~] \S+(?: \(from \S+\)| @ \S+)?)*", re.I
@@ -48,7 +49,6 @@ _REPORT_NOISE = re.compile(
     r"\S+\.py:\d+: \w+Warning|warnings\.warn\(",
     re.I,
 )
-_TITLES = {"arch": "the CPU is", "python": "Python is", "cuda": "CUDA is"}
 
 
 def read_paste(text: str, source: str, spec: Spec) -> Paste:
@@ -97,17 +97,12 @@ def _read(line: str, rows: RowReader, host: HostReader) -> bool:
     prompt = _PROMPT.match(line)
     if _COMMAND.match(line, prompt.end() if prompt else 0):
         # A command says what was asked for. Its output may follow on the same line, if that was flattened.
-        listing = re.search(
-            r"\b(?:freeze|list)\b|(?= Successfully installed | Requirement already )", line, re.I
-        )
-        if listing:
+        if listing := _BEFORE_OUTPUT.search(line):
             rows.read(line[listing.end() :].strip())
         return True
-    if line.startswith("#") and not re.match(r"# (?:Editable|packages in)", line, re.I):
+    if re.match(r"$|#(?! Editable| packages in)|Would install", line, re.I):
         return True
-    if re.match(r"Would install", line, re.I):
-        return True
-    return not line or host.read(line) or rows.read(line) or bool(_NOISE.match(line))
+    return host.read(line) or rows.read(line) or bool(_NOISE.match(line))
 
 
 def _to_paste(draft: Draft, section: Section, source: str) -> Paste:
@@ -130,17 +125,12 @@ def _to_paste(draft: Draft, section: Section, source: str) -> Paste:
         **{key: value for key, (value, _) in hints.items()},
     )
     in_report = "environment report" in draft.formats or "pip show" in draft.formats
+    noise = {n for n, rest in draft.unread.items() if in_report and all(map(_REPORT_NOISE.match, rest))}
     return Paste(
         inventory=inventory,
         formats=tuple(draft.formats),
-        unread=tuple(
-            number
-            for number, rest in sorted(draft.unread.items())
-            if not (in_report and all(map(_REPORT_NOISE.match, rest)))
-        ),
-        guesses=tuple(
-            f"{_TITLES[k]} {value}, from {why}" for k, (value, why) in hints.items() if k in _TITLES
-        ),
+        unread=tuple(sorted(draft.unread.keys() - noise)),
+        guesses=tuple(f"{TITLES[k]} is {v}, from {why}" for k, (v, why) in hints.items() if k in TITLES),
         repeated={name: tuple(versions) for name, versions in draft.repeated.items()},
         unnamed_editables=tuple(draft.unnamed_editables),
         images=tuple(sorted(dict.fromkeys(draft.images), key=lambda reference: "@" not in reference)),

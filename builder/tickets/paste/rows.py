@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
 from urllib.parse import unquote
 
 from builder.tickets.paste.host import HOST_LABELS, MACHINE_PARTS, read_host_row
@@ -27,10 +29,11 @@ _CONDA = _pattern(
     r"(?P<name>[\w.-]{{1,100}})(?:\s+|=){version}(?:\s+|=)(?P<build>[\w.+]*[a-z_][\w.+]*|\d+(?=\s+[a-z]))"
     r"(?:\s+(?P<channel>[\w:<][^\s=]*))?"
 )
+_CONDA_BUILD = re.compile(r"(?:[\w.]+_)?(?:py|h)[\w.]*_\d+(?:_\w+)?", re.I)
 _ROW = _pattern(r"{name}(?P<gap>\s+|\s*[,;=]\s*)\(?{version}\)?(?:\s+\d+\w*)?(?:\s+(?P<rest>[/~]\S*.*))?")
 _OUTDATED = _pattern(r"{name}\s+{version}\s+\d\S*\s+(?:wheel|sdist)")
-_HEADER = re.compile(r"(?:package|name)[\s,;]+version(?:[\s,;]+(?:build|channel|editable project location|"
-                     r"location|installer|latest|type))*", re.I)  # fmt: skip
+_COLUMN = "build|channel|editable project location|location|installer|latest|type"
+_HEADER = re.compile(rf"(?:package|name)[\s,;]+version(?:[\s,;]+(?:{_COLUMN}))*", re.I)
 _DASHED = _pattern(r"(?P<name>[a-z0-9][\w.-]{{0,99}}?)-(?P<version>\d+(?:[.+][\w.+!]{{1,79}})?)")
 _SATISFIED = _pattern(r"Requirement already satisfied: {name}.* \({version}\)")
 _CONFLICT = _pattern(
@@ -90,10 +93,6 @@ class RowReader:
         self.editable: str | None = None
         self.wrapped = False
 
-    @property
-    def uv_log(self) -> bool:
-        return self.position in self.uv_logs
-
     def read(self, line: str) -> bool:
         continues, self.wrapped = self.wrapped, False
         if continues and self._successfully_installed(line, whole=True):
@@ -115,14 +114,13 @@ class RowReader:
         match = _PIN_LINE.fullmatch(_PIN_TAIL.split(line, maxsplit=1)[0].strip())
         if not match:
             return False
-        if sign and self.uv_log:
-            url = match["url"] and public_url(match["url"])
-            if sign == "-":
-                self.draft.remove(match["name"], match["version"])
-            else:
-                self.draft.add(match["name"], match["version"], LOG, supersedes=True, url=url)
-        else:
+        if not (sign and self.position in self.uv_logs):
             self._add(match["name"], match["version"], "pip freeze")
+        elif sign == "-":
+            self.draft.remove(match["name"], match["version"])
+        else:
+            url = match["url"] and public_url(match["url"])
+            self.draft.add(match["name"], match["version"], LOG, url=url)
         return True
 
     def _url_or_editable(self, line: str) -> bool:
@@ -152,9 +150,9 @@ class RowReader:
             if gone := _DASHED.fullmatch(match[1]):
                 self.draft.remove(gone["name"], gone["version"])
         elif match := _SATISFIED.match(line[:2000]) or _CONFLICT.match(line):
-            self.draft.add(match["name"], match["version"], LOG, supersedes=True)
+            self.draft.add(match["name"], match["version"], LOG)
             if match.groupdict().get("other"):
-                self.draft.add(match["other"], match["has"], LOG, supersedes=True)
+                self.draft.add(match["other"], match["has"], LOG)
         return match is not None
 
     def _successfully_installed(self, text: str, *, whole: bool) -> bool:
@@ -162,10 +160,8 @@ class RowReader:
         matches = [_DASHED.fullmatch(word) for word in text.split()]
         if whole and not all(matches):
             return False
-        for match in matches:
-            if not match:
-                break
-            self.draft.add(match["name"], match["version"], LOG, supersedes=True)
+        for match in filter(None, takewhile(bool, matches)):
+            self.draft.add(match["name"], match["version"], LOG)
         self.wrapped = True
         return True
 
@@ -218,11 +214,11 @@ class RowReader:
         else:
             read_host_row(self.draft, name, version)
 
-    def _add(self, name: str, version: str, kind: str, **more: object) -> None:
+    def _add(self, name: str, version: str, kind: str, **more: Any) -> None:
         if name.lower() in MACHINE_PARTS:
             read_host_row(self.draft, name, version)
         else:
-            self.draft.add(name, version, kind, supersedes=False, **more)
+            self.draft.add(name, version, kind, **more)
 
     def _flattened(self, line: str) -> bool:
         """Reads a list that was flattened to one line. A few rows amid other words count as prose."""
@@ -242,15 +238,12 @@ class RowReader:
         rows = [row for run in runs if len(run) >= shortest or self._is_logged(run) for row in run]
         for row in rows:
             sign, row = _split_sign(row)
-            _ = (
-                self._pin(row, sign)
-                or self._url_or_editable(row)
-                or self._table_row(row, flattened=row.islower())
-            )
+            if not (self._pin(row, sign) or self._url_or_editable(row)):
+                self._table_row(row, flattened=row.islower())
         return bool(rows)
 
     def _is_logged(self, run: list[str]) -> bool:
-        return self.uv_log and any(row.startswith("+ ") for row in run)
+        return self.position in self.uv_logs and any(row.startswith("+ ") for row in run)
 
     def _row_length(self, words: list[str]) -> int:
         """How many of these words make the next row."""
@@ -263,9 +256,6 @@ class RowReader:
             return 3
         if not re.fullmatch(r"[\w.-]*[a-z][\w.-]*", first[:101], re.I) or not re.match(r"\d+\.\w", second):
             return 0
-        if (
-            re.fullmatch(r"(?:[\w.]+_)?(?:py|h)[\w.]*_\d+(?:_\w+)?", third[:80], re.I)
-            and not fourth[:1].isdigit()
-        ):
+        if _CONDA_BUILD.fullmatch(third[:80]) and not fourth[:1].isdigit():
             return 3 if not fourth or (len(words) > 4 and words[4][0].isdigit()) else 4
         return 3 if third.startswith("/") else 2

@@ -96,8 +96,8 @@ def _by_heading(lines: list[Line], read: Callable[[Sequence[Line]], Draft]) -> l
             sections.append(Section(line.text.strip("#*=-: ")))
         elif prompt and prompt[1] != host:
             host = prompt[1]
-            sections.append(Section(sections[-1].label if len(sections[-1].lines) < 3 else ""))
-            sections[-1].label = sections[-1].label or host
+            heading = sections[-1].label if len(sections[-1].lines) < 3 else ""
+            sections.append(Section(heading or host))
         elif _NEW_LISTING.search(line.text[:200]) and len(sections[-1].lines) > 2:
             sections.append(Section(sections[-1].label))
         sections[-1].lines.append(line)
@@ -114,12 +114,10 @@ def _by_heading(lines: list[Line], read: Callable[[Sequence[Line]], Draft]) -> l
 def _is_another(section: Section, earlier: Section) -> bool:
     if section.only_logs and (_SEQUEL.search(section.label) or not section.label):
         return False
-    differs = any(
-        not same_release(version, earlier.versions.get(name, ""))
-        for name, version in section.versions.items()
-    )
+    shared = section.versions.keys() & earlier.versions.keys()
+    differs = not all(same_release(section.versions[name], earlier.versions[name]) for name in shared)
     if section.label and earlier.label and section.label != earlier.label:
         # "The server fails:" and "Packages on the node:" are one machine. Two lists of it share some names.
         opposed = is_said_to_work(section.label) != is_said_to_work(earlier.label)
-        return differs or opposed or len(section.versions.keys() & earlier.versions.keys()) > 1
+        return differs or opposed or len(shared) > 1
     return differs and not section.only_logs

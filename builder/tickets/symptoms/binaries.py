@@ -23,9 +23,9 @@ from builder.inventory.builds import (
 from builder.spec.environment import parsed
 from builder.spec.fields import name_of
 from builder.tickets.symptoms.installing import solved_install
-from builder.tickets.symptoms.names import changed
+from builder.tickets.symptoms.names import Lack
 from builder.tickets.symptoms.releases import Question, Wheel
-from builder.tickets.symptoms.ticket import Basis, Cause, Frame, Ticket
+from builder.tickets.symptoms.ticket import ASK_FOR_LIST, ASK_TO_COLLECT, Basis, Cause, Ticket
 from builder.tickets.symptoms.wording import Sighting
 
 _TORCH_SYMBOL = re.compile(
@@ -45,10 +45,7 @@ def _binary_owner(line: int, ticket: Ticket) -> str | None:
     files = [path for n in (line, *chained) for path in re.findall(r"[\w./+-]+\.so\b", ticket.text(n))]
     suspects = [*map(ticket.owner_of, files), *(name for n in (line, *chained) for name in ticket.traced(n))]
     # A library's own name often holds its package's, as in libonnxruntime_providers_cuda.so.
-    shown = [
-        name for name in ticket.inventory.packages if not matches_any(name, ticket.spec.support.libraries)
-    ]
-    suspects += [name for name in shown if any(f"lib{name.split('-')[0]}_" in path for path in files)]
+    suspects += [n for n in ticket.non_libraries if any(f"lib{n.split('-')[0]}_" in path for path in files)]
     launchers = {ticket.framework} | ({ticket.spec.stack.name} - ticket.spec.needs_cuda)
     spoken = [name for name in ticket.spoken_of(line) if name not in launchers]
     for name in filter(None, dict.fromkeys([*suspects, *spoken])):
@@ -76,16 +73,16 @@ def explain_library(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause |
     if matches_any(library, checks.driver_libraries):
         return None  # The driver's libraries have a symptom of their own.
     owner, wheel = _binary_owner(sighting.line, ticket), checks.wheel_with(library)
-    who, blamed = ticket.named(owner), (owner,) if owner else ()
+    who = ticket.named(owner)
     if major := cuda_major(library):
         return _cuda_library(cause, library, major, owner, ticket)
     if apt := checks.deb_with(library):
         message = f"the system library {library} is missing, and {who} needs it"
-        return cause.refined(message=message, packages=blamed, fix=f"apt-get install -y {apt}")
+        return cause.refined(message=message, packages=[owner], fix=f"apt-get install -y {apt}")
     if wheel == ticket.framework:
         return cause.refined(
             message=f"{who} needs {library}, which this {ticket.named(wheel)} does not provide",
-            packages=(*blamed, wheel),
+            packages=[owner, wheel],
             fix=f"import {wheel} first; failing that, install a CUDA build of the {wheel} that it is for",
             candidates=(f"{wheel} is a build without CUDA", f"it was built for another {wheel}"),
             ask=f'python -c "import {wheel}; print({wheel}.__version__, {wheel}.version.cuda)"',
@@ -93,11 +90,10 @@ def explain_library(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause |
     has = Question(("file", library), lambda w: any(p.endswith(f"/{library}") for p in w.own_files.paths))
     for name in _providers(library, ticket):
         if ticket.releases.read(name, has) is False and (change := ticket.releases.change(name, has)):
-            return changed(cause, change, library, Frame(), ticket)
+            return Lack(cause, ticket, library).changed(change)
     message = f"{who} needs the library {library}, and the loader does not find it"
-    return cause.refined(
-        message=message, packages=blamed, fix=f"pip install {wheel}" if wheel else cause.finding.fix
-    )
+    fix = f"pip install {wheel}" if wheel else cause.finding.fix
+    return cause.refined(message=message, packages=[owner], fix=fix)
 
 
 def _cuda_library(cause: Cause, library: str, major: int, owner: str | None, ticket: Ticket) -> Cause:
@@ -118,7 +114,7 @@ def _cuda_library(cause: Cause, library: str, major: int, owner: str | None, tic
     if owner not in ticket.inventory.packages:
         twins = map(name_of, spec.variants.get(spec.groups.get(owner or "", ""), ()))
         owner = next(filter(is_of_major, twins), owner)
-    who, blamed, wheel = ticket.named(owner), (owner,) if owner else (), spec.checks.wheel_with(library)
+    who, wheel = ticket.named(owner), spec.checks.wheel_with(library)
     provide = f"pip install {wheel}" if wheel else f"install CUDA {major}'s {library}"
     if wheel and wheel in ticket.inventory.packages:
         provide = f"{_REINSTALL} {pinned(ticket.package(wheel))}"
@@ -136,22 +132,22 @@ def _cuda_library(cause: Cause, library: str, major: int, owner: str | None, tic
                 fix += f". Or take {change.requirement}, whose plain wheel is one: {command}"
         return cause.refined(
             message=f"{who} is a CUDA {major} build, in a CUDA {cuda} environment",
-            packages=blamed,
+            packages=[owner],
             why=why,
             fix=fix,
             lines=lines,
             basis=basis,
             candidates=() if owner else tuple(map(ticket.named, of_major)),
-            ask="" if basis is Basis.PROVED else "python collect.py",
+            ask=ASK_TO_COLLECT,
         )
     absent = f"{wheel or library} is missing, or its folder is not on LD_LIBRARY_PATH"
     if cuda or owner == lead:
         fix = f"{provide}, and put its folder under site-packages/nvidia on LD_LIBRARY_PATH"
         message = f"{who} needs CUDA {major}'s {library}, and the loader does not find it"
-        return cause.refined(message=message, packages=blamed, why=absent, fix=fix, lines=lines)
+        return cause.refined(message=message, packages=[owner], why=absent, fix=fix, lines=lines)
     return cause.refined(
         message=f"{who} is a CUDA {major} build, and this environment has no {library}",
-        packages=blamed,
+        packages=[owner],
         fix=f"if {lead} is for another CUDA, install that build of {owner or 'it'}; otherwise {provide}",
         candidates=(f"{lead} is a build for another CUDA major, or for none", absent),
         ask=f'python -c "import {lead}; print({lead}.version.cuda)"',
@@ -172,20 +168,24 @@ def _spells(pattern: str, word: str, length: int) -> Question:
     return Question(("spells", pattern, word), test)
 
 
+def _library_symbol(cause: Cause, symbol: str, ticket: Ticket) -> Cause:
+    question = _spells(r"lib[\w.-]+\.so", symbol, _LIBRARY_BYTES)
+    for name in _providers(symbol, ticket):
+        if name in ticket.inventory.packages and (change := ticket.releases.change(name, question)):
+            cause = Lack(cause, ticket, f"the symbol {symbol}").changed(change)
+            if twins := cuda_variants(name, ticket.inventory):
+                why = f"it owns the same files as {with_version(twins[0])}, and its copy is on disk"
+                fix = f"pip uninstall -y {name} && {_REINSTALL} {pinned(twins[0])}"
+                return cause.refined(why=why, fix=fix, basis=Basis.READ, ask=ASK_TO_COLLECT)
+            break
+    return cause
+
+
 def explain_symbol(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
     symbol, lead = sighting.values.get("symbol", ""), ticket.framework
     owner = ticket.owner_of(sighting.values.get("file", "")) or _binary_owner(sighting.line, ticket)
     if not _TORCH_SYMBOL.match(symbol):
-        for name in _providers(symbol, ticket):
-            question = _spells(r"lib[\w.-]+\.so", symbol, _LIBRARY_BYTES)
-            if name in ticket.inventory.packages and (change := ticket.releases.change(name, question)):
-                cause = changed(cause, change, f"the symbol {symbol}", Frame(), ticket)
-                if twins := cuda_variants(name, ticket.inventory):
-                    why = f"it owns the same files as {with_version(twins[0])}, and its copy is on disk"
-                    fix = f"pip uninstall -y {name} && {_REINSTALL} {pinned(twins[0])}"
-                    return cause.refined(why=why, fix=fix, basis=Basis.READ, ask="python collect.py")
-                return cause
-        return cause
+        return _library_symbol(cause, symbol, ticket)
     if owner == lead:
         return cause.refined(
             message=f"files of two {lead} builds are loaded together",
@@ -199,11 +199,8 @@ def explain_symbol(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | 
     built, basis = f"another {lead}", Basis.WORDED
     fix = f"install a build of {owner or 'it'} for the installed {lead}, or rebuild it here"
     if re.search(r"[=~]=|<", wanted) and not ticket.meets(wanted):
-        built, basis, fix = (
-            wanted,
-            Basis.PROVED if have else Basis.READ,
-            install_advice(wanted, ticket.context),
-        )
+        built, basis = wanted, Basis.PROVED if have else Basis.READ
+        fix = install_advice(wanted, ticket.context)
         if fitting := next((pair.of for pair in pairs if ticket.meets(pair.with_)), None):
             fix = f"keep {lead}, and install {fitting} with the release that pins it. Or {fix}"
     elif have and "c10" in symbol[:9]:  # The other namespaces are in libraries too large to read.
@@ -214,12 +211,12 @@ def explain_symbol(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | 
     return cause.refined(
         message=f"{ticket.named(package.name)} was built for {built}, and "
         + (f"{ticket.named(lead)} is installed" if have else f"does not fit the installed {lead}"),
-        packages=tuple(filter(None, [owner, lead])),
+        packages=[owner, lead],
         why=f"{lead}'s C++ symbols change with each release, and this one lacks {symbol[:60]}",
         fix=fix,
         lines=ticket.lines_of(lead, owner),
         basis=basis,
-        ask="" if basis is Basis.PROVED else "python -m pip list",
+        ask=ASK_FOR_LIST,
     )
 
 
@@ -230,18 +227,15 @@ def explain_library_version(cause: Cause, sighting: Sighting, ticket: Ticket) ->
     if provider is None:
         return None
     owner = _binary_owner(sighting.line, ticket)
-    who, provider = (
-        ticket.named(owner),
-        provider if provider in ticket.inventory.packages else base_name(provider),
-    )
+    provider = provider if provider in ticket.inventory.packages else base_name(provider)
     return cause.refined(
-        message=f"{who} was built with another {library} than the {ticket.named(provider)} "
+        message=f"{ticket.named(owner)} was built with another {library} than the {ticket.named(provider)} "
         f"that {ticket.named(lead)} brings",
-        packages=tuple(filter(None, [owner, provider])),
+        packages=[owner, provider],
         fix=f"rebuild {owner or 'it'} against the installed {provider}, or match the two",
         lines=ticket.lines_of(lead, provider),
         candidates=(f"{provider} moved with {lead}", f"another {library} comes first on LD_LIBRARY_PATH"),
-        ask="python collect.py",
+        ask=ASK_TO_COLLECT,
     )
 
 
@@ -261,13 +255,9 @@ def explain_compiler_target(cause: Cause, sighting: Sighting, ticket: Ticket) ->
         is_there = toolkit and Version(toolkit) >= Version(least)
         fix = f"point CUDA_HOME and PATH at the CUDA {toolkit} toolkit, since an older nvcc is used"
         fix = fix if is_there else f"install a CUDA toolkit of {least} or later, and point CUDA_HOME at it"
-    return cause.refined(
-        message=f"{cause.finding.message}, which needs CUDA {least} or later",
-        why=f"the first ptxas that knows sm_{number[0]} is that of {first}",
-        fix=fix,
-        basis=Basis.READ,
-        ask=cause.ask,
-    )
+    message = f"{cause.finding.message}, which needs CUDA {least} or later"
+    why = f"the first ptxas that knows sm_{number[0]} is that of {first}"
+    return cause.refined(message=message, why=why, fix=fix, basis=Basis.READ, ask=cause.ask)
 
 
 def explain_gpu_code(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
@@ -276,11 +266,8 @@ def explain_gpu_code(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
     named = [name for name in sighting.symptom.packages if "{" not in name]
     shown = [name for name in named if name in ticket.inventory.packages]
     # The stack's own Python launches other packages' kernels.
-    traced = [
-        n
-        for n in (*ticket.traced(sighting.line), ticket.culprit(sighting.line))
-        if n and n != spec.stack.name
-    ]
+    blameable = (*ticket.traced(sighting.line), ticket.culprit(sighting.line))
+    traced = [name for name in blameable if name and name != spec.stack.name]
     suspects = [n for n in ticket.inventory.packages if n in spec.needs_cuda] or [lead, "a kernel package"]
     only = suspects[0] if len(suspects) == 1 else None
     blamed = next(iter(shown or (named if len(named) == 1 else traced or named)), only)
@@ -290,9 +277,8 @@ def explain_gpu_code(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
     why, fix = cause.finding.why, f"install a build of {blamed or 'it'} that has it, or {rebuild}"
     if first and not (cuda and Version(cuda if "." in cuda else f"{cuda}.99") >= Version(first)):
         why = f"builds for CUDA {first} or later have it" + (f", and this is CUDA {cuda}" if cuda else "")
-        fix = (
-            f"move {lead} and the kernel packages to their +cu{first.replace('.', '')} builds, or later ones"
-        )
+        tag = "+cu" + first.replace(".", "")
+        fix = f"move {lead} and the kernel packages to their {tag} builds, or later ones"
         command = right_build(ticket.package(blamed), ticket.context, first) if blamed else ""
         fix += f". For {blamed}: {command}" * command.startswith("pip")
     elif sm and sm < _OLDEST_KERNEL_SM:
@@ -300,7 +286,7 @@ def explain_gpu_code(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
         fix = f"use an older build, such as one for CUDA 12.6, or {rebuild}"
     return cause.refined(
         message=f"{ticket.named(blamed)} has no code for " + (f"sm_{sm}" if sm else "this GPU"),
-        packages=(blamed,) if blamed else (),
+        packages=[blamed],
         why=why,
         fix=fix,
         lines=ticket.lines_of(blamed, "gpu", "sm", "named_sm"),
@@ -324,7 +310,7 @@ def explain_driver(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | 
             message=f"code for a later CUDA than the driver's {has} is loaded, beside CUDA {cuda}",
             fix="take stubs and compat folders off LD_LIBRARY_PATH, and replace any build for a later CUDA",
             candidates=("a package is a build for a later CUDA", "an old or stub libcuda hides the host's"),
-            ask="python collect.py",
+            ask=ASK_TO_COLLECT,
             lines=ticket.lines_of("driver", ticket.framework),
         )
     least = cuda and max(first_driver(spec, cuda) or 0, driver_floor(cuda, spec) or 0)

@@ -9,6 +9,7 @@ from packaging.version import Version
 from builder.inventory.builds import major_of, matches_any, tagged_cuda
 from builder.inventory.model import Installed
 from builder.spec.environment import parse_requirement
+from builder.tickets.clues import image_package
 from builder.tickets.symptoms.ticket import Cause, Ticket
 from builder.tickets.symptoms.wording import Sighting
 
@@ -74,7 +75,7 @@ def explain_conflict(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
     return cause.refined(
         message="the requirements conflict: "
         + "; ".join([*(text for _, text in chains), *sides.values()][:5]),
-        packages=tuple(dict.fromkeys(filter(None, [*(name for name, _ in chains), *sides, contested]))),
+        packages=dict.fromkeys([*(name for name, _ in chains), *sides, contested]),
         fix=solved or f"take versions that agree on {contested}, or use separate environments",
         lines=tuple(n for n in numbers if contested in canonicalize_name(ticket.text(n)))[:2],
     )
@@ -102,14 +103,10 @@ def explain_no_wheel(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
         url = index.url.replace("{cuda}", "cu" + (cuda or "NNN").replace(".", ""))
         elsewhere = "+" in exact or not index.fallback
         if elsewhere and matches_any(name, index.packages) and not any(url in each for each in used):
-            return cause.refined(
-                message=f"{name}{wanted.specifier} is not on the index that was asked",
-                packages=(name,),
-                fix=f"add --extra-index-url {url}",
-            )
-    python = f"Python {ticket.inventory.python}" if ticket.inventory.python else "this Python"
+            message = f"{name}{wanted.specifier} is not on the index that was asked"
+            return cause.refined(message=message, packages=(name,), fix=f"add --extra-index-url {url}")
     return cause.refined(
-        message=f"the index has no {name}{wanted.specifier} for {python} "
+        message=f"the index has no {name}{wanted.specifier} for {ticket.python} "
         f"on {ticket.inventory.arch or 'this machine'}",
         packages=(name,),
         lines=ticket.lines_of("python"),
@@ -120,9 +117,7 @@ def explain_no_wheel(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause 
 
 def explain_image_tag(cause: Cause, sighting: Sighting, ticket: Ticket) -> Cause | None:
     repository, _, tag = (ticket.clues.get("image") or "").rpartition(":")
-    package = next(
-        (each for repo, each in ticket.spec.support.images.items() if repository.lower().endswith(repo)), None
-    )
+    package = image_package(repository.lower(), ticket.spec)
     match = re.fullmatch(r"(v?)(\d+(?:\.\d+){1,4})([.-]?(?:post|rc)\.?\d+)?(-.*)?", tag, re.I)
     if not (package and match):
         return cause

@@ -7,10 +7,11 @@ line, the one with the stronger `Basis` wins, and then the one whose wording is 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum, auto
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -20,7 +21,6 @@ from builder.spec.fields import name_of
 from builder.spec.load import packaged_constraints
 from builder.spec.symptoms import PLACEHOLDER, Reasoning
 from builder.tickets.clues import install_commands
-from builder.tickets.paste.lines import Line
 from builder.tickets.symptoms import binaries, installing, names
 from builder.tickets.symptoms.ticket import Basis, Cause, Ticket
 from builder.tickets.symptoms.wording import NAME, Sighting, fill
@@ -64,22 +64,14 @@ class Standing(IntEnum):
     """Any other warning. It is never the cause."""
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     standing: Standing
     cause: Cause
     narrowness: int = 0
 
-    @property
     def rank(self) -> tuple[int, ...]:
-        cause = self.cause
-        return (
-            self.standing,
-            cause.finding.check != "install",
-            *cause.lines[:1],
-            cause.basis,
-            -self.narrowness,
-        )
+        is_install = self.cause.finding.check == "install"
+        return self.standing, not is_install, *self.cause.lines[:1], self.cause.basis, -self.narrowness
 
 
 def find_cause(
@@ -88,15 +80,14 @@ def find_cause(
     """Returns the cause, and all findings with the cause's first."""
     candidates = list(_from_symptoms(ticket, sightings, judged))
     vague = [each.cause for each in candidates if each.standing is Standing.VAGUE_ERROR]
-    if listed := _from_list(
-        ticket, judged, [e.lines[0] for e in vague if e.finding.check in (*_LOADING, "imports")]
-    ):
+    not_loaded = [each.lines[0] for each in vague if each.finding.check in (*_LOADING, "imports")]
+    if listed := _from_list(ticket, judged, not_loaded):
         candidates.append(_Candidate(Standing.LIST, listed))
     if not any(each.cause.basis < Basis.WORDED and each.standing is Standing.ERROR for each in candidates):
         call = names.failed_import(ticket)
         standing = Standing.ERROR if call and call.basis < Basis.WORDED else Standing.TRACEBACK
         candidates += [_Candidate(standing, call)] if call else []
-    candidates.sort(key=lambda each: each.rank)
+    candidates.sort(key=_Candidate.rank)
     cause = candidates[0].cause if candidates and candidates[0].standing < Standing.NOTE else None
     findings, explained = ([cause.finding], {*cause.lines}) if cause else ([], set())
     for other in candidates[bool(cause) : _MOST_SYMPTOMS]:
@@ -108,17 +99,16 @@ def find_cause(
         explained.update(other.cause.lines[:1])
     findings += filter(None, (_beside(cause, each, ticket) for each in judged))
     findings = [_unless_there(each, ticket) for each in dict.fromkeys(findings)]
-    return cause and replace(
-        cause, finding=findings[0], candidates=cause.candidates[:_MOST_CANDIDATES]
-    ), findings
+    if cause:
+        cause = replace(cause, finding=findings[0], candidates=cause.candidates[:_MOST_CANDIDATES])
+    return cause, findings
 
 
 def _from_symptoms(
     ticket: Ticket, sightings: Sequence[Sighting], judged: Sequence[Finding]
 ) -> Iterator[_Candidate]:
-    failures = [each for each in sightings if not each.in_warning]
     unexplained = {*ticket.clues.errors} - {each.line for each in sightings}
-    warnings_count = any(each.symptom.vague for each in failures) or not unexplained
+    warnings_count = not unexplained or any(each.symptom.vague and not each.in_warning for each in sightings)
     facts = sorted((e for e in sightings if e.symptom.reasoning), key=lambda e: (e.in_warning, e.line))
     for sighting in (*facts[:_MOST_FACTS], *(each for each in sightings if not each.symptom.reasoning)):
         symptom, cause = sighting.symptom, _as_worded(sighting, ticket)
@@ -127,28 +117,15 @@ def _from_symptoms(
             cause = _REASONING[symptom.reasoning](cause, sighting, ticket)
         if cause is None:
             continue
-        # The list may hold the very fault that the wording speaks of.
-        pair = {*cause.finding.packages} if not symptom.reasoning and symptom.check != "install" else ()
-        agreeing = (
-            e for e in judged if (e.rule or "") == symptom.rule or (len(pair) > 1 and {*e.packages} == pair)
-        )
-        if ruled := next(agreeing, None):
-            message = ruled.message if len(ruled.packages) > 1 else cause.finding.message
-            basis = (
-                Basis.PROVED if cause.finding.severity == "error" and not sighting.in_warning else Basis.READ
-            )
-            cause = cause.refined(lines=ticket.lines_of(*ruled.packages), basis=basis)
-            cause = replace(cause, finding=replace(ruled, severity=cause.finding.severity, message=message))
-        if sighting.in_warning and symptom.warning:
-            standing = Standing.VAGUE_ERROR if symptom.vague else Standing.WARNING
-        elif sighting.in_warning:
-            counts = (
-                warnings_count and not (sighting.is_ignored or symptom.vague) and symptom.check in _LOADING
-            )
-            standing = Standing.WARNING if counts else Standing.NOTE
+        cause = _confirmed(cause, sighting, ticket, judged)
+        if sighting.in_warning and not symptom.warning:
+            matters = symptom.check in _LOADING and not (sighting.is_ignored or symptom.vague)
+            standing = Standing.WARNING if warnings_count and matters else Standing.NOTE
             cause = replace(cause, finding=replace(cause.finding, severity="warning"))
         elif symptom.vague:
             standing = Standing.VAGUE_ERROR
+        elif sighting.in_warning:
+            standing = Standing.WARNING
         else:
             is_absent = symptom.reasoning == "module" and cause.basis is Basis.WORDED
             standing = Standing.MISSING_MODULE if is_absent else Standing.ERROR
@@ -156,13 +133,26 @@ def _from_symptoms(
         yield _Candidate(standing, cause, 1000 * is_limited + sighting.length)
 
 
+def _confirmed(cause: Cause, sighting: Sighting, ticket: Ticket, judged: Sequence[Finding]) -> Cause:
+    """Returns the cause with the list's finding, if the list holds the fault that the wording speaks of."""
+    symptom, blamed = sighting.symptom, {*cause.finding.packages}
+    is_pair = len(blamed) > 1 and not symptom.reasoning and symptom.check != "install"
+    for ruled in judged:
+        if (ruled.rule or "") == symptom.rule or (is_pair and {*ruled.packages} == blamed):
+            message = ruled.message if len(ruled.packages) > 1 else cause.finding.message
+            cause = replace(cause, finding=replace(ruled, severity=cause.finding.severity, message=message))
+            proved = cause.finding.severity == "error" and not sighting.in_warning
+            basis = Basis.PROVED if proved else Basis.READ
+            return cause.refined(lines=ticket.lines_of(*ruled.packages), basis=basis)
+    return cause
+
+
 def _as_worded(sighting: Sighting, ticket: Ticket) -> Cause | None:
     """Returns the cause as the symptom's own texts give it, if the ticket shows what it is limited to."""
     symptom, context = sighting.symptom, ticket.context
     known = {key: getattr(context, key) for key in ("release", "arch", "cuda", "gpu", "python", "features")}
-    if not symptom.when.holds(**known) or (
-        symptom.installed and not any(map(ticket.meets, symptom.installed))
-    ):
+    is_installed = not symptom.installed or any(map(ticket.meets, symptom.installed))
+    if not (symptom.when.holds(**known) and is_installed):
         return None
     owner = ticket.owner_of(sighting.values.get("file", "")) or ticket.culprit(sighting.line)
     values = dict(ticket.values) | ({"package": owner} if owner else {}) | dict(sighting.values)
@@ -197,6 +187,7 @@ def _from_list(ticket: Ticket, judged: Sequence[Finding], not_loaded: list[int])
     spec, lead, errors = ticket.spec, ticket.framework, ticket.clues.errors[-20:]
     crashes = [*(n for n in errors if _CRASH.search(ticket.text(n))), *not_loaded]
     only_list = not errors and len(ticket.paste.unread) <= _LONGEST_NOTE
+    all_read = only_list and {*ticket.paste.unread} <= {*ticket.clues.shown_at.values()}
     for finding in sorted(judged, key=lambda each: each.severity != "error"):
         if finding.severity not in ("error", "warning") or not finding.packages:
             continue
@@ -207,17 +198,15 @@ def _from_list(ticket: Ticket, judged: Sequence[Finding], not_loaded: list[int])
         if is_error and not errors and (on_gpu or only_list or finding.check != "rules"):
             if finding.check == "linkage" and not (ticket.inventory.cuda or ticket.package(lead).version):
                 sides = (f"{name} is the wrong build", f"the other packages are, if {lead} is for its CUDA")
-                return Cause(finding=finding, lines=lines, basis=Basis.READ, candidates=sides)
-            return Cause(finding=finding, lines=lines, basis=Basis.PROVED)
+                return Cause(finding, lines, Basis.READ, candidates=sides)
+            return Cause(finding, lines, Basis.PROVED)
         misbuilt = on_gpu and (is_error or is_runtime or finding.check == "linkage")
-        if misbuilt and (
-            crashes or (only_list and {*ticket.paste.unread} <= {*ticket.clues.shown_at.values()})
-        ):
-            return Cause(finding=finding, lines=(*crashes[-1:], *lines), basis=Basis.READ)
+        if misbuilt and (crashes or all_read):
+            return Cause(finding, (*crashes[-1:], *lines), Basis.READ)
         for n in errors if finding.check == "rules" and name != spec.stack.name else ():
             involved = (*islice(ticket.traced(n), 2), *canonicalize_name(ticket.text(n)).split())
             if _API_ERROR.search(ticket.text(n)) and name in involved:
-                return Cause(finding=finding, lines=(n, *lines), basis=Basis.READ)
+                return Cause(finding, (n, *lines), Basis.READ)
     return None
 
 
@@ -238,7 +227,7 @@ def _beside(cause: Cause | None, finding: Finding, ticket: Ticket) -> Finding | 
 def _unless_there(finding: Finding, ticket: Ticket) -> Finding:
     """Replaces a fix that the ticket has tried, or that would install only what is there already."""
     tried = {command.key: command.line for command in ticket.clues.commands}
-    for command in install_commands(Line(0, "", finding.fix.partition(". Or ")[0])):
+    for command in install_commands(finding.fix.partition(". Or ")[0]):
         wanted = [str(each) for each in command.requirements]
         there = wanted and all(map(ticket.meets, wanted))
         if wanted and command.key in tried:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice
@@ -172,17 +172,10 @@ class Releases:
         """Returns one Linux wheel for each release, oldest first. It fits the ticket's Python if one does."""
         indexes, shown = self.finder.indexes(self.target), self._shown(name)
         index = indexes.names_for(name)[0]
-        listed = [
-            each
-            for each in self.finder.listing(index, name, self.target)
-            if each.version == shown or not each.yanked
-        ]
-        files = [
-            file
-            for file in listed
-            if re.search(rf"-any$|linux\w*_{self.target.machine}", file.tags or "")
-            if file.version == shown or not file.version.is_prerelease
-        ]
+        published = self.finder.listing(index, name, self.target)
+        listed = [file for file in published if file.version == shown or not file.yanked]
+        linux = (e for e in listed if re.search(rf"-any$|linux\w*_{self.target.machine}", e.tags or ""))
+        files = [file for file in linux if file.version == shown or not file.version.is_prerelease]
         if not listed and (self.finder.offline or index in self.finder.failed_indexes):
             self.unread.add(name)
         # A package that went on to publish only source has no wheels that speak for its later versions.
@@ -243,7 +236,8 @@ class Releases:
         wheels = self.of(change.package)
         first = wheels.index(change.works)
         pending = {change.package: wheels[first:] if change.is_upgrade else wheels[: first + 1][::-1]}
-        packages, moved = dict(self._described()), list[str]()
+        packages = {name: self._described(each) for name, each in self.context.inventory.packages.items()}
+        moved: list[str] = []
         while pending:
             name, options = pending.popitem()
             limits = [e for e in self._edges(packages) if e.name == name and e.dependent.name not in pending]
@@ -268,14 +262,10 @@ class Releases:
         inventory = replace(self.context.inventory, packages=packages, arch=arch, python=python)
         return edges(replace(self.context, inventory=inventory))
 
-    def _described(self) -> Iterator[tuple[str, Installed]]:
-        """Yields the ticket's packages. A CUDA build that no index has takes the plain one's requirements."""
-        for name, package in self.context.inventory.packages.items():
-            wheel = self.installed(name) if package.requires is None else None
-            yield (
-                name,
-                replace(package, requires=wheel.requires) if wheel and self.is_exact(wheel) else package,
-            )
+    def _described(self, package: Installed) -> Installed:
+        """A CUDA build that no index has takes the plain one's requirements."""
+        wheel = self.installed(package.name) if package.requires is None else None
+        return replace(package, requires=wheel.requires) if wheel and self.is_exact(wheel) else package
 
     def first(self, wheels: Sequence[Wheel], question: Question) -> Wheel | None:
         """Returns the release from which on these say yes, unless all of them do or none."""
@@ -287,6 +277,5 @@ class Releases:
 def _doubling(start: int, lowest: int, highest: int) -> list[int]:
     """Returns the positions 1, 2, 4 and so on away from `start`, on both sides and up to both ends."""
     steps = (side * 2**power for power in range(highest.bit_length() + 1) for side in (1, -1))
-    return [
-        each for each in dict.fromkeys(min(highest, max(lowest, start + s)) for s in steps) if each != start
-    ]
+    positions = dict.fromkeys(min(highest, max(lowest, start + step)) for step in steps)
+    return [each for each in positions if each != start]

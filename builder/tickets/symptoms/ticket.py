@@ -12,14 +12,19 @@ from packaging.utils import canonicalize_name
 from builder.checks.rules.context import RuleContext
 from builder.checks.rules.requirements import edges
 from builder.findings import Finding
-from builder.inventory.builds import framework_name, major_of, with_version
+from builder.inventory.builds import framework_name, major_of, matches_any, with_version
 from builder.inventory.model import Installed
 from builder.spec.environment import parsed
 from builder.spec.fields import covers, name_of
+from builder.spec.model import Spec
+from builder.spec.versions import parsed
 from builder.tickets.clues import Clues
 from builder.tickets.paste.model import Paste
 from builder.tickets.symptoms.releases import Releases
 from builder.tickets.wheel_finder import WheelFinder
+
+ASK_FOR_LIST = "python -m pip list"
+ASK_TO_COLLECT = "python collect.py"
 
 _LONGEST_LINE, _LONGEST_TRACEBACK, _LONGEST_STORY = 2000, 80, 30
 # As Python, pytest, IPython and rich print a frame.
@@ -45,7 +50,7 @@ class Basis(IntEnum):
     """The error's words."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Cause:
     finding: Finding
     """An error if the environment is surely at fault, even if this explanation of it is only likely."""
@@ -71,9 +76,10 @@ class Cause:
     ) -> "Cause":
         """Returns it with more supporting lines, only these open questions, and a changed finding."""
         if basis is Basis.PROVED:
-            changes["severity"] = "error"
-        finding, lines = replace(self.finding, **changes), self.lines + lines
-        return replace(self, finding=finding, lines=lines, basis=basis, candidates=candidates, ask=ask)
+            changes["severity"], ask = "error", ""
+        changes["packages"] = tuple(filter(None, changes.get("packages", self.finding.packages)))
+        finding = replace(self.finding, **changes)
+        return Cause(finding, self.lines + lines, basis, candidates, ask, self.symptom)
 
 
 @dataclass(frozen=True)
@@ -98,16 +104,17 @@ class Ticket:
         self.servers = {self.spec.stack.name, *self.spec.support.images.values()} - {self.framework}
         self.wanted_cuda = context.cuda or clues.get("wanted_cuda")
         """The CUDA that a fix must keep to."""
+        self.python = f"Python {self.inventory.python}" if self.inventory.python else "this Python"
+        gpu = self.spec.gpus.get(self.inventory.gpu or "")
+        self.sm = gpu.sm if gpu else int(clues.get("sm") or clues.get("named_sm") or 0)
+        libraries = self.spec.support.libraries
+        self.non_libraries = [name for name in self.inventory.packages if not matches_any(name, libraries)]
+        self._stack_modules = _stack_modules(self.spec)
+        self.modules = finder.shipped_modules | self._stack_modules
         self._texts = {line.number: line.text for line in paste.lines}
 
     def text(self, number: int) -> str:
         return self._texts.get(number, "")[:_LONGEST_LINE]
-
-    @cached_property
-    def sm(self) -> int | None:
-        gpu = self.spec.gpus.get(self.inventory.gpu or "")
-        stated = gpu.sm if gpu else self.clues.get("sm") or self.clues.get("named_sm")
-        return int(stated) if stated else None
 
     def package(self, name: str) -> Installed:
         """Returns the package as it is shown, or else with no version."""
@@ -139,20 +146,6 @@ class Ticket:
         known |= {"framework": self.named(self.framework), "image": self.clues.get("image")}
         known |= {"index": cuda and "." in cuda and "cu" + cuda.replace(".", "")}
         return {key: str(value) for key, value in known.items() if value}
-
-    @cached_property
-    def _stack_modules(self) -> dict[str, list[str]]:
-        """The top-level modules that the constraints name, each with the packages that may hold it."""
-        support = self.spec.support
-        found = {name.replace("-", "_"): [name] for name in support.mentioned}
-        found |= {root: [name] for root, name in (support.recipe.modules | support.modules).items()}
-        for part in self.spec.components.values():
-            found |= {module.partition(".")[0]: list(part.packages) for module in part.imports}
-        return found
-
-    @cached_property
-    def modules(self) -> Mapping[str, list[str]]:
-        return self.finder.shipped_modules | self._stack_modules
 
     def known_provider(self, module: str) -> str | None:
         """Returns the package that is known to hold a module, the installed one if several can."""
@@ -189,9 +182,8 @@ class Ticket:
             text = self.text(line)
             if match := _FRAME.search(text):
                 path, function = match["path"], match["function"] or ""
-                yield Frame(
-                    line, self.owner_of(path) or "", self._import_path(path) or path, function, source
-                )
+                inner = self._import_path(path) or path
+                yield Frame(line, self.owner_of(path) or "", inner, function, source)
                 source = ""
             elif line < number and text.lower().startswith("traceback"):
                 return
@@ -227,3 +219,12 @@ class Ticket:
         spoken = [name for name in self.spoken_of(number) if name not in (self.framework, *self.servers)]
         shown = [name for name in self.inventory.packages if name != self.framework]
         return next(self.traced(number), None) or next((e[0] for e in (spoken, shown) if len(e) == 1), None)
+
+
+def _stack_modules(spec: Spec) -> dict[str, list[str]]:
+    """Returns the top-level modules that the constraints name, each with the packages that may hold it."""
+    found = {name.replace("-", "_"): [name] for name in spec.support.mentioned}
+    found |= {root: [name] for root, name in (spec.support.recipe.modules | spec.support.modules).items()}
+    for part in spec.components.values():
+        found |= {module.partition(".")[0]: list(part.packages) for module in part.imports}
+    return found

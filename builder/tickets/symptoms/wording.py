@@ -135,9 +135,8 @@ class TicketText:
         for _ in range(_MOST_TRIES):
             if (position := self._folded.find(literal, position + 1)) < 0 or len(seen) == _MOST_VALUES:
                 return
-            for match in _compiled(wording).finditer(
-                self._text, max(0, position - _BEFORE), position + _AFTER
-            ):
+            window = max(0, position - _BEFORE), position + _AFTER
+            for match in _compiled(wording).finditer(self._text, *window):
                 if match.start() <= position < match.end():
                     values = {name: _trimmed(value) for name, value in match.groupdict().items()}
                     seen.add(tuple(values.values()))
