@@ -28,8 +28,8 @@ from builder.inventory.builds import (
 from builder.inventory.diff import Difference, compare
 from builder.inventory.harmless import shareable_line
 from builder.inventory.model import Inventory
+from builder.spec.environment import parsed
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 from builder.tickets.clues import Clues
 from builder.tickets.paste.model import UNLISTED, Paste, public_url
 from builder.tickets.paste.read import empty_paste

@@ -14,10 +14,10 @@ from builder.checks.report import first_few
 from builder.errors import BadInput, redact
 from builder.inventory.diff import Change, compare, value_changes
 from builder.inventory.harmless import shareable_line
+from builder.spec.environment import parsed
 from builder.spec.fields import covers
 from builder.spec.model import Spec
 from builder.spec.project import Project
-from builder.spec.versions import parsed
 from builder.tickets.bisect.changes import Group, ImagePair, Outside, group_changes
 from builder.tickets.bisect.command import FIRST_ABORT_STATUS, SKIP_STATUS, Aborted, Command, Run, Runner
 from builder.tickets.bisect.ends import open_ends

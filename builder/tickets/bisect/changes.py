@@ -18,7 +18,6 @@ from builder.inventory.python import Distribution
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.environment import parsed
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 
 # Installers write these, so they differ between two installs of one wheel.
 _WRITTEN_BY_INSTALLER = re.compile(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from builder.build.image import build_image
 from builder.build.options import BuildOptions
@@ -45,9 +46,9 @@ class End:
         self.name, self.engine, self.image = name, engine, str(details["Id"])
         self.arch, config = parse_arch(details["Architecture"]), details.get("Config") or {}
         self.user, self.workdir = config.get("User") or "", config.get("WorkingDir") or "/"
-        rootfs = {"type": "layers", "diff_ids": details["RootFS"].get("Layers") or []}
-        self.config = {"architecture": self.arch, "os": "linux", "config": config, "rootfs": rootfs}
+        self.config: dict[str, Any] = {"architecture": self.arch, "os": "linux", "config": config}
         """Its OCI configuration, as far as the engine tells it."""
+        self.config["rootfs"] = {"type": "layers", "diff_ids": details["RootFS"].get("Layers") or []}
         emulation.require(engine, self.arch)
         self.subject = opened.enter_context(open_subject(image, binaries=False, engine=engine))
         self.subject.name = name

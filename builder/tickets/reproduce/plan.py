@@ -15,9 +15,8 @@ from builder.resolve.sources.tree import SourceTree
 from builder.spec.fields import Arch
 from builder.spec.lock import LockedPackage
 from builder.spec.model import Spec
-from builder.spec.platform import Base
 from builder.spec.select import NO_GPU, Choice, parse_cuda, parse_python, select_base
-from builder.spec.target import Target, parse_arch
+from builder.spec.target import Base, Target, parse_arch
 from builder.tickets.paste.model import Paste
 from builder.tickets.wheel_finder import WheelFinder, infer_target, stated_or_default_target
 

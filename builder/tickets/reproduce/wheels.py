@@ -13,9 +13,9 @@ from builder.inventory.builds import with_version
 from builder.inventory.model import Installed
 from builder.resolve.finder import supplied_files
 from builder.resolve.options import LockOptions, request_for
+from builder.spec.environment import parsed
 from builder.spec.fields import covers
 from builder.spec.stack import MAIN_INDEX
-from builder.spec.versions import parsed
 from builder.tickets.reproduce.plan import ALLOW_URLS, ChosenWheel, MissingPackage, Plan
 from builder.tickets.wheel_finder import in_parallel
 

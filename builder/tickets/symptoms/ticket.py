@@ -17,7 +17,6 @@ from builder.inventory.model import Installed
 from builder.spec.environment import parsed
 from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
-from builder.spec.versions import parsed
 from builder.tickets.clues import Clues
 from builder.tickets.paste.model import Paste
 from builder.tickets.symptoms.releases import Releases
