@@ -85,10 +85,8 @@ def _print(spec: Spec, result: LockResult, brief: bool) -> None:
     state = "written" if result.changed else "up to date"
     click.echo(f"{result.path}: {state}; {len(lock.packages)} packages, {size:.1f} GiB to download")
     if result.previous and result.changed:
-        before, after = ({p.name: p.version for p in each.packages} for each in (result.previous, lock))
-        for name in sorted(before.keys() | after.keys()):
-            if before.get(name) != after.get(name):
-                click.echo(f"  {name} {before.get(name, '(none)')} -> {after.get(name, '(none)')}")
+        for line in result.previous.changes_to(lock):
+            click.echo(f"  {line}")
     if brief:
         return
     stack = [p for part in spec.components.values() for p in lock.packages if p.name in part.packages]

@@ -68,3 +68,31 @@ class Inventory:
     """For each package whose GPU code was read, the architectures that it has code for."""
     lock: Lock | None = None
     """The lock file itself, or the lock stored in an image."""
+
+
+def from_lock(lock: Lock, source: str | None = None) -> Inventory:
+    target = lock.target
+    packages = {
+        package.name: Installed(
+            name=package.name,
+            version=package.version,
+            cuda=package.cuda,
+            filename=package.filename,
+            sha256=package.sha256,
+            size=package.size,
+            editable=bool(package.tree and package.tree.editable),
+        )
+        for package in lock.packages
+    }
+    return Inventory(
+        source=source or target.name,
+        kind="lock",
+        packages=packages,
+        complete=True,
+        arch=target.arch,
+        cuda=target.cuda,
+        python=target.python,
+        glibc=target.glibc,
+        gpu=target.gpu,
+        lock=lock,
+    )

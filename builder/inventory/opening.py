@@ -14,8 +14,7 @@ from builder.images.image import ImageReader, RegistryImage
 from builder.images.layout import find_image, is_archive, is_layout, open_archive
 from builder.images.store import FolderLayout
 from builder.inventory.harmless import shareable_variables
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Inventory
+from builder.inventory.model import Inventory, from_lock
 from builder.inventory.subject import ImageOrFolder
 from builder.registry.reference import ENROOT_SCHEME, Reference
 from builder.spec.embedded import LABEL_BASE_DIGEST, LABEL_BASE_NAME

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from builder.checks.report import first_few, printable, worst_first
 from builder.errors import BadInput
 from builder.inventory.diff import code_cell, compare, markdown_table, value_changes
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Inventory
+from builder.inventory.model import Inventory, from_lock
 from builder.inventory.opening import open_subject
 from builder.registry.client import Registry
 from builder.registry.manifest import variables

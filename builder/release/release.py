@@ -169,20 +169,13 @@ class ReleaseBuild:
         if self._tags:
             way_out = "pass --no-tag, and run `release --join` on a machine with an engine"
             emulation.require(machine.connection.needed_for("setting a tag", way_out), target.arch)
-        options = replace(
-            options,
-            base=self._base,
-            labels={LABEL_REVISION: self._revision} if self._revision else {},
-            system=machine.system,
-            tools=release.machines[host_arch()].system,
-        )
         if machine.system:
             system = open_system(machine.system, target.arch)
             release.require_mirrorable(system.base)
             key = system.key
         else:
             bases = BasesLock.of(self._project)
-            base = base_for(machine.connection, self._spec, bases, lock.target, options.base)
+            base = base_for(machine.connection, self._spec, bases, lock.target, self._base)
             pinned = SystemImages(machine.connection, target.arch, options, bases, self._project.build).pin(
                 base
             )
@@ -193,6 +186,10 @@ class ReleaseBuild:
             key = system_key(self._spec.image_for(target), base, pinned.digest, target.arch)
         options = replace(
             options,
+            base=self._base,
+            labels={LABEL_REVISION: self._revision} if self._revision else {},
+            system=machine.system,
+            tools=release.machines[host_arch()].system,
             repository=release.repository.name,
             load=False,
             builder=machine.builder,

@@ -155,6 +155,12 @@ class Lock(Table):
     def package(self, name: str) -> LockedPackage | None:
         return next((package for package in self.packages if package.name == name), None)
 
+    def changes_to(self, new: "Lock") -> list[str]:
+        """Returns a line for each package whose version differs."""
+        before, after = ({p.name: p.version for p in each.packages} for each in (self, new))
+        moved = (name for name in sorted({*before, *after}) if before.get(name) != after.get(name))
+        return [f"{name} {before.get(name, '(none)')} -> {after.get(name, '(none)')}" for name in moved]
+
     def built_with(self, package: LockedPackage) -> list[LockedPackage]:
         """Returns the wheels that a source build sees."""
         wheels = {f"{p.name}=={p.version}": p for p in (*self.build_packages, *self.packages) if not p.source}

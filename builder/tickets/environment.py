@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from builder.files import read_stream, read_text
-from builder.inventory.lock import from_lock
+from builder.inventory.model import from_lock
 from builder.inventory.opening import inventory_of, is_text_input, open_subject
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.fields import Arch

@@ -16,8 +16,7 @@ from builder.index.facts import WheelFacts
 from builder.index.indexes import Indexes, new_client
 from builder.index.listing import IndexFile, parse_filename
 from builder.inventory.builds import NO_CUDA, environment_cuda, major_of, tagged_cuda
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Installed, Inventory
+from builder.inventory.model import Installed, Inventory, from_lock
 from builder.spec.environment import parsed, tag_rank
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock

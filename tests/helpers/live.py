@@ -9,8 +9,7 @@ import pytest
 
 from builder.checks.live.session import ProbeSession
 from builder.checks.live.suite import run_live
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Installed
+from builder.inventory.model import Installed, from_lock
 from builder.spec.target import host_arch
 from tests.helpers.engine import has_own_engine
 from tests.helpers.index import LocalIndex

@@ -52,6 +52,16 @@ def test_no_index_is_asked_for_its_repair(project, index, url, monkeypatch):
     assert not [each for each in index.requests if "/simple/app" in str(each)]
 
 
+def test_the_published_one_is_repaired(project, index, url, monkeypatch):
+    project.declare(["app"])
+    project.lock()
+    monkeypatch.setenv("VULNERABLE", "1")
+    for version in ("2", "3"):
+        index.add("app", version)
+    result = json.loads(project.run("audit", "--fix", "--json").stdout)
+    assert (result["changes"], result["ok"]) == (["app 1 -> 2"], True)
+
+
 def test_an_image_knows_it_from_its_lock(project, url, tmp_path):
     files = {**package("app", "1"), LOCK_PATH: Path(project.lock()["path"]).read_text()}
     with open_subject(str(image(tmp_path, files))) as subject:

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from builder.checks.rules.judge import judge
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Installed, Inventory
+from builder.inventory.model import Installed, Inventory, from_lock
 from builder.spec.load import packaged_constraints
 from builder.spec.lock import read_lock
 from builder.spec.rules import Replace, Rule

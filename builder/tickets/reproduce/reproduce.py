@@ -14,8 +14,7 @@ from builder.errors import BadInput
 from builder.files import write_atomic
 from builder.findings import Finding
 from builder.inventory.diff import Difference, compare
-from builder.inventory.lock import from_lock
-from builder.inventory.model import Inventory
+from builder.inventory.model import Inventory, from_lock
 from builder.inventory.opening import open_subject
 from builder.resolve.locks import ensure_lock, lock_paths
 from builder.resolve.options import LockOptions

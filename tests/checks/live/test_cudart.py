@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from builder.inventory.lock import from_lock
+from builder.inventory.model import from_lock
 from tests.helpers.live import OFF_LOADER, only
 from tests.helpers.stack import SITE, cudart, with_orphaned_runtime
 

@@ -6,7 +6,7 @@ import pytest
 
 from builder import progress
 from builder.checks.live.session import ProbeSession, Task
-from builder.inventory.lock import from_lock
+from builder.inventory.model import from_lock
 from tests.helpers.runs import wait_until
 
 pytestmark = pytest.mark.engine
