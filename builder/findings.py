@@ -1,7 +1,7 @@
 """A finding: one fault, note or skip that a check reports."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note", "skipped"]
@@ -22,9 +22,19 @@ class Finding:
     """Whether the constraints explain this skip. Any other skip holds a release's tag back."""
     rule: str | None = None
     """The id of the rule in the constraints that the finding rests on."""
+    place: str = ""
+    """The file, or its line, that the message starts with."""
+    code: Literal["", "no-image", "no-server"] = ""
+    """Names a kind of finding that another command treats in its own way."""
+    subject: str = ""
+    """The image that `pin` left alone, as the file writes it."""
+
+    def at(self, place: object) -> "Finding":
+        return replace(self, message=f"{place}: {self.message}", place=str(place))
 
     def to_json(self) -> dict[str, Any]:
         data = {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
+        del data["place"], data["code"], data["subject"]  # The message says all three.
         return {key: value for key, value in data.items() if value or key not in ("expected", "rule")}
 
 

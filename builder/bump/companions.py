@@ -12,8 +12,7 @@ from builder.bump.sides import Side
 from builder.checks.report import first_few
 from builder.checks.rules.judge import judge
 from builder.deploy.reader.text import Location
-from builder.deploy.recipes.needs import backend_needs
-from builder.deploy.recipes.recipe import Recipe
+from builder.deploy.recipes.recipe import Recipe, finding
 from builder.errors import GpubakeError
 from builder.findings import Finding, Severity, has_errors
 from builder.inventory.model import Installed
@@ -45,7 +44,7 @@ class CompanionJudge:
         used = {Companion(*key, installed=False): place for key, place in recipe.versions.items()}
         packages = self._side.inventory.packages
         in_image = (self._sources.companions.keys() & packages.keys()) - {each.name for each in used}
-        for need in (*recipe.needs, *backend_needs(recipe, self._sources)) if in_image else ():
+        for need in recipe.all_needs(self._sources) if in_image else ():
             name = self._sources.modules.get(need.name.partition(".")[0], "")
             if need.kind == "module" and name in in_image:
                 used.setdefault(Companion(name, packages[name].version, installed=True), need.place)
@@ -63,7 +62,7 @@ class CompanionJudge:
     def scripts(self, recipe: Recipe) -> Iterator[Finding]:
         for miss in self._new.misses(recipe.imports):
             for each in self._findings("the recipe", [miss], self._spec.stack.name):
-                yield replace(each, message=f"{miss.wanted.file}:{miss.wanted.line}: {each.message}")
+                yield each.at(Location(miss.wanted.file, miss.wanted.line))
 
     def unused(self, used: Iterable[Companion]) -> Iterator[Finding]:
         """Yields a warning for each broken companion in the image that no recipe was seen to use."""
@@ -81,13 +80,13 @@ class CompanionJudge:
         name, version, installed = companion
         if not (parsed(version) or installed):
             message = f"cannot tell whether {name} {version[:12]} fits: it is no version"
-            return [Finding(check="recipe", severity="skipped", message=message, packages=(name,))]
+            return [finding("skipped", message, package=name)]
         findings = self._rules(name, version)
         try:
             findings += self._imports(companion)
         except GpubakeError as error:
             message = f"the imports of {name} {version} were not checked: {error.message}"
-            findings.append(Finding(check="recipe", severity="skipped", message=message, packages=(name,)))
+            findings.append(finding("skipped", message, package=name))
         nearest = self._nearest(name, version) if has_errors(findings) else None
         fix = f"use {name} {nearest}, the nearest version that fits"
         return [replace(each, fix=fix) if nearest and each.severity == "error" else each for each in findings]
@@ -105,12 +104,9 @@ class CompanionJudge:
         return replace(self._spec, rules=tuple(rules))
 
     def _rules(self, name: str, version: str) -> list[Finding]:
-        inventory = self._side.inventory
-        stack = self._spec.stack.name
-        pair = {
-            stack: replace(inventory.packages[stack], requires=None),
-            name: Installed(name=name, version=version),
-        }
+        inventory, stack = self._side.inventory, self._spec.stack.name
+        pair = {stack: replace(inventory.packages[stack], requires=None)}
+        pair[name] = Installed(name=name, version=version)
         found = judge(replace(inventory, packages=pair, complete=False), self._with_rules_by_flag)
         return [replace(each, check="recipe") for each in found if name in each.packages]
 
@@ -119,12 +115,10 @@ class CompanionJudge:
         if (name := companion.name) not in self._sources.companions:
             return []
         folder, source = self._sources.companions[name].replace(".", "/"), self._source(companion)
-        misses = [
-            miss
-            if miss.wanted.file.startswith((f"{folder}/", f"{folder}.py"))
-            else replace(miss, guarded=True)
-            for miss in self._new.misses(imports_of(source, top_module(self._sources)))
-        ]
+        misses = []
+        for miss in self._new.misses(imports_of(source, top_module(self._sources))):
+            is_run = miss.wanted.file.startswith((f"{folder}/", f"{folder}.py"))
+            misses.append(miss if is_run else replace(miss, guarded=True))
         return list(self._findings(source.name, misses, name))
 
     def _findings(self, who: str, misses: list[Miss], package: str) -> Iterator[Finding]:
@@ -132,41 +126,26 @@ class CompanionJudge:
         groups: dict[Severity, list[Miss]] = {}
         for miss in misses:
             is_old = self._old and self._old.lacks(miss.wanted)
-            groups.setdefault("error" if not miss.guarded else "note" if is_old else "warning", []).append(
-                miss
-            )
+            severity: Severity = "error" if not miss.guarded else "note" if is_old else "warning"
+            groups.setdefault(severity, []).append(miss)
         for severity, group in groups.items():
             missing = list(dict.fromkeys(each.missing for each in group))
             places = first_few(dict.fromkeys(f"{each.wanted.file}:{each.wanted.line}" for each in group))
-            why = (
-                f"the import at {places} fails"
-                if severity == "error"
-                else f"it runs without the import at {places}"
-            )
+            where = f"the import at {places}"
+            why = f"{where} fails" if severity == "error" else f"it runs without {where}"
             if self._old and all(self._old.lacks(each.wanted) for each in group):
                 why += f"; {self._old.source.name} lacked it too"
             moves = [f"{each} moved to {self.moved[each]}" for each in missing if self.moved.get(each)]
             message = f"{who} imports {first_few(missing, 6)}, which {self._new.source.name} lacks"
-            yield Finding(
-                check="recipe",
-                severity=severity,
-                message=message,
-                packages=(package,),
-                why=why,
-                fix="; ".join(moves),
-            )
+            yield finding(severity, message, why, "; ".join(moves), package=package)
 
     def _nearest(self, name: str, version: str) -> Version | None:
         """Returns the first version without an error: upwards, then downwards. Few pre-releases are tried."""
         now = parsed(version)
         with suppress(GpubakeError):
             listed = sorted(each for each, file in self._side.wheels.listed(name).items() if not file.yanked)
-            order = [
-                *(v for v in listed if now and v > now),
-                *(v for v in listed[::-1] if not now or v < now),
-            ]
-            tried = 0
-            for each in order:
+            newer, tried = [each for each in listed if now and each > now], 0
+            for each in newer + [each for each in listed[::-1] if not now or each < now]:
                 if each.is_prerelease and not (now and now.is_prerelease and tried < MAX_TRIED // 2):
                     continue
                 if not has_errors(self._rules(name, str(each))):

@@ -12,8 +12,13 @@ from builder.surface.argparse_model import Option
 from builder.surface.flags import ServerParser
 from builder.surface.variables import Variables
 
-_WORDS = re.compile(r"(?i)([a-z_./-]{1,24}\d{0,3}){1,4}|[\d.:, ]{1,16}")
-_SECRET = re.compile(r"(?i)key|token(?!s|iz)|secret|pass|auth|cred")
+# Beside what `shareable` knows, a plain word is harmless under these names, and a short number under any.
+_TAKES_WORD = re.compile(
+    r"(?i)(.*[-_.])?(method|strategy|layout|precision|algo|kernel|device|arch|type|mode|role|version|modules"
+    r"|location|path|route|host|addr|ip|connector|warmup)"
+)
+_WORD = re.compile(r"(?i)([a-z_./-]{1,24}\d{0,3}){1,4}|[\d.:, ]{1,16}")
+_NUMBER = re.compile(r"\d{1,5}(\.\d{1,5})?")
 
 
 @dataclass
@@ -31,13 +36,8 @@ class ChangedDefault:
 
     def shown(self, side: str) -> str:
         value = self._harmless(getattr(self, side))
-        return (
-            "computed at start"
-            if self.computed == side
-            else value
-            if isinstance(value, str) and value
-            else json.dumps(value)
-        )
+        text = value if isinstance(value, str) and value else json.dumps(value)
+        return "computed at start" if self.computed == side else text
 
     def _harmless(self, value: Any) -> Any:
         """Returns a default, unless it is text that a patched image may keep a credential in."""
@@ -45,9 +45,10 @@ class ChangedDefault:
             return list(map(self._harmless, value))
         if isinstance(value, dict):
             return {key: self._harmless(each) for key, each in value.items()}
-        if not isinstance(value, str) or (_WORDS.fullmatch(value) and not _SECRET.search(self.name)):
+        if not isinstance(value, str) or any(value in each.choices for each in self.options or ()):
             return value
-        return HIDDEN if shareable(self.name, value) == HIDDEN else value
+        is_plain = _NUMBER.fullmatch(value) or (_TAKES_WORD.fullmatch(self.name) and _WORD.fullmatch(value))
+        return value if is_plain or shareable(self.name, value) != HIDDEN else HIDDEN
 
     def to_json(self) -> dict[str, Any]:
         values = {side: self._harmless(getattr(self, side)) for side in ("before", "after")}
@@ -61,10 +62,8 @@ class ChangedDefault:
         key = self.name.partition(".")[2]
 
         def sets_it(flag: Flag) -> bool:
-            option = parser.option(flag.name)
-            return bool(
-                option and option.dest == dest and not flag.off and key in str(flag).replace("-", "_")
-            )
+            option = None if flag.off else parser.option(flag.name)
+            return option is not None and option.dest == dest and key in str(flag).replace("-", "_")
 
         return all(any(map(sets_it, server.flags)) for server in servers or recipe.servers)
 
@@ -89,10 +88,8 @@ def flag_defaults(old: ServerParser, new: ServerParser) -> Iterator[ChangedDefau
             continue
         if was.computed and now.computed:
             continue
-        sides = (("before", was), ("after", now))
-        side = next(
-            (s for s, each in sides if each.computed or (each.resolved and each.fallback is None)), ""
-        )
+        is_open = [each.computed or (each.resolved and each.fallback is None) for each in (was, now)]
+        side = "before" if is_open[0] else "after" if is_open[1] else ""
         yield ChangedDefault(name, before, after, side, before == after and not side, options=(was, now))
 
 

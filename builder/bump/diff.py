@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from builder.bump.companions import Companion, CompanionJudge
 from builder.bump.defaults import ChangedDefault, flag_defaults, variable_defaults
+from builder.bump.report import Comparison, Verdict
 from builder.bump.sides import Side, Wheels, open_side
-from builder.bump.variables import Edit, VariableJudge
+from builder.bump.variables import VariableJudge
 from builder.cache import key_of
 from builder.deploy.reader.formats import read_recipe
 from builder.deploy.reader.text import Location
 from builder.deploy.recipes.flags import judge_flags, no_server
-from builder.deploy.recipes.recipe import Flag, Recipe
+from builder.deploy.recipes.recipe import Flag, Recipe, finding
 from builder.errors import BadInput, GpubakeError
-from builder.findings import Finding, Severity
-from builder.inventory.diff import Change, Difference, compare
+from builder.findings import Finding
+from builder.inventory.diff import Change, compare
 from builder.inventory.edits import FileComparison
 from builder.inventory.model import Inventory
 from builder.spec.fields import Arch
@@ -27,42 +27,6 @@ from builder.surface.flags import ServerParser, server_parser, top_module
 from builder.surface.imports import Exports
 from builder.surface.kept import kept
 from builder.surface.source import Source
-
-NO_SERVER = "no server command was found"
-
-
-@dataclass
-class Verdict:
-    """How one recipe fares on the second side."""
-
-    recipe: Recipe
-    findings: list[Finding] = field(default_factory=list)
-    passed: dict[str, str] = field(default_factory=dict)
-    """The flags, variables and companions that still work, each with a remark or none."""
-    edits: list[Edit] = field(default_factory=list)
-
-    def add(self, severity: Severity, place: Location, message: str, why: str = "") -> None:
-        self.findings.append(
-            Finding(check="recipe", severity=severity, message=f"{place}: {message}", why=why)
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        passed = [{"name": name, "remark": remark} for name, remark in self.passed.items()]
-        return {"file": self.recipe.source, "passed": passed, "commands": self.recipe.servers_json()}
-
-
-@dataclass
-class Comparison:
-    before: Side | None
-    """None for an image that can no longer be read."""
-    after: Side
-    difference: Difference | None = None
-    defaults: list[ChangedDefault] = field(default_factory=list)
-    modules: dict[str, str | None] = field(default_factory=dict)
-    """The stack's modules that are gone, each with its new name if that is plain."""
-    verdicts: list[Verdict] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    """Those that concern no one recipe."""
 
 
 def diff(
@@ -77,9 +41,8 @@ def diff(
     """Returns what changed from one side to the other. `read_list` reads a side that is a lock or a paste."""
     if names == ("-", "-"):
         raise BadInput("only one side can be standard input")
-    read = [
-        read_recipe(path, spec.support.recipe, spec.publish.image_keys) for path in dict.fromkeys(recipes)
-    ]
+    sources, keys = spec.support.recipe, spec.publish.image_keys
+    read = [read_recipe(path, sources, keys) for path in dict.fromkeys(recipes)]
     wheels = Wheels(spec, offline=offline)
     with ExitStack() as opened:
         before, after = (opened.enter_context(open_side(name, wheels, read_list, arch)) for name in names)
@@ -126,11 +89,8 @@ def _by_files(before: Side, after: Side) -> Callable[[str], Change | None]:
         return lambda _: None
 
     def find() -> dict[str, Change]:
-        old, new, files = (
-            before.inventory.packages,
-            after.inventory.packages,
-            cache(lambda: FileComparison(a, b)),
-        )
+        old, new = before.inventory.packages, after.inventory.packages
+        files = cache(lambda: FileComparison(a, b))
         same = (name for name in old if name in new and old[name].version == new[name].version)
         return {name: change for name in same if (change := files().change(name))}
 
@@ -144,34 +104,33 @@ def _judge(result: Comparison, spec: Spec, old: Source | None, new: Source) -> N
     variables = VariableJudge(spec, old, new)
     companions = CompanionJudge(result.after, Exports(old) if old else None, Exports(new), parser)
     if old_parser and variables.before:
-        result.defaults = [
-            *flag_defaults(old_parser, parser),
-            *variable_defaults(variables.before, variables.after),
-        ]
+        result.defaults += flag_defaults(old_parser, parser)
+        result.defaults += variable_defaults(variables.before, variables.after)
     result.modules, used = companions.moved, dict[Companion, Location]()
     for verdict in result.verdicts:
         recipe = verdict.recipe
         used |= (beside := companions.used_by(recipe))
         _flags(verdict, old_parser, parser, spec, companions.flags_of(beside))
         for name in recipe.variables:
-            finding, edits = variables.judge(name, recipe)
-            verdict.findings += filter(None, [finding])
+            problem, edits = variables.judge(name, recipe)
+            verdict.findings += filter(None, [problem])
             verdict.edits += edits
-            verdict.passed |= {name: ""} if not finding and variables.is_read(name) else {}
+            verdict.passed |= {name: ""} if not problem and variables.is_read(name) else {}
         verdict.findings += companions.scripts(recipe)
         for companion, place in beside.items():
             findings = companions.judge(companion)
-            verdict.findings += (replace(each, message=f"{place}: {each.message}") for each in findings)
+            verdict.findings += (each.at(place) for each in findings)
             if all(each.severity == "note" for each in findings):
                 verdict.passed[f"{companion.name} {companion.version}"] = "no rule is against it"
         for default in (each for each in result.defaults if not each.moved and recipe.servers):
             default.unset_in += [] if default.is_set_by(recipe, parser) else [recipe.source]
             _new_meaning(verdict, default, parser)
         for unread in (each for each in recipe.unread if each.hides_flags or not recipe.servers):
-            verdict.add("skipped", unread.place, unread.message)
+            verdict.findings.append(finding("skipped", unread.message).at(unread.place))
         if not recipe.servers:
             why = f"a server command is one of: {', '.join(sources.commands)}"
-            verdict.add("error", Location(recipe.source, 1), NO_SERVER, why)
+            problem = replace(finding("error", "no server command was found", why), code="no-server")
+            verdict.findings.append(problem.at(Location(recipe.source, 1)))
     result.findings += companions.unused(used)
 
 
@@ -186,9 +145,8 @@ def _flags(
         flags = [Flag(name, (), place, known=False, attached=True) for name, place in loose if name in known]
         if others := {flag: place for flag, place in recipe.loose_flags.items() if flag not in known}:
             why = "the recipe has no server command, so these may be meant for another program"
-            verdict.add(
-                "warning", min(others.values()), f"{after.name} does not know {', '.join(others)}", why
-            )
+            message = f"{after.name} does not know {', '.join(others)}"
+            verdict.findings.append(finding("warning", message, why).at(min(others.values())))
     judged = judge_flags(recipe.source, flags, after, spec, before, launcher)
     verdict.findings += judged.findings
     verdict.passed |= judged.passed
@@ -201,5 +159,6 @@ def _new_meaning(verdict: Verdict, default: ChangedDefault, parser: ServerParser
     if was and now and not now.keys and was.help != now.help and (flag := next(given, None)):
         values = f"{default.shown('before')} to {default.shown('after')}"
         message = f"{flag.name} may have a new meaning: its help changed, and its default from {values}"
-        verdict.add("warning", flag.place, message, f"before: {was.help}\nafter: {now.help}")
+        why = f"before: {was.help}\nafter: {now.help}"
+        verdict.findings.append(finding("warning", message, why).at(flag.place))
         verdict.passed.pop(flag.name, None)

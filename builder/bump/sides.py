@@ -29,6 +29,7 @@ from builder.spec.select import Choice, select_target
 from builder.surface.kept import kept
 from builder.surface.source import Source, from_download, from_installed
 
+_REVISION = "org.opencontainers.image.revision"
 _PINNED = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*==\s*([\w.+!]+)\s*")
 
 
@@ -46,9 +47,7 @@ class Wheels:
 
     def _listed(self, name: str) -> dict[Version, IndexFile]:
         files = self._indexes.listing(self._indexes.names_for(name)[0], name)
-        fitting_last = sorted(
-            filter(lambda f: f.tags, files), key=lambda f: self._indexes.rank(f) is not None
-        )
+        fitting_last = sorted((f for f in files if f.tags), key=lambda f: self._indexes.rank(f) is not None)
         return {file.version: file for file in fitting_last}
 
     def source(self, name: str, version: str) -> Source:
@@ -88,15 +87,16 @@ class Side:
             raise BadInput(f"no Python package was found in {self.given.name}", ways_out=[advice])
         return inventory
 
-    @property
-    def commit(self) -> str | None:
-        """The stack's commit, as its image states it."""
-        env, labels = (self.subject.env, self.subject.labels) if self.subject else ({}, {})
-        stated = (
-            env.get(f"{self.wheels.spec.stack.name.upper()}_BUILD_COMMIT"),
-            labels.get("org.opencontainers.image.revision"),
-        )
-        return next((each for each in stated if re.fullmatch(r"[0-9a-f]{7,64}", each or "")), None)
+    def to_json(self) -> dict[str, str | None]:
+        """The commit is the stack's, as its image states it."""
+        stack, name, digest, commit = self.wheels.spec.stack.name, self.inventory.source, None, None
+        if subject := self.subject:
+            name, _, pinned = name.partition("@")
+            digest = pinned if pinned.startswith("sha256:") else subject.digest
+            stated = subject.env.get(f"{stack.upper()}_BUILD_COMMIT"), subject.labels.get(_REVISION)
+            commit = next((each for each in stated if re.fullmatch(r"[0-9a-f]{7,64}", each or "")), None)
+        version = package.version if (package := self.inventory.packages.get(stack)) else None
+        return {"name": name, "digest": digest, "version": version, "commit": commit}
 
     def source(self, name: str, module: str) -> Source:
         """Returns a package's files: an image's or a folder's own, or else those of its wheel."""
@@ -134,14 +134,6 @@ def _installed(subject: ImageOrFolder, package: Installed, module: str) -> Sourc
     return Source(with_version(package), key, lambda: files().paths, lambda path: files().read(path))
 
 
-def _named_package(name: str) -> tuple[str, str] | None:
-    """Returns the package and the version of a side that is NAME==VERSION or a wheel."""
-    if match := _PINNED.fullmatch(name):
-        return None if os.path.lexists(name) else (canonicalize_name(match[1]), match[2])
-    wheel = parse_filename(Path(name).name) if name.endswith(".whl") else None
-    return (wheel[0], str(wheel[1])) if wheel else None
-
-
 def image_side(subject: ImageOrFolder, wheels: Wheels) -> Side:
     if isinstance(subject.image, RegistryImage):
         subject = SkimmedImage(subject.name, subject.image, wheels.spec, wheels.once)
@@ -153,13 +145,15 @@ def open_side(
     name: str, wheels: Wheels, read_list: Callable[[str], Inventory], arch: Arch | None
 ) -> Iterator[Side]:
     """Opens a release, a wheel, a folder or an image. `read_list` reads a lock or a paste."""
-    if named := _named_package(name):
-        wheel = Path(name) if name.endswith(".whl") else None
-        package = Installed(name=named[0], version=named[1], sha256=local_sha256(wheel) if wheel else None)
-        if not wheel:
-            wheels.source(*named)  # A mistyped version is bad input.
+    pinned = None if os.path.lexists(name) else _PINNED.fullmatch(name)
+    wheel = parse_filename(Path(name).name) if name.endswith(".whl") and not pinned else None
+    if named := pinned.groups() if pinned else wheel:
+        project, version = canonicalize_name(named[0]), str(named[1])
+        package = Installed(name=project, version=version, sha256=local_sha256(Path(name)) if wheel else None)
+        if pinned:
+            wheels.source(project, version)  # A mistyped version is bad input.
         inventory = Inventory(source=name, kind="paste", packages={package.name: package}, complete=False)
-        yield Side(inventory, wheels, wheel=wheel)
+        yield Side(inventory, wheels, Path(name) if wheel else None)
     elif is_text_input(name):
         yield Side(read_list(name), wheels)
     else:

@@ -3,11 +3,11 @@
 import difflib
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from builder.deploy.reader.text import Location, Span
-from builder.deploy.recipes.recipe import Assignment, Recipe
+from builder.deploy.recipes.recipe import Assignment, Recipe, finding
 from builder.errors import GpubakeError
 from builder.findings import Finding, Severity
 from builder.inventory.harmless import shareable
@@ -30,10 +30,8 @@ class Edit:
 class VariableJudge:
     def __init__(self, spec: Spec, old: Source | None, new: Source) -> None:
         self._stack, self._sources, self._old, self._new = spec.stack.name, spec.support.recipe, old, new
-        self.before, self.after = (
-            old and read_variables(old, self._sources),
-            read_variables(new, self._sources),
-        )
+        self.before = old and read_variables(old, self._sources)
+        self.after = read_variables(new, self._sources)
         self._states, self._problem = cache(self._find_states), cache(self._find_problem)
 
     def judge(self, name: str, recipe: Recipe) -> tuple[Finding | None, list[Edit]]:
@@ -47,54 +45,46 @@ class VariableJudge:
             problem = found
         else:
             return None, []
-        severity, message, why, fix = problem
-        message = f"{recipe.variables[name]}: {name} {message}"
-        finding = Finding(
-            check="recipe", severity=severity, message=message, packages=(self._stack,), why=why, fix=fix
-        )
-        return finding, edits
+        problem = replace(problem, message=f"{name} {problem.message}", packages=(self._stack,))
+        return problem.at(recipe.variables[name]), edits
 
     def is_read(self, name: str) -> bool:
         return self._states(name)[1].read
 
     def _find_states(self, name: str) -> tuple[Variable, Variable]:
-        return self.before.of(name, self._sources) if self.before else Variable(), self.after.of(
-            name, self._sources
-        )
+        was = self.before.of(name, self._sources) if self.before else Variable()
+        return was, self.after.of(name, self._sources)
 
-    def _find_problem(self, name: str) -> tuple[Severity, str, str, str] | None:
-        (was, now), new = self._states(name), self._new.name
+    def _find_problem(self, name: str) -> Finding | None:
+        (was, now), new, fix = self._states(name), self._new.name, "take it out"
         if now.refusal:
-            return "error", f"is refused at start by {new}", now.refusal, "take it out"
+            return finding("error", f"is refused at start by {new}", now.refusal, fix)
         if now.read:
             is_deprecated = re.search("(?i)deprecated", now.warning)
-            return ("warning", f"is deprecated in {new}", now.warning, "") if is_deprecated else None
+            return finding("warning", f"is deprecated in {new}", now.warning) if is_deprecated else None
         if now.warning:
-            return "warning", f"does nothing in {new}, which only warns of it", now.warning, "take it out"
+            return finding("warning", f"does nothing in {new}, which only warns of it", now.warning, fix)
         read = [each for each, variable in self.after.table.items() if variable.read]
         close = [each for each in read if each.partition("_")[2] == name.partition("_")[2]]
         close = close or difflib.get_close_matches(name, read, n=1, cutoff=0.9)
-        why, fix = f"nothing in {self._stack} reads it, though another package may", "take it out"
+        why = f"nothing in {self._stack} reads it, though another package may"
         if self._old:
-            before = (
-                "read it" if was.read else "read it only to warn" if was.warning else "did not read it either"
-            )
+            unread = "read it only to warn" if was.warning else "did not read it either"
+            before = "read it" if was.read else unread
             why += f"; {self._old.name} {before}" + (f": {was.warning}" if was.warning else "")
         for other in close[:1]:
             is_opposite = ("DISABLE" in name) != ("DISABLE" in other)
             fix = f"it reads {other}{', which has the opposite sense' * is_opposite}; did you mean that?"
         if now.declared:
-            return "warning", f"is declared in {new}, but never read", why, fix
+            return finding("warning", f"is declared in {new}, but never read", why, fix)
         known = was.read or was.declared or was.warning or was.refusal
-        return "warning", f"is gone from {new}" if known else f"does nothing in {new}", why, fix
+        return finding("warning", f"is gone from {new}" if known else f"does nothing in {new}", why, fix)
 
-    def _rename(
-        self, name: str, renamed: Variable, source: Source, recipe: Recipe
-    ) -> tuple[tuple[Severity, str, str, str], list[Edit]]:
+    def _rename(self, name: str, old: Variable, source: Source, recipe: Recipe) -> tuple[Finding, list[Edit]]:
         """A rename that cannot be made with certainty is an error, unless the old name still works."""
         given = [each for each in recipe.assignments if each.name.value == name]
-        values = [self._value(each, renamed, source) for each in given]
-        successor = renamed.successor
+        values = [self._value(each, old, source) for each in given]
+        successor = old.successor
         settings = dict.fromkeys(f"{successor}={shareable(successor, v)}" for v in values if v is not None)
         edits = [e for each, value in zip(given, values, strict=True) if (e := _edit(each, successor, value))]
         others = {each.value.value for each in recipe.assignments if each.name.value == successor}
@@ -108,23 +98,21 @@ class VariableJudge:
             fix = f"take it out, since the recipe sets {' and '.join(settings)} too"
         else:
             fix = f"set {' and '.join(settings) or successor} in its place"
-        why = f"{source.name} passes on its {'converted ' * renamed.converts}value"
+        why = f"{source.name} passes on its {'converted ' * old.converts}value"
         if source is self._new:
-            return ("warning", f"is deprecated in {source.name}", why, fix), edits if certain else []
+            return finding("warning", f"is deprecated in {source.name}", why, fix), edits if certain else []
         severity: Severity = "warning" if certain or is_twin else "error"
         message, why = f"is renamed to {successor}", f"{why}, and {self._new.name} ignores it"
-        return (severity, message, why, fix), edits if certain else []
+        return finding(severity, message, why, fix), edits if certain else []
 
     def _value(self, given: Assignment, renamed: Variable, source: Source) -> str | None:
         """Returns the value that the new name needs, or None if that cannot be told."""
+        name, value = given.name.value, given.value.value
         if not renamed.converts:
-            return given.value.value
+            return value
         with suppress(GpubakeError):
             if given.value.known:
-                value = converted(
-                    source, self._sources, given.name.value, renamed.successor, given.value.value
-                )
-                return value or None
+                return converted(source, self._sources, name, renamed.successor, value) or None
         return None
 
 
@@ -140,7 +128,6 @@ def _edit(given: Assignment, name: str, value: str | None) -> Edit | None:
         if not value_at or not re.fullmatch(r"""["']?(=|:|\s|,?\s+["']?value["']?:)\s*["']?""", between):
             return None
         parts.append((value_at, old, value))
-    shown = (
-        f"{n}={shareable(n, v)}" if value != old else n for n, v in ((given.name.value, old), (name, value))
-    )
-    return Edit(given.name.place, next(shown), next(shown), tuple(parts))
+    settings = (given.name.value, old), (name, value)
+    before, after = (f"{n}={shareable(n, v)}" if value != old else n for n, v in settings)
+    return Edit(given.name.place, before, after, tuple(parts))

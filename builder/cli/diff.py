@@ -3,12 +3,13 @@
 import logging
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
 from builder.bump.diff import diff
-from builder.bump.report import Report, default_rows, defaults_title, identity
+from builder.bump.report import Report
 from builder.checks.report import printable, tally
 from builder.cli.options import chosen_stack, current_project, json_option, print_json
 from builder.cli.report import print_findings
@@ -52,9 +53,7 @@ def command(
     if markdown and as_json:
         raise BadInput("--markdown and --json cannot go together")
     spec, chosen = spec_for(b), parse_arch(arch) if arch else None
-    result = diff(
-        spec, (a, b), lambda name: _read_list(name, spec), recipes=recipes, arch=chosen, offline=offline
-    )
+    result = diff(spec, (a, b), partial(_read_list, spec), recipes=recipes, arch=chosen, offline=offline)
     print_report(report := Report([result]), markdown=markdown, as_json=as_json)
     sys.exit(has_errors(report.all_findings))
 
@@ -66,7 +65,7 @@ def spec_for(new: str) -> Spec:
     return (Project(project.root, named[0]) if len(named) == 1 and not chosen_stack() else project).spec
 
 
-def _read_list(name: str, spec: Spec) -> Inventory:
+def _read_list(spec: Spec, name: str) -> Inventory:
     """Reads a lock or a paste. `docker inspect` shows no package, and is compared on what it does show."""
     from builder.tickets.environment import read_paste_or_lock  # Slow to import, and images do not need it.
 
@@ -85,7 +84,7 @@ def print_report(report: Report, *, markdown: bool, as_json: bool) -> None:
     if markdown:
         return click.echo(report.markdown(), nl=False)
     for each in report.comparisons:
-        _print_rows("Images", [(*row, "") for row in identity(each)])
+        _print_rows("Images", [(*row, "") for row in each.identity()])
         if each.difference:
             print_difference(each.difference)
         if each.modules:
@@ -94,7 +93,7 @@ def print_report(report: Report, *, markdown: bool, as_json: bool) -> None:
         if each.difference and (each.defaults or report.all_findings or report.changes):
             click.echo()
         if each.defaults:
-            _print_rows(defaults_title(each), default_rows(each))
+            _print_rows(each.defaults_title(), list(each.default_rows()))
     print_findings(report.grouped_findings())
     _print_rows("Changed" if report.written else "To change", [(*row, "") for row in report.changes])
     for line in report.totals():
@@ -107,9 +106,7 @@ def print_report(report: Report, *, markdown: bool, as_json: bool) -> None:
 
 def print_difference(difference: Difference) -> None:
     for title, changes in difference.sections.items():
-        remarks = (
-            "" if each.kind in ("upgraded", "changed") else each.kind.replace("-", " ") for each in changes
-        )
+        remarks = ("" if c.kind in ("upgraded", "changed") else c.kind.replace("-", " ") for c in changes)
         _print_rows(title, [(c.name, c.before, c.after, r) for c, r in zip(changes, remarks, strict=True)])
     click.echo(difference.summary)
 

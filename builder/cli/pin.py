@@ -8,7 +8,7 @@ import click
 from builder.cli.options import current_project, json_option, print_json
 from builder.cli.report import print_findings
 from builder.deploy.pins.image_files import read_files
-from builder.deploy.pins.pin import Pin, check_pins, pin
+from builder.deploy.pins.pin import check_pins, pin
 from builder.findings import has_errors
 from builder.registry.reference import Reference
 from builder.spec.target import parse_arch
@@ -64,9 +64,8 @@ def command(
     keys = (*spec.publish.image_keys, *keys)
     if check:
         needed = [parse_arch(arch) for each in arches for arch in each.split(",")]
-        result = check_pins(
-            read_files(files, keys), {name: gpu.arch for name, gpu in spec.gpus.items()}, needed
-        )
+        gpu_arches = {name: gpu.arch for name, gpu in spec.gpus.items()}
+        result = check_pins(read_files(files, keys), gpu_arches, needed)
     else:
         new, old = (None if text is None else Reference.parse(text) for text in (to, replacing))
         write = not (enroot or dry_run)
@@ -77,11 +76,9 @@ def command(
     changed = [each for each in result.pins if each.before != each.after]
     if as_json:
         findings = [finding.to_json() for finding in result.findings]
-        print_json({"images": [_to_json(each) for each in result.pins], "findings": findings})
+        print_json({"images": [each.to_json() for each in result.pins], "findings": findings})
     else:
-        lines = [
-            f"{each.file}:{each.line}: {f'{each.before} -> ' if to else ''}{each.after}" for each in changed
-        ]
+        lines = [f"{each.place}: {f'{each.before} -> ' if to else ''}{each.after}" for each in changed]
         for line in dict.fromkeys(each.reference.enroot for each in result.pins) if enroot else lines:
             click.echo(line)
         if result.findings:
@@ -89,16 +86,4 @@ def command(
         if not enroot:
             outcome = "checked" if check else f"read, {len(changed)} {'to change' if dry_run else 'changed'}"
             click.echo(f"image references: {len(result.pins)} {outcome}", err=True)
-    if has_errors(result.findings):
-        sys.exit(1)
-
-
-def _to_json(found: Pin) -> dict[str, object]:
-    return {
-        "file": str(found.file),
-        "line": found.line,
-        "before": found.before,
-        "after": found.after,
-        "digest": found.reference.digest,
-        "enroot": found.reference.enroot,
-    }
+    sys.exit(has_errors(result.findings))

@@ -74,7 +74,7 @@ def test_it_writes_the_pin_and_the_renames(bump, images, start, newline):
     assert Path("r.yaml").read_bytes().decode() == text.format(image="{}:v2@{}".format(*images), **AFTER)
     rows = [line.split() for line in result.stdout.splitlines()]
     assert ["torch", "2.13", "->", "2.14"] in rows
-    assert ["SGLANG_TREE", "python", "->", "rust", "(unset", "in", "r.yaml)"] in rows
+    assert ["SGLANG_TREE_BACKEND", "python", "->", "rust", "(unset", "in", "r.yaml)"] in rows
     assert "that are fine: 1." in result.stdout
 
 
@@ -137,7 +137,9 @@ def test_the_text_of_a_pull_request(bump, images):
     files = dict.fromkeys(["a.yaml", "b.yaml"], RECIPE.format(image="IMAGE", **BEFORE))
     text = bump(files, "--markdown").stdout
     assert text.startswith("**Nothing was found that stops the server:** no errors, 4 warnings.")
-    assert all(f"`{each}`" in text for each in (images[1], COMMIT, "0.0.0.dev1", "2.14", "SGLANG_TREE"))
+    assert all(
+        f"`{each}`" in text for each in (images[1], COMMIT, "0.0.0.dev1", "2.14", "SGLANG_TREE_BACKEND")
+    )
     assert text.count("is renamed to") == 2
     assert "--tp" not in text
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from builder.bump.defaults import ChangedDefault
 from tests.helpers.cli import gpubake
 from tests.helpers.releases import NEW, OLD
 from tests.helpers.wheels import make_wheel
@@ -37,10 +38,24 @@ def test_changed_defaults_need_no_recipe(diff):
         ("SGLANG_ADMIN_KEY", None, "(hidden)", None),
         ("SGLANG_ROWS", "8192", "0", None),
         ("SGLANG_SCATTER", False, None, "after"),
-        ("SGLANG_TREE", "python", "rust", None),
+        ("SGLANG_TREE_BACKEND", "python", "rust", None),
     ]
     assert answer["fallbacks"] == ["--ratio"]
     assert answer["modules_gone"] == {"sglang.srt.fusion": "sglang.srt.layers.fusion"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("SGLANG_DOOR", "hunter", False),
+        ("SGLANG_DOOR", "7391739", False),
+        ("--kv-layout", "hunter2Xq9Zk4Lm8Pw", False),
+        ("--kv-layout", "shared", True),
+        ("--master-addr", "127.0.0.1", True),
+    ],
+)
+def test_a_default_in_text_is_shown_only_if_known_to_be_harmless(name, value, shown):
+    assert ChangedDefault(name, None, value).shown("after") == (value if shown else "(hidden)")
 
 
 def test_a_wheel_is_a_side(diff, tmp_path):
@@ -56,7 +71,9 @@ def test_defaults_that_cannot_be_read_are_said_to_be_skipped(diff, tmp_path):
 
 
 def test_a_default_is_marked_where_any_server_leaves_it_unset(diff):
-    answer = diff(f"export SGLANG_TREE=python\n{SERVE} --threshold 0 --interval 1\n{SERVE} --thresh 0\n")
+    answer = diff(
+        f"export SGLANG_TREE_BACKEND=python\n{SERVE} --threshold 0 --interval 1\n{SERVE} --thresh 0\n"
+    )
     unset = {each["name"] for each in answer["defaults"] if each["unset_in"] == ["run.sh"]}
     assert unset == {"--interval", "SGLANG_ADMIN_KEY", "SGLANG_ROWS", "SGLANG_SCATTER"}
     (finding,) = answer["findings"]
@@ -79,7 +96,7 @@ def test_a_default_is_marked_where_any_server_leaves_it_unset(diff):
         ("SGLANG_COMPILER=1", "warning", "but never read", "it reads SGL_COMPILER"),
         ("SGLANG_MASK=1", "error", "is refused at start", "Use --mask."),
         ("SGLANG_DISABLE_FAST_PATH_FOR_LONG_PROMPTS=1", "warning", "does nothing in", "the opposite sense"),
-        ("SGLANG_TREEE=1", "warning", "does nothing in", "it reads SGLANG_TREE;"),
+        ("SGLANG_TREE_BACKENDD=1", "warning", "does nothing in", "it reads SGLANG_TREE_BACKEND;"),
     ],
 )
 def test_what_becomes_of_a_variable(diff, setting, severity, message, advice):
@@ -90,7 +107,7 @@ def test_what_becomes_of_a_variable(diff, setting, severity, message, advice):
 
 
 def test_a_name_that_still_works_is_deprecated_and_the_old_prefix_is_fine(diff):
-    (finding,) = diff(f"SGLANG_SKIP_MEMORY=1 SGL_TREE=x {SERVE}", ("sglang==0.5.20",) * 2)["findings"]
+    (finding,) = diff(f"SGLANG_SKIP_MEMORY=1 SGL_TREE_BACKEND=x {SERVE}", ("sglang==0.5.20",) * 2)["findings"]
     assert (finding["severity"], finding["message"].split()[1:4]) == (
         "warning",
         ["SGLANG_SKIP_MEMORY", "is", "deprecated"],

@@ -53,7 +53,7 @@ def start():
     if envs.SGLANG_MASK.is_set():
         raise ValueError("Use --mask.")
     envs.SGLANG_IDLE.set(1)
-    return envs.SGLANG_CHECK_MEMORY.get(), envs.SGLANG_FUSE.get(), envs.SGLANG_TREE.get()
+    return envs.SGLANG_CHECK_MEMORY.get(), envs.SGLANG_FUSE.get(), envs.SGLANG_TREE_BACKEND.get()
 OTHERS = os.getenv("SGL_COMPILER"), os.getenv("SGLANG_ENABLE_FAST_PATH_FOR_LONG_PROMPTS")
 """
 
@@ -79,7 +79,7 @@ OLD = _release(
     ],
     [
         'SGLANG_FUSE = Setting(True, was="SGLANG_OLD_FUSE")',
-        'SGLANG_TREE = Setting("python")',
+        'SGLANG_TREE_BACKEND = Setting("python")',
         "SGLANG_SCATTER = Setting(False)",
         "SGLANG_ADMIN_KEY = Setting(None)",
     ],
@@ -100,7 +100,7 @@ NEW = _release(
     ],
     [
         "SGLANG_FUSE = Setting(True, secret=True)",
-        'SGLANG_TREE = Setting("rust")',
+        'SGLANG_TREE_BACKEND = Setting("rust")',
         "SGLANG_SCATTER = Setting(on_amd)",
         'SGLANG_ADMIN_KEY = Setting("hunter")',
         "SGLANG_MOVED = Setting(False)",

@@ -5,19 +5,19 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from builder.deploy.pins.mentions import Found, LeftAlone, Mention, WholeMention
-from builder.deploy.pins.split import SplitMention
-from builder.deploy.reader.chart import Chart, read_chart
 from builder.deploy.reader.formats import read_file
+from builder.deploy.reader.nodes import Chart
 from builder.deploy.reader.reading import Reading
-from builder.deploy.reader.text import LocatedText, PastLimit, Source
+from builder.deploy.reader.tables import SplitMention
+from builder.deploy.reader.text import LocatedText, Location, PastLimit, Source
 from builder.errors import BadInput
 from builder.files import decode, read_bytes, typing_slips
 from builder.findings import Finding, Severity
 from builder.spec.support import RecipeSources
 
-CHECK = "pin"
 IGNORE = "gpubake: ignore"
 
 _KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
@@ -45,17 +45,17 @@ class ImageFile:
     def _source(self) -> Source:
         return Source(str(self.path), self.text)
 
-    def line(self, start: int) -> int:
-        return self._source.place(start).line
+    def place(self, start: int) -> Location:
+        return self._source.place(start)
 
-    def finding(self, start: int, severity: Severity, message: str, fix: str = "") -> Finding:
-        message = f"{self.path}:{self.line(start)}: {message}"
-        return Finding(check=CHECK, severity=severity, message=message, files=(str(self.path),), fix=fix)
+    def finding(self, start: int | None, severity: Severity, message: str, **more: Any) -> Finding:
+        finding = Finding(check="pin", severity=severity, message=message, files=(str(self.path),), **more)
+        return finding if start is None else finding.at(self.place(start))
 
 
 def read_files(paths: Iterable[Path], keys: Sequence[str]) -> list[ImageFile]:
     """Returns each file once. `keys` are the YAML keys that hold an image."""
-    chart_in = functools.cache(read_chart)
+    chart_in = functools.cache(Chart.find)
     distinct = {path.resolve(): path for path in paths}
     files = [_read(path, keys) for path in distinct.values()]
     beside = {path.parent / name for path in distinct for name in _KUSTOMIZATIONS} - set(distinct)
@@ -74,21 +74,21 @@ def read_files(paths: Iterable[Path], keys: Sequence[str]) -> list[ImageFile]:
             return LeftAlone(found.start, found.written, reason, "exempt" if given else "unpinned")
         if isinstance(found, LeftAlone) and found.kind == "unpinned" and "{{" in found.written:
             folder = next((p.parent for p in file.path.resolve().parents if p.name == "templates"), None)
-            return _from_values(found, chart_in(folder) if folder else None, files)
+            if values := folder and (chart := chart_in(folder)) and _values_file(found, chart, files):
+                return replace(found, reason=f"its value is in {values}", kind="exempt")
         return found
 
     return [replace(file, found=tuple(settled(file, each) for each in file.found)) for file in files]
 
 
-def _from_values(found: LeftAlone, chart: Chart | None, files: list[ImageFile]) -> LeftAlone:
-    """Exempts a template's image if its tag comes from a values file that is read too."""
-    used = chart.values_in(found.written) if chart else set()
-    for file in files if chart and used else ():
-        if chart and file.path.resolve().parent == chart.folder:
-            keys = {key for m in file.mentions for key in (m.key, m.key.rpartition(".")[0])}
-            if keys & used:
-                return replace(found, reason=f"its value is in {file.path}", kind="exempt")
-    return found
+def _values_file(found: LeftAlone, chart: Chart, files: list[ImageFile]) -> Path | None:
+    """Returns the file that gives the tag of a template's image, if that is among those read."""
+    used = chart.values_in(found.written)
+    for file in files if used else ():
+        keys = {key for each in file.mentions for key in (each.key, each.key.rpartition(".")[0])}
+        if keys & used and file.path.resolve().parent == chart.folder:
+            return file.path
+    return None
 
 
 def _read(path: Path, keys: Sequence[str]) -> ImageFile:
@@ -101,16 +101,13 @@ def _read(path: Path, keys: Sequence[str]) -> ImageFile:
     file = ImageFile(path, mark if data.startswith(mark) else b"", text, tuple(found), encoding)
     for each in file.found:
         if isinstance(each, LeftAlone) and each.kind == "malformed":
-            line = file.line(each.start)
-            raise BadInput(f"{path}:{line}: {each.reason}", ways_out=typing_slips(each.reason))
+            raise BadInput(f"{file.place(each.start)}: {each.reason}", ways_out=typing_slips(each.reason))
     return file
 
 
 def find_images(path: Path, text: str, keys: Sequence[str]) -> list[Found]:
-    if path.suffix in (".py", ".md", ".toml"):
-        raise BadInput(
-            f"{path}: pin reads YAML, JSON, Dockerfiles and shell scripts, and no {path.suffix} files"
-        )
+    if (kind := path.suffix) in (".py", ".md", ".toml"):
+        raise BadInput(f"{path}: pin reads YAML, JSON, Dockerfiles and shell scripts, and no {kind} files")
     reading = Reading(LocatedText.of_file(str(path), text), RecipeSources(), keys)
     try:
         read_file(reading)

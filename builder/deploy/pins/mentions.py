@@ -2,11 +2,10 @@
 
 import hashlib
 import os.path
-import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 from typing import Literal
 
@@ -24,12 +23,13 @@ class CannotEdit(Exception):
     """Its message says why the file cannot hold the new reference."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Mention(ABC):
     """An image whose name is known."""
 
     start: int
     reference: Reference
+    _: KW_ONLY
     arch: str | None = None
     """The architecture that the file asks for, if it says."""
     consumer: Consumer = "docker"
@@ -49,9 +49,10 @@ class Mention(ABC):
         """Returns the YAML anchors that it still takes a part from after these edits."""
         return []
 
-    @abstractmethod
     def respelled(self, new: Reference) -> str:
         """Returns `new` as one string, written the way this mention is."""
+        name = self.reference.name if new.full_name == self.reference.full_name else new.name
+        return name + str(new).removeprefix(new.name)
 
     @abstractmethod
     def edits(self, new: Reference) -> Edits:
@@ -146,21 +147,7 @@ class LeftAlone:
 Found = Mention | LeftAlone
 
 
-def is_tagged(value: str) -> bool:
-    """Returns whether a value has the shape of NAME:TAG or NAME@DIGEST, and not of HOST:PORT or a time."""
-    return bool(
-        re.fullmatch(r"(docker://)?[a-z0-9][\w.:/#-]*(:\w[\w.-]*|@sha256:\w+)", value)
-        and not re.fullmatch(r"[\d:.]+|[\w.-]+:\d{4,5}|sha256:\w+|(?!docker:)\w+://.*", value)
-    )
-
-
-def has_host(value: str) -> bool:
-    """Returns whether a name starts with a registry's host. Those of git hosting do not count."""
-    host = r"(?!git(hub|lab)\.com/)([\w-]+(\.[\w-]+)+|localhost)(:\d+)?"
-    return bool(re.match(rf"(docker://)?{host}[/#]\w", value))
-
-
-def find_obstacles(mentions: Sequence[Mention], wanted: Mapping[Mention, Reference]) -> dict[Mention, str]:
+def find_obstacles(mentions: Sequence[Mention], wanted: dict[Mention, Reference]) -> dict[Mention, str]:
     """Returns why each mention cannot become the wanted image. No digest needs to be known for that."""
     obstacles: dict[Mention, str] = {}
     edits: dict[Mention, Edits] = {}
@@ -175,15 +162,14 @@ def find_obstacles(mentions: Sequence[Mention], wanted: Mapping[Mention, Referen
         for span in (*mention.spans, *mention.anchors(edits.get(mention, {}))):
             users[span].append(mention)
     while clashing := {
-        mention
+        mention: "another image shares the part that would change"
         for span, group in users.items()
         if len(group) > 1 and len({edits.get(each, {}).get(span) for each in group}) > 1
         for mention in group
         if span in edits.get(mention, {})
     }:
-        for mention in clashing:
-            del edits[mention]
-            obstacles[mention] = "another image shares the part that would change"
+        obstacles |= clashing
+        edits = {mention: each for mention, each in edits.items() if mention not in clashing}
     return obstacles
 
 

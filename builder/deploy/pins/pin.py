@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from builder.deploy.pins.image_files import CHECK, IGNORE, ImageFile, read_files
+from builder.deploy.pins.image_files import IGNORE, ImageFile, read_files
 from builder.deploy.pins.mentions import Edits, LeftAlone, Mention, WholeMention, find_obstacles, rewrite
-from builder.deploy.pins.variants import TagParts
+from builder.deploy.reader.text import Location
 from builder.errors import BadInput, Refused
 from builder.files import read_bytes, write_atomic
 from builder.findings import Finding, Severity
@@ -17,56 +17,68 @@ from builder.registry.reference import Reference
 from builder.spec.fields import ARCHES
 
 Changes = dict[Mention, Reference]
+Obstacles = dict[Mention, str]
 
+UNCHANGED = "no file was changed"
 _ATTEMPTS = 3
 _MOST_TAGS_SEARCHED = 100
+_VERSION = r"\d+(\.\d+)*(\.?(a|b|rc|post|dev)\d*)*"
+_BUILD = r"g?[0-9a-f]{7,64}|(alpha|beta|rc|post|dev)\.?\d*|latest|stable|nightly|main|master|sha"
 
 
 @dataclass(frozen=True)
 class Pin:
-    file: Path
-    line: int
+    place: Location
     before: str
     after: str
     reference: Reference
     old: Reference | None
     """The image that it replaces or pins, if it is one of those that were to be changed."""
 
+    def to_json(self) -> dict[str, object]:
+        texts, image = {"before": self.before, "after": self.after}, self.reference
+        return {**self.place._asdict(), **texts, "digest": image.digest, "enroot": image.enroot}
 
-@dataclass(frozen=True)
+
+@dataclass
 class PinReport:
+    files: list[ImageFile]
     pins: list[Pin] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    edits: dict[Path, Edits] = field(default_factory=dict)
 
-    def add(
-        self, file: ImageFile, changes: Changes, obstacles: Mapping[Mention, str], severity: Severity
-    ) -> None:
+    def add(self, file: ImageFile, changes: Changes, obstacles: Obstacles, severity: Severity) -> None:
         """Lists a file's images. `severity` is that of the ones that cannot be pinned."""
+        self.edits[file.path] = {span: text for m in changes for span, text in m.edits(changes[m]).items()}
         pins = {}
         for mention in file.mentions:
             new = changes.get(mention, mention.reference)
-            after = mention.respelled(new) if mention in changes else mention.written
-            line = file.line(mention.start)
             old = mention.reference if mention in changes else None
-            pins[mention.start, new] = Pin(file.path, line, mention.written, after, new, old)
-        self.pins.extend(pins.values())
+            after = mention.respelled(new) if old else mention.written
+            pins[mention.start, new] = Pin(file.place(mention.start), mention.written, after, new, old)
+        self.pins += pins.values()
         if not file.found:
             message, fix = f"{file.path} names no image", "name the key that holds it with --key"
-            self.findings.append(
-                Finding(check=CHECK, severity="warning", message=message, files=(str(file.path),), fix=fix)
-            )
+            self.findings.append(file.finding(None, "warning", message, fix=fix, code="no-image"))
         left = [each for each in file.found if isinstance(each, LeftAlone)]
         left += [LeftAlone(each.start, each.written, reason) for each, reason in obstacles.items()]
+        fix = f"write the whole reference here, or accept it with the comment `# {IGNORE}`"
         for each in sorted(dict.fromkeys(left), key=lambda each: each.start):
-            message = f"{each.written} is left alone: {each.reason}"
-            if each.kind == "exempt":
-                self.findings.append(file.finding(each.start, "skipped", message))
-            else:
-                fix = f"write the whole reference here, or accept it with the comment `# {IGNORE}`"
-                self.findings.append(file.finding(each.start, severity, message, fix))
+            message = f"{each.written or 'an image'} is left alone: {each.reason}"
+            finding = file.finding(each.start, "skipped", message, subject=each.written)
+            is_exempt = each.kind == "exempt"
+            self.findings.append(finding if is_exempt else replace(finding, severity=severity, fix=fix))
+
+    def write(self) -> Path | None:
+        """Writes all files or, if one was saved since it was read, writes none and returns that one."""
+        changed = [file for file in self.files if self.edits[file.path]]
+        saved = next((file.path for file in changed if read_bytes(file.path) != file.encode(file.text)), None)
+        for file in () if saved else changed:
+            write_atomic(file.path, file.encode(rewrite(file.text, self.edits[file.path])))
+        return saved
 
 
-def plan_pins(file: ImageFile, *, update: bool = False) -> tuple[Changes, dict[Mention, str]]:
+def plan_pins(file: ImageFile, *, update: bool = False) -> tuple[Changes, Obstacles]:
     """Returns the tag to look up for each image that can be pinned, and the reason for each that cannot."""
     open_ones = [m for m in file.mentions if not m.reference.digest or (update and m.reference.tag)]
     wanted = {m: m.reference.tagged(m.reference.tag or "latest") for m in open_ones if not m.no_tag}
@@ -74,13 +86,48 @@ def plan_pins(file: ImageFile, *, update: bool = False) -> tuple[Changes, dict[M
     return {mention: new for mention, new in wanted.items() if mention not in obstacles}, obstacles
 
 
-def plan_bump(file: ImageFile, moves: Mapping[Reference, Reference]) -> tuple[Changes, dict[Mention, str]]:
+def plan_bump(file: ImageFile, moves: Mapping[Reference, Reference]) -> tuple[Changes, Obstacles]:
     """Returns the same as `plan_pins`, for a move of each image in `moves`."""
     wanted = {m: moves[m.reference] for m in file.mentions if m.reference in moves}
     # A tag written into a bare name would clash with the one that another key holds.
-    obstacles: dict[Mention, str] = {m: m.no_tag for m in wanted if m.no_tag and isinstance(m, WholeMention)}
+    obstacles: Obstacles = {m: m.no_tag for m in wanted if m.no_tag and isinstance(m, WholeMention)}
     obstacles |= find_obstacles(file.mentions, {m: new for m, new in wanted.items() if m not in obstacles})
     return {mention: new for mention, new in wanted.items() if mention not in obstacles}, obstacles
+
+
+class TagParts:
+    """A tag's version and its variant, in anybody's scheme: v0.5.22-cu130-gb200, cu130-nightly-1a2b3c4.
+
+    Every word that is not recognised as a part of the version belongs to the variant.
+    """
+
+    def __init__(self, tag: str) -> None:
+        words = list(re.finditer(r"x86_64|[^-_]+", tag))
+        numbered = any(re.fullmatch(f"v{_VERSION}", word[0]) for word in words)
+        version: list[re.Match[str]] = []
+        for word in words:
+            # A later number is a variant's, as in 1.2-cuda-13.0, unless it counts builds, as in 1.2-3.
+            first_number = not numbered and bool(re.fullmatch(_VERSION, word[0]))
+            counter = word[0].isdecimal() and bool(version) and version[-1].end() + 1 == word.start()
+            if first_number or counter or re.fullmatch(f"(?i)v{_VERSION}|{_BUILD}", word[0]):
+                version.append(word)
+            numbered |= first_number
+        self.tag, self.version = tag, version
+        self.variant = frozenset(word[0] for word in words if word not in version)
+
+    def at_version_of(self, other: "TagParts") -> str:
+        """Returns this variant's tag for the other's version."""
+        if self.variant == other.variant:
+            return other.tag
+        new = [word[0] for word in other.version]
+        if not self.version:
+            return "-".join([*new, self.tag])
+        if len(new) != len(self.version):
+            new = ["-".join(new), *[""] * (len(self.version) - 1)]
+        tag = self.tag
+        for word, text in reversed(list(zip(self.version, new, strict=True))):
+            tag = tag[: word.start() if text else max(0, word.start() - 1)] + text + tag[word.end() :]
+        return tag.lstrip("-_")
 
 
 def plan_moves(
@@ -92,32 +139,25 @@ def plan_moves(
     """
     to = to if to.digest else to.tagged(to.version)
     places = {
-        m.reference: f"{file.path}:{file.line(m.start)}: {m.written}"
+        image: f"{file.place(mention.start)}: {mention.written}"
         for file in files
-        for m in file.mentions
-        if m.reference.full_name == old.full_name
-        and (
-            old.digest == m.reference.digest if old.digest else old.tag in (None, _selector(m.reference).tag)
-        )
+        for mention in file.mentions
+        if (image := mention.reference).full_name == old.full_name
+        and (old.digest == image.digest if old.digest else old.tag in (None, _selector(image).tag))
     }
     if old.tag or old.digest:
         return dict.fromkeys(places, to)
 
     def refusal(message: str, images: Sequence[Reference]) -> BadInput:
-        return BadInput(
-            message,
-            details=[*(places[image] for image in images), "no file was changed"],
-            ways_out=[f"say which image becomes which, as in --from {_selector(images[0])} --to {to}"],
-        )
+        way_out = f"say which image becomes which, as in --from {_selector(images[0])} --to {to}"
+        return BadInput(message, details=[*(places[each] for each in images), UNCHANGED], ways_out=[way_out])
 
-    wanted, parts = TagParts.of(to.tag or ""), {}
+    wanted, parts = TagParts(to.tag or ""), {}
     for image in places:
         tags = [image.tag or "latest"] if image.tag or not image.digest else tags_of(image)
         if not tags:
             raise refusal("no tag tells the variant of an image that is named by its digest", [image])
-        parts[image] = max(
-            map(TagParts.of, tags), key=lambda t: (t.variant == wanted.variant, len(t.variant))
-        )
+        parts[image] = max(map(TagParts, tags), key=lambda t: (t.variant == wanted.variant, len(t.variant)))
     words = frozenset().union(*(each.variant for each in parts.values()))
     if not words or (not to.tag and len({each.variant for each in parts.values()}) == 1):
         return dict.fromkeys(places, to)
@@ -144,20 +184,10 @@ def pin(
     """
     lookup = Lookup()
     for _ in range(_ATTEMPTS):
-        files = read_files(paths, keys)
-        report, edits = plan(files, lookup, to, replacing, update=update, enroot_version=enroot_version)
-        if not (saved := write and write_edits(files, edits)):
+        report = plan(read_files(paths, keys), lookup, to, replacing, enroot_version, update=update)
+        if not (saved := write and report.write()):
             return report
-    raise Refused(f"{saved} keeps changing", details=["no file was changed"], ways_out=["run it again"])
-
-
-def write_edits(files: list[ImageFile], edits: Mapping[Path, Edits]) -> Path | None:
-    """Writes all files or, if one was saved since it was read, writes none and returns that one."""
-    changed = [file for file in files if edits[file.path]]
-    saved = next((file.path for file in changed if read_bytes(file.path) != file.encode(file.text)), None)
-    for file in () if saved else changed:
-        write_atomic(file.path, file.encode(rewrite(file.text, edits[file.path])))
-    return saved
+    raise Refused(f"{saved} keeps changing", details=[UNCHANGED], ways_out=["run it again"])
 
 
 class Lookup:
@@ -180,48 +210,43 @@ def plan(
     lookup: Lookup,
     to: Reference | None,
     replacing: Reference | None,
+    enroot_version: int | None,
     *,
     update: bool = False,
-    enroot_version: int | None,
-) -> tuple[PinReport, dict[Path, Edits]]:
-    """Returns the report, and each file's edits."""
-
+) -> PinReport:
     def resolved(file: ImageFile, mention: Mention, reference: Reference) -> Reference:
         try:
             return reference.pinned(lookup.digest(reference))
         except NotFound as error:
-            where = (
-                ""
-                if reference.version == (to and to.version)
-                else f"{file.path}:{file.line(mention.start)}: "
-            )
-            details, ways_out = ["no file was changed"], []
-            if to and where:
-                details.insert(0, f"{mention.written} keeps its variant")
-                ways_out = [f"move one image at a time, as in --from {_selector(mention.reference)} --to REF"]
-            raise NotFound(f"{where}{error.message}", details=details, ways_out=ways_out) from None
+            if to and reference.version == to.version:
+                raise NotFound(error.message, details=[UNCHANGED]) from None
+            way_out = f"move one image at a time, as in --from {_selector(mention.reference)} --to REF"
+            raise NotFound(
+                f"{file.place(mention.start)}: {error.message}",
+                details=[f"{mention.written} keeps its variant", UNCHANGED] if to else [UNCHANGED],
+                ways_out=[way_out] if to else [],
+            ) from None
 
     files = [_for_enroot_3(file) for file in files] if enroot_version == 3 else files
     if to:
         moves = plan_moves(files, to, replacing or Reference(to.host, to.path), lookup.tags_of)
         plans = [plan_bump(file, moves) for file in files]
         if not any(wanted for wanted, _ in plans):
-            raise _nothing_to_bump(files, [obstacles for _, obstacles in plans], str(replacing or to.name))
+            raise _nothing_to_bump(files, plans, str(replacing or to.name))
     else:
         plans = [plan_pins(file, update=update) for file in files]
-    report, edits = PinReport(), {}
+    report = PinReport(files)
     for file, (wanted, obstacles) in zip(files, plans, strict=True):
         changes = {mention: resolved(file, mention, new) for mention, new in wanted.items()}
         if enroot_version == 3 and not to:
             pinned = [m for m in file.mentions if m.consumer == "enroot" and m.reference.digest]
             respelt = {m: m.reference for m in pinned if m not in changes}
             changes |= {m: respelt[m] for m in respelt.keys() - find_obstacles(file.mentions, respelt)}
-        edits[file.path] = {span: new for each in changes for span, new in each.edits(changes[each]).items()}
         report.add(file, changes, obstacles, "warning")
         report.findings.extend(_left_behind(file, changes) if to else ())
         report.findings.extend(_needs_enroot_4(file, changes) if enroot_version is None else ())
     report.findings.extend(_disagreements(report.pins))
-    return report, edits
+    return report
 
 
 def _selector(image: Reference) -> Reference:
@@ -239,20 +264,18 @@ def _for_enroot_3(file: ImageFile) -> ImageFile:
     return replace(file, found=tuple(found))
 
 
-def _needs_enroot_4(file: ImageFile, changes: Changes) -> list[Finding]:
-    first_pins = (m for m in changes if m.consumer == "enroot" and "@" not in m.written)
-    fix = "for enroot 3, run again with --enroot-version 3"
-    return [
-        file.finding(mention.start, "warning", "TAG@DIGEST needs enroot 4 or later", fix)
-        for mention in first_pins
-        if "@" in mention.respelled(changes[mention])
-    ][:1]
+def _needs_enroot_4(file: ImageFile, changes: Changes) -> Iterator[Finding]:
+    for mention, new in changes.items():
+        if mention.consumer == "enroot" and "@" not in mention.written and "@" in mention.respelled(new):
+            fix = "for enroot 3, run again with --enroot-version 3"
+            yield file.finding(mention.start, "warning", "TAG@DIGEST needs enroot 4 or later", fix=fix)
+            return
 
 
-def _nothing_to_bump(files: list[ImageFile], obstacles: list[dict[Mention, str]], name: str) -> BadInput:
+def _nothing_to_bump(files: list[ImageFile], plans: list[tuple[Changes, Obstacles]], name: str) -> BadInput:
     reasons = [
-        f"{file.path}:{file.line(mention.start)}: {reason}"
-        for file, blocked in zip(files, obstacles, strict=True)
+        f"{file.place(mention.start)}: {reason}"
+        for file, (_, blocked) in zip(files, plans, strict=True)
         for mention, reason in blocked.items()
     ]
     if reasons:
@@ -272,24 +295,18 @@ def _left_behind(file: ImageFile, changes: Changes) -> Iterator[Finding]:
         for match in re.finditer(rf"(?<![\w./#-]){re.escape(old.partition('@')[0])}(?![\w.-])", file.text):
             if match.start() not in known:
                 fix = "edit it, or name its key with --key"
-                yield file.finding(match.start(), "warning", f"{match[0]} is still mentioned here", fix)
+                yield file.finding(match.start(), "warning", f"{match[0]} is still mentioned here", fix=fix)
 
 
 def _disagreements(pins: list[Pin]) -> Iterator[Finding]:
     first: dict[tuple[str, str | None], Pin] = {}
     for each in pins:
-        image = each.reference
-        if image.tag and image.digest:
+        if (image := each.reference).tag and image.digest:
             other = first.setdefault((image.full_name, image.tag), each)
             if other.reference.digest != image.digest:
-                yield Finding(
-                    check=CHECK,
-                    severity="warning",
-                    message=f"{each.file}:{each.line}: {image.tagged(image.tag)} has another digest at "
-                    f"{other.file}:{other.line}",
-                    files=(str(each.file), str(other.file)),
-                    fix="run `gpubake pin --update`",
-                )
+                message = f"{each.place}: {image.tagged(image.tag)} has another digest at {other.place}"
+                files, fix = (each.place.file, other.place.file), "run `gpubake pin --update`"
+                yield Finding(check="pin", severity="warning", message=message, files=files, fix=fix)
 
 
 def check_pins(
@@ -297,23 +314,19 @@ def check_pins(
 ) -> PinReport:
     """`gpu_arches` gives the architectures that each GPU is sold with."""
     fault = functools.cache(functools.partial(_fault, Registry()))
-    report = PinReport()
+    report = PinReport(files)
     for file in files:
         _, obstacles = plan_pins(file)
         findings = []
         for mention in (each for each in file.mentions if each not in obstacles):
-            needed = tuple(arches) or _arches_of(mention.reference, gpu_arches)
+            # Both are needed, unless the tag is for a GPU that is sold with one.
+            words = (mention.reference.tag or "").lower().split("-")
+            needed = tuple(arches) or next((gpu_arches[w] for w in words if w in gpu_arches), ARCHES)
             if found := fault(mention.reference, (mention.arch,) if mention.arch else needed):
-                findings.append(file.finding(mention.start, "error", *found))
+                findings.append(file.finding(mention.start, "error", found[0], fix=found[1]))
         report.findings.extend(dict.fromkeys(findings))
         report.add(file, {}, obstacles, "error")
     return report
-
-
-def _arches_of(reference: Reference, gpu_arches: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
-    """Returns both, unless the tag is for a GPU that is sold with one."""
-    words = (reference.tag or "").lower().split("-")
-    return next((gpu_arches[word] for word in words if word in gpu_arches), ARCHES)
 
 
 def _fault(registry: Registry, reference: Reference, arches: tuple[str, ...]) -> tuple[str, str] | None:
@@ -332,13 +345,10 @@ def _fault(registry: Registry, reference: Reference, arches: tuple[str, ...]) ->
     if pinned is None:
         return f"{reference} has vanished", bump
     # A registry's clean-up can take an untagged platform image and leave the index that lists it.
-    listed = [
-        arch for arch, entry in pinned.platforms.items() if registry.find_digest(reference.at(entry.digest))
-    ]
+    platforms = pinned.platforms.items()
+    listed = [arch for arch, entry in platforms if registry.find_digest(reference.at(entry.digest))]
     present = listed if pinned.is_index else registry.architectures(reference)
-    if missing := [arch for arch in arches if arch not in present]:
-        message = (
-            f"{reference} has no image for {' or '.join(missing)}; it has {', '.join(present) or 'none'}"
-        )
+    if missing := " or ".join(arch for arch in arches if arch not in present):
+        message = f"{reference} has no image for {missing}; it has {', '.join(present) or 'none'}"
         return message, "name the architectures that you need with --arch"
     return None

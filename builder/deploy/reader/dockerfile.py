@@ -6,9 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from builder.deploy.reader.commands import run_entrypoint
-from builder.deploy.reader.effects import note_mounts, note_output
-from builder.deploy.reader.reading import CommandContext, Reading
+from builder.deploy.reader.reading import Context, Reading
 from builder.deploy.reader.shell import Shell
 from builder.deploy.reader.text import UNKNOWN, LocatedText, join
 
@@ -24,13 +22,13 @@ _PARTS = re.compile(r"(?i)\s*(ONBUILD\s+)?(\w+)\s+((?:--[a-z]\S*\s+)*)")
 @dataclass
 class _Stage:
     shell: Shell
-    context: CommandContext
+    context: Context
     commands: dict[str, list[LocatedText]] = field(default_factory=dict)
     """Its ENTRYPOINT and CMD."""
 
 
 def read_dockerfile(reading: Reading, text: LocatedText) -> None:
-    stages = {"": (stage := _Stage(Shell(reading), CommandContext(pulls=False)))}
+    stages = {"": (stage := _Stage(Shell(reading), Context(pulls=False)))}
     taken: list[tuple[LocatedText, bool]] = []
     for deferred, keyword, options, rest, heredoc in _instructions(reading, text):
         shell, context = stage.shell, stage.context
@@ -43,18 +41,17 @@ def read_dockerfile(reading: Reading, text: LocatedText) -> None:
             if not _is_stage(image, stages):
                 reading.images.add(image, platform=options.value.partition("=")[2].strip(), strict=True)
             base = reading.shown(image.value)
-            parent = stages.get(base.lower()) or _Stage(stages[""].shell, CommandContext(base, pulls=False))
+            parent = stages.get(base.lower()) or _Stage(stages[""].shell, Context(base, pulls=False))
             reading.containers[parent.context.container] = parent.context.container
             stage = replace(parent, shell=parent.shell.child(), commands=dict(parent.commands))
             stages[words[-1].value.lower() if len(words) > 2 else str(rest.place)] = stage
         elif keyword in ("ENV", "ARG"):
             # In the old form, `ENV NAME value`, the rest of the line is the value.
             settings = rest.replace(r"^(\w+)\s+(?!\w+=)(.*)", lambda m: f'{m[1]}="{m[2].strip(chr(34))}"')
-            settings = rest if keyword == "ARG" else settings
-            shell.read(join([LocatedText("export "), settings]), context)
+            shell.read(join([LocatedText("export "), rest if keyword == "ARG" else settings]), context)
         elif keyword == "RUN":
             for mount in re.findall(r"--mount=(\S+)", options.value):
-                note_mounts(reading, mount)
+                reading.note_mounts(mount)
             if heredoc and _HEREDOC.fullmatch(rest.value.partition("\n")[0].strip()):
                 shell.child().read(heredoc, context)
             else:
@@ -66,7 +63,7 @@ def read_dockerfile(reading: Reading, text: LocatedText) -> None:
         elif keyword in ("COPY", "ADD", "WORKDIR", "VOLUME"):
             paths = _exec_form(rest) or list(next(rest.find(".*")).find(r"\S+"))
             if heredoc and paths:
-                note_output(reading, paths[-1], heredoc, context)
+                reading.note_output(paths[-1], heredoc, context)
             elif paths:
                 target = shell.interpolate(paths[-1])[0].value
                 into = paths[:-1] if target.endswith("/") else []
@@ -81,7 +78,7 @@ def read_dockerfile(reading: Reading, text: LocatedText) -> None:
             reading.images.leave(name, reason, exempt=deferred)
     for each in stages.values():
         command = [*each.commands.get("ENTRYPOINT", []), *each.commands.get("CMD", [])]
-        run_entrypoint(each.shell.child(), command, each.context)
+        each.shell.child().run_entrypoint(command, each.context)
 
 
 def _is_stage(name: LocatedText, stages: Iterable[str]) -> bool:
@@ -90,7 +87,7 @@ def _is_stage(name: LocatedText, stages: Iterable[str]) -> bool:
     return any(parts) and any(re.fullmatch(".*".join(map(re.escape, parts)), stage) for stage in stages)
 
 
-def _run(shell: Shell, command: LocatedText, context: CommandContext) -> None:
+def _run(shell: Shell, command: LocatedText, context: Context) -> None:
     if words := _exec_form(command):
         shell.run(words, context)
     else:

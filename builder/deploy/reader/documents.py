@@ -6,14 +6,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from builder.deploy.reader.chart import read_chart
-from builder.deploy.reader.commands import run_entrypoint
-from builder.deploy.reader.effects import note_mounts, note_version
 from builder.deploy.reader.expansion import either
-from builder.deploy.reader.image_keys import note_image_keys
+from builder.deploy.reader.image_keys import ImageKeys
 from builder.deploy.reader.images import plain_key
-from builder.deploy.reader.nodes import KeyPath, Node, Pair, parse_yaml, without_actions
-from builder.deploy.reader.reading import CommandContext, Reading
+from builder.deploy.reader.nodes import Chart, KeyPath, Node, Pair, parse_yaml, without_actions
+from builder.deploy.reader.reading import Context, Reading
 from builder.deploy.reader.shell import Shell
 from builder.deploy.reader.text import LocatedText, join
 from builder.deploy.recipes.recipe import Server
@@ -58,13 +55,13 @@ def read_documents(reading: Reading, text: LocatedText, server: Server | None = 
         if variables[name]:
             shell.variables[name] = either(shell.interpolate(node.text) for node in variables[name])
     is_values = is_whole and path.name != "Chart.yaml" and not any(root.get("apiVersion") for root in roots)
-    chart = read_chart(path.resolve().parent) if is_values else None
+    chart = Chart.find(path.resolve().parent) if is_values else None
     for root in roots:
-        reader = _Reader(shell, note_image_keys(shell, root, chart, strict=is_whole))
+        reader = _Reader(shell, ImageKeys(shell, root, chart, strict=is_whole).read())
         if server and root.is_mapping:
-            reader.flags(server, root.entries, (), CommandContext())
+            reader.flags(server, root.entries, (), Context())
         else:
-            reader.walk(root, (), CommandContext())
+            reader.walk(root, (), Context())
             reader.read_sections()
 
 
@@ -86,17 +83,19 @@ class _Reader:
     def __init__(self, shell: Shell, images: dict[Node, str]) -> None:
         self.shell, self.reading, self.sources = shell, shell.reading, shell.reading.sources
         self.images = images
+        self.in_compose = False
+        """Whether the container that is being read is a Compose service."""
         self.seen: set[Node] = set()
-        self.sections: dict[Node, tuple[KeyPath, CommandContext]] = {}
+        self.sections: dict[Node, tuple[KeyPath, Context]] = {}
         self.engines: list[tuple[KeyPath, bool]] = []
         """Each table that chooses a server, and whether it chooses the stack's."""
 
     def text(self, node: Node) -> LocatedText:
         return self.reading.unknown(node.written.spelled("{...}")) if node.scalar is None else node.text
 
-    def walk(self, node: Node, keys: KeyPath, context: CommandContext) -> None:
+    def walk(self, node: Node, keys: KeyPath, context: Context) -> None:
         self.reading.step()
-        if node.scalar is None and any(_ends_in(keys, each) for each in self.sources.sections):
+        if node.scalar is None and self.is_section(keys):
             self.sections.setdefault(node, (keys, context))
         elif node.scalar is not None:
             self.scalar(node.text, keys, context)
@@ -114,6 +113,9 @@ class _Reader:
             for item in others:
                 self.walk(item, keys, context)
 
+    def is_section(self, keys: KeyPath) -> bool:
+        return any(_ends_in(keys, each) for each in self.sources.sections)
+
     def is_command(self, words: list[LocatedText]) -> bool:
         """Whether a list holds the words of a server command, rather than whole lines of shell."""
         single = [word.value for word in words if not re.search(r"\s", word.value)]
@@ -121,10 +123,10 @@ class _Reader:
             len(words) > 1 and words[1].value.startswith("-") and self.reading.mentions_server(words[0].value)
         )
 
-    def own_container(self, text: LocatedText, context: CommandContext) -> CommandContext:
+    def own_container(self, text: LocatedText, context: Context) -> Context:
         return context if context.container else replace(context, container=str(text.place))
 
-    def scalar(self, text: LocatedText, keys: KeyPath, context: CommandContext) -> None:
+    def scalar(self, text: LocatedText, keys: KeyPath, context: Context) -> None:
         reading, key, value = self.reading, keys[-1] if keys else "", text.value
         reading.recipe.settings.append((".".join(keys), reading.shown(value), text.place))
         name, equals, _ = value.partition("=")
@@ -136,7 +138,7 @@ class _Reader:
             if _ends_in(keys, at):
                 self.engines.append((keys[: -1 - at.count(".")], fnmatchcase(value, engine)))
         for requirement in text.find(r"(?<![\w.-])[\w.-]+(\[[\w,-]+\])?==[\w.+]+"):
-            note_version(reading, requirement)
+            reading.note_version(requirement)
         if key in self.sources.script_keys and value:
             reading.note_unread(text.place, f"{value} was not read: the launcher runs it first", context)
         elif value.startswith("--") and not value.startswith("---"):
@@ -144,7 +146,7 @@ class _Reader:
         elif re.search(r"\s|^\{", value.strip()):
             self.string(text, key, keys[-2:-1] in (("data",), ("stringData",)), context)
 
-    def string(self, text: LocatedText, key: str, is_file: bool, context: CommandContext) -> None:
+    def string(self, text: LocatedText, key: str, is_file: bool, context: Context) -> None:
         """Reads a string that may be a whole file: a script, a Dockerfile or more YAML."""
         reading, value, context = self.reading, text.value, self.own_container(text, context)
         is_file &= not re.search(r"\.(py|js|lua|go|md|html|toml|ini)$", key)
@@ -162,21 +164,19 @@ class _Reader:
     def image_of(self, node: Node, depth: int = 3) -> str:
         """Returns the image that a container, a job or a whole recipe names for itself."""
         below = (child for key in _IMAGE_BELOW if depth and (child := node.get(key)))
-        return self.images.get(node) or next(
-            filter(None, (self.image_of(each, depth - 1) for each in below)), ""
-        )
+        images = (self.image_of(each, depth - 1) for each in below)
+        return self.images.get(node) or next(filter(None, images), "")
 
-    def mapping(self, node: Node, keys: KeyPath, context: CommandContext) -> None:
+    def mapping(self, node: Node, keys: KeyPath, context: Context) -> None:
         pairs = node.entries
         # A launcher's own `args` may be a table of another program's settings.
         commands = [pair for pair in pairs if pair.name.lower() in _COMMAND and _is_words(pair.value)]
-        commands = [
-            p for p in commands if not any(_ends_in((*keys, p.name), s) for s in self.sources.sections)
-        ]
+        commands = [pair for pair in commands if not self.is_section((*keys, pair.name))]
         if (image := self.image_of(node) or self.reading.shown(node.string("image"))) or commands:
             name = image or f"line {node.written.place.line}"
-            context = CommandContext(self.reading.containers.setdefault(name, name))
-            self.container(node, commands, context, compose=keys[:1] == ("services",) and len(keys) == 2)
+            context = Context(self.reading.containers.setdefault(name, name))
+            self.in_compose = keys[:-1] == ("services",)
+            self.container(node, commands, context)
         for pair in pairs:
             self.reading.variable(pair.key.text, None if pair.value.scalar is None else pair.value.text)
             if not pair.value.is_mapping:
@@ -184,14 +184,14 @@ class _Reader:
             if pair not in commands and pair.name.lower() not in _SIDE_COMMANDS:
                 self.walk(pair.value, (*keys, pair.name), context)
 
-    def container(self, node: Node, commands: list[Pair], context: CommandContext, *, compose: bool) -> None:
+    def container(self, node: Node, commands: list[Pair], context: Context) -> None:
         reading, shell = self.reading, self.shell.child()
         children = {pair.name.lower(): pair.value for pair in node.entries}
         for variable, value in self.environment(children.get("env") or children.get("environment")):
-            shell.assign(variable, (self.interpolated(value, shell, compose),), replace(context, pulls=False))
+            shell.assign(variable, (self.interpolated(value, shell),), replace(context, pulls=False))
         for mount in _below(node, _MOUNTS):
             for each in mount.items or [mount]:
-                note_mounts(reading, self.interpolated(self.text(each), shell, compose).value)
+                reading.note_mounts(self.interpolated(self.text(each), shell).value)
         if folder := children.get("workingdir") or children.get("working_dir"):
             reading.note_step("PYTHONPATH", context)
             if not reading.in_image(path := self.text(folder).value):
@@ -199,10 +199,10 @@ class _Reader:
         parts = [[pair.value for pair in commands if pair.name.lower() == name] for name in _COMMAND]
         for row in range(max(map(len, parts))):
             nodes = [values[min(row, len(values) - 1)] for values in parts if values]
-            self.command(nodes, shell.child(), context, compose)
+            self.command(nodes, shell.child(), context)
         for side in (children[key] for key in _SIDE_COMMANDS if key in children):
             for command in filter(_is_words, _below(side, ("test", "command"))):
-                self.command([command], shell.child(), context, compose, as_shell=True)
+                self.command([command], shell.child(), context, as_shell=True)
 
     def environment(self, node: Node | None) -> Iterator[tuple[LocatedText, LocatedText]]:
         yield from ((p.key.text, p.value.text) for p in (node.entries if node else ()) if p.value.scalar)
@@ -212,34 +212,25 @@ class _Reader:
             elif match := re.match(r"(\w+)=", item.scalar or ""):
                 yield item.text.cut(0, match.end(1)), item.text.cut(match.end())
 
-    def interpolated(self, text: LocatedText, shell: Shell, compose: bool) -> LocatedText:
+    def interpolated(self, text: LocatedText, shell: Shell) -> LocatedText:
         """Returns the text after Compose has filled in its ${NAME}, or Kubernetes its $(NAME)."""
 
         def fill(match: re.Match[str]) -> LocatedText:
             self.reading.recipe.expanded.add(match[1])
             return (shell.variables.get(match[1]) or (self.reading.unknown(text.cut(*match.span())),))[0]
 
-        return self.shell.interpolate(text)[0] if compose else text.replace(r"\$\(([A-Z_][A-Z0-9_]*)\)", fill)
+        if self.in_compose:
+            return self.shell.interpolate(text)[0]
+        return text.replace(r"\$\(([A-Z_][A-Z0-9_]*)\)", fill)
 
-    def command(
-        self,
-        nodes: list[Node],
-        shell: Shell,
-        context: CommandContext,
-        compose: bool,
-        *,
-        as_shell: bool = False,
-    ) -> None:
+    def command(self, nodes: list[Node], shell: Shell, context: Context, *, as_shell: bool = False) -> None:
         words: list[LocatedText] = []
         for node in nodes:
-            texts = [self.interpolated(self.text(each), shell, compose) for each in node.items or [node]]
-            if node.items or (
-                words
-                and words[-1].value in ("-c", "-lc", "-ec")
-                and not texts[0].value.startswith(("'", '"'))
-            ):
+            texts = [self.interpolated(self.text(each), shell) for each in node.items or [node]]
+            first, after_c = texts[0].value[:1], words and words[-1].value in ("-c", "-lc", "-ec")
+            if node.items or (after_c and first not in ("'", '"')):
                 words += texts
-            elif len(nodes) == 1 and (as_shell or not compose) and not texts[0].value.startswith("-"):
+            elif len(nodes) == 1 and (as_shell or not self.in_compose) and first != "-":
                 words += [LocatedText(), texts[0].replace(r"(?<!\\)\n(?=\s*--\w)", lambda _: " ")]
             else:
                 words += texts[0].words()
@@ -248,16 +239,14 @@ class _Reader:
         elif words and words[0].value != "NONE":
             self.start(words[words[0].value == "CMD" :], shell, context)
 
-    def start(self, words: list[LocatedText], shell: Shell, context: CommandContext) -> None:
+    def start(self, words: list[LocatedText], shell: Shell, context: Context) -> None:
         if words and re.search(r"\s", words[0].value) and not words[0].value.startswith("-"):
             # Some launchers hand the list to a shell, as one command or as lines.
             one_command = any(word.value.startswith("-") for word in words)
             shell.read(join(words, " " if one_command else "\n"), context)
         else:
-            spaced = (
-                each.find(r"\S+") if re.match(r"--[\w-]+ \S+$", each.value) else [each] for each in words
-            )
-            run_entrypoint(shell, [word for each in spaced for word in each], context)
+            spaced = (w.find(r"\S+") if re.match(r"--[\w-]+ \S+$", w.value) else [w] for w in words)
+            shell.run_entrypoint([word for each in spaced for word in each], context)
 
     def read_sections(self) -> None:
         """Reads the tables of flags, but for those of another stack's server."""
@@ -270,16 +259,14 @@ class _Reader:
             by_role = keys[-1] in self.sources.sections
             roles = [p for p in node.entries if by_role and (p.value.is_mapping or p.value.is_null)]
             for role in (each for each in roles if each.value.is_mapping):
-                self.flags(
-                    self.reading.server(role.key.text.place, context), role.value.entries, keys, context
-                )
+                server = self.reading.server(role.key.text.place, context)
+                self.flags(server, role.value.entries, keys, context)
             if node.items:
-                server = self.reading.server(node.written.place, context)
-                self.reading.command_line(server, [self.text(each) for each in node.items])
+                self.reading.note_server(node.written.place, context, list(map(self.text, node.items)))
             elif own := [pair for pair in node.entries if pair not in roles]:
                 self.flags(self.reading.server(node.written.place, context), own, keys, context)
 
-    def flags(self, server: Server, pairs: Sequence[Pair], keys: KeyPath, context: CommandContext) -> None:
+    def flags(self, server: Server, pairs: Sequence[Pair], keys: KeyPath, context: Context) -> None:
         server.is_override = any("override" in key for key in keys)
         swept = any(matches_any(key, self.sources.sweeps) for key in keys)
         for pair in pairs:
@@ -287,9 +274,8 @@ class _Reader:
                 self.reading.step()
                 switch = None if node.style or node.scalar is None else _SWITCH.fullmatch(node.scalar)
                 values = [] if switch else [self.text(each) for each in node.items or [node]]
-                self.reading.flag(
-                    server, _as_flag(pair), values, attached=True, off=bool(switch and not switch[1])
-                )
+                off = bool(switch and not switch[1])
+                self.reading.flag(server, _as_flag(pair), values, attached=True, off=off)
                 for path in (each for each in values if self.reading.in_image(each.value)):
                     self.reading.need("path", path, context)
 

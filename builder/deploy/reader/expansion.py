@@ -3,31 +3,22 @@
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from dataclasses import dataclass
 from itertools import accumulate
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from builder.deploy.reader.images import MIXED
 from builder.deploy.reader.reading import Reading
-from builder.deploy.reader.text import LocatedText, Use, join
+from builder.deploy.reader.text import EMPTY, LocatedText, Use, Value, combine, concatenate, join, through
 
-Value = tuple[LocatedText, ...]
-"""Everything that a word or a variable may be. BREAK parts an array's items, and the fields of a word."""
-
-BREAK = "\0"
+BREAK = "\0"  # Parts an array's items, and the fields of a word.
 QUOTES = "\x01"  # Keeps an empty quoted word from vanishing.
-EMPTY: Value = (LocatedText(),)
 _MANY = 8
 
-SUBSTITUTIONS = ("command_substitution", "process_substitution")
-_EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", *SUBSTITUTIONS)
-
-
-@cache
-def _parser() -> Parser:
-    return Parser(Language(tree_sitter_bash.language()))
+_SUBSTITUTIONS = ("command_substitution", "process_substitution")
+_EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", *_SUBSTITUTIONS)
+_PARSER = Parser(Language(tree_sitter_bash.language()))
 
 
 class Script:
@@ -37,9 +28,8 @@ class Script:
         self.text = text
         # The grammar lacks the <> redirection, and comments in backticks. These stand-ins keep every offset.
         source = text.value.encode(errors="replace").replace(b"<>", b">>")
-        self.root = (
-            _parser().parse(re.sub(rb"` ?#[^`\n]*`", lambda match: b" " * len(match[0]), source)).root_node
-        )
+        source = re.sub(rb"` ?#[^`\n]*`", lambda match: b" " * len(match[0]), source)
+        self.root = _PARSER.parse(source).root_node
         self._offsets: dict[int, int] | None = None
         if not text.value.isascii():
             sizes = (len(character.encode(errors="replace")) for character in text.value)
@@ -53,22 +43,9 @@ class Script:
     def of(self, node: Node) -> LocatedText:
         return self.between(node.start_byte, node.end_byte)
 
-
-def combine(values: Sequence[Value], between: str = "") -> Value:
-    """Joins values so that every possibility of each comes up, though not in every combination."""
-    rows = range(max(map(len, values), default=1))
-    return tuple(join((value[min(row, len(value) - 1)] for value in values), between) for row in rows)
-
-
-def concatenate(values: Sequence[Value]) -> Value:
-    """Combines the parts of one word. If several vary, combinations are missed, so no part may be edited."""
-    if sum(len(value) > 1 for value in values) > 1:
-        values = [through(value, MIXED) if len(value) > 1 else value for value in values]
-    return combine(values)
-
-
-def through(value: Value, use: Use) -> Value:
-    return tuple(text.through(use) for text in value)
+    def gap(self, before: Node, after: Node) -> str:
+        """Returns the white space between two nodes. A continued line has none."""
+        return self.between(before.end_byte, after.start_byte).value.replace("\\\n", "")
 
 
 def either(values: Iterable[Value]) -> Value:
@@ -101,29 +78,23 @@ def as_string(text: LocatedText) -> LocatedText:
 
 
 def _split(value: Value) -> Value:
-    return tuple(
-        LocatedText(re.sub(r"[ \t\n]", BREAK, each.value), each.marks) for each in map(as_string, value)
-    )
+    texts = map(as_string, value)
+    return tuple(LocatedText(re.sub(r"[ \t\n]", BREAK, each.value), each.marks) for each in texts)
 
 
+@dataclass
 class Expander:
-    """Expands the words of one script. `substitute` reads the commands in $(...), and gives their output."""
-
-    def __init__(
-        self,
-        reading: Reading,
-        script: Script,
-        variables: ChainMap[str, Value],
-        substitute: Callable[[Node], LocatedText | None],
-    ) -> None:
-        self.reading, self.script, self.variables, self.substitute = reading, script, variables, substitute
+    reading: Reading
+    script: Script
+    variables: ChainMap[str, Value]
+    substitute: Callable[[Node], LocatedText | None]
+    """Reads the commands in $(...), and gives their output."""
 
     def words(self, nodes: Sequence[Node]) -> Value:
         """The nodes as an array."""
         parts: list[Value] = []
         for index, node in enumerate(nodes):
-            gap = self.script.between(nodes[index - 1].end_byte, node.start_byte).value if index else ""
-            parts += [(LocatedText(BREAK),)] if gap.replace("\\\n", "") else []
+            parts += [(LocatedText(BREAK),)] if index and self.script.gap(nodes[index - 1], node) else []
             parts += [self.word(node)] if node.type != "comment" else []
         return combine(parts)
 
@@ -183,7 +154,7 @@ class Expander:
     def _expansion(self, node: Node, text: LocatedText, quoted: bool) -> Value:
         unknown: Value = (self.reading.unknown(text),)
         match = re.match(r"\s*\$\{?(\w+|[@*])(?:\[([^]]*)\])?(:?[-=+?]|:\d+\}$|\}?$)", text.value)
-        if node.type in SUBSTITUTIONS:
+        if node.type in _SUBSTITUTIONS:
             if text.value.lstrip().startswith("$(("):  # Inside a default, the grammar sees a subshell here.
                 return unknown
             output = self.substitute(node)

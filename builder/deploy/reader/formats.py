@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from builder.deploy.reader.dockerfile import read_dockerfile
 from builder.deploy.reader.documents import read_documents
 from builder.deploy.reader.python import read_python
-from builder.deploy.reader.reading import CommandContext, Reading, load
+from builder.deploy.reader.reading import Context, Reading, load
 from builder.deploy.reader.shell import Shell
 from builder.deploy.reader.text import LocatedText
 from builder.deploy.recipes.recipe import Recipe
@@ -18,9 +18,7 @@ _YAML_START = re.compile(r"""---|(- +)?["']?[\w./-]+["']?:(\s|$)|[{[]\s*($|["{]|
 _SHELL_NAME = re.compile(r"(?i)\.(sh|bash|sbatch|slurm|env)(\.|$)")
 
 
-def read_recipe(
-    path: Path, sources: RecipeSources, keys: Collection[str] = ("image", "container", "container-image")
-) -> Recipe:
+def read_recipe(path: Path, sources: RecipeSources, keys: Collection[str]) -> Recipe:
     """Returns what the file sets and uses. Raises BadInput for binary data, broken YAML, or past a limit."""
     read_file(reading := Reading(load(path), sources, keys))
     return reading.finish()
@@ -30,7 +28,7 @@ def read_file(reading: Reading) -> None:
     """Adds the images and the commands of the whole file to `reading`."""
     text = reading.text
     try:
-        read_as(Shell(reading), PurePath(text.place.file).name, text, CommandContext())
+        read_as(Shell(reading), PurePath(text.place.file).name, text, Context())
         while reading.pending:
             name, (content, context) = reading.pending.popitem()
             if not any(flag.value.endswith(name) for _, flag in reading.configs):
@@ -45,7 +43,7 @@ def read_file(reading: Reading) -> None:
         raise BadInput(f"{text.place.file} is nested too deeply to read") from None
 
 
-def read_as(shell: Shell, name: str, text: LocatedText, context: CommandContext) -> None:
+def read_as(shell: Shell, name: str, text: LocatedText, context: Context) -> None:
     reading, suffix = shell.reading, PurePath(name).suffix.lower()
     first = next(text.find(r"(?m)^[ \t]*([^#\s].*)", 1), LocatedText()).value
     is_script = text.value.startswith("#!") or _SHELL_NAME.search(name)
@@ -58,6 +56,4 @@ def read_as(shell: Shell, name: str, text: LocatedText, context: CommandContext)
     ):
         read_dockerfile(reading, text)
     else:
-        shell.read_whole(
-            text.replace(r"\$?\{\{-? .*? -?\}\}", lambda m: reading.unknown(text.cut(*m.span()))), context
-        )
+        shell.read_whole(reading.masked(text, r"\$?\{\{-? .*? -?\}\}"), context)

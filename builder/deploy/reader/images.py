@@ -6,23 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from builder.deploy.pins.mentions import (
-    Consumer,
-    Found,
-    LeftAlone,
-    Mention,
-    WholeMention,
-    has_host,
-    is_tagged,
-)
-from builder.deploy.reader.text import LocatedText, Source, Use
+from builder.deploy.pins.mentions import Consumer, Found, LeftAlone, Mention, WholeMention
+from builder.deploy.reader.text import MIXED, LocatedText, Source, Use
 from builder.errors import BadInput
 from builder.registry.reference import DIGEST, ENROOT_SCHEME, Reference
 
 MAX_SHOWN = 300
 BUILT = "this file builds it"
-MIXED = Use(-1, "*")
-"""Marks a part of a word whose other parts vary too, so that not all of its combinations were seen."""
 
 _LOCAL_FILE = re.compile(r"^[/.~]|^[A-Za-z]:[\\/]|\.(sqsh|sif|squashfs)$|^[^:]*\.(tar|img|qcow2|iso)$")
 _LOCAL_STORE = re.compile(r"(dockerd|podman|docker-daemon|docker-archive|oci-archive|oci-layout):/")
@@ -82,10 +72,9 @@ class Images:
 
     def note_override(self, tag: LocatedText) -> None:
         """Notes a tag that is handed to a chart as a parameter."""
+        reason = "the image that this tag belongs to is named in a chart"
         if "@" not in tag.value:
-            self.leave(
-                tag.spelled(f"the tag {tag.value}"), "the image that this tag belongs to is named in a chart"
-            )
+            self.leave(tag.spelled(f"the tag {tag.value}"), reason)
 
     def note_setting(self, name: str, value: LocatedText) -> None:
         """Notes a variable's value, which is an image if the variable's name says so."""
@@ -119,7 +108,7 @@ class Images:
             if isinstance(each, Mention)
             else each
             for _, each in read
-        ] + [replace(e, written=self.shown(e.written)) if isinstance(e, LeftAlone) else e for e in self.found]
+        ] + self.found
         taken = {span.end for each in found if isinstance(each, Mention) for span in each.spans}
         names = {each.reference.name for each in found if isinstance(each, Mention)}
         for word, key, reason in self.strays:
@@ -152,11 +141,8 @@ class Images:
 
     def _read(self, text: LocatedText, candidate: Candidate, built: set[str]) -> Found | None:
         value, word = self.shown(text.value), candidate.word
-        if (
-            not candidate.certain
-            and not is_tagged(value)
-            and not re.match(r"[\w.:-]+[/#][\w./-]+:\S*[$]", value)
-        ):
+        has_variable_tag = re.match(r"[\w.:-]+[/#][\w./-]+:\S*[$]", value)
+        if not (candidate.certain or has_variable_tag or is_tagged(value)):
             return None
         if _identity(value) in built:
             return self._left(word, BUILT, exempt=True)
@@ -179,9 +165,7 @@ class Images:
             if candidate.strict and not any(mark.uses for mark in text.marks):
                 return LeftAlone(word.first.offset, "", error.message, "malformed")
             return self._left(word, error.message) if candidate.certain else None
-        runs = tuple(
-            (run.value, run.span if run.first.source is self.source else None) for run in text.runs()
-        )
+        runs = tuple((r.value, r.span if r.first.source is self.source else None) for r in text.runs())
         arch = re.fullmatch(r"linux/(amd64|arm64)(/v\d)?", candidate.platform)
         return WholeMention(
             start=runs[-1][1].start if runs[-1][1] else self._left(word, "").start,
@@ -193,6 +177,20 @@ class Images:
             digest_as_tag=bool(reference.digest) and "@" not in value,
             no_tag="" if reference.tag or reference.digest else candidate.no_tag,
         )
+
+
+def is_tagged(value: str) -> bool:
+    """Returns whether a value has the shape of NAME:TAG or NAME@DIGEST, and not of HOST:PORT or a time."""
+    return bool(
+        re.fullmatch(r"(docker://)?[a-z0-9][\w.:/#-]*(:\w[\w.-]*|@sha256:\w+)", value)
+        and not re.fullmatch(r"[\d:.]+|[\w.-]+:\d{4,5}|sha256:\w+|(?!docker:)\w+://.*", value)
+    )
+
+
+def has_host(value: str) -> bool:
+    """Returns whether a name starts with a registry's host. Those of git hosting do not count."""
+    host = r"(?!git(hub|lab)\.com/)([\w-]+(\.[\w-]+)+|localhost)(:\d+)?"
+    return bool(re.match(rf"(docker://)?{host}[/#]\w", value))
 
 
 @cache

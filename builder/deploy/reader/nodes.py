@@ -1,16 +1,17 @@
-"""YAML and JSON as a tree that keeps its places. Aliases are not expanded, and nothing is built."""
+"""YAML and JSON as a tree that keeps its places, and Helm's templates. Nothing is built or rendered."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import yaml
 
 from builder.deploy.reader.reading import Reading
 from builder.deploy.reader.text import LAST_UNKNOWN, LocatedText, join
 from builder.errors import BadInput
-from builder.files import typing_slips
+from builder.files import read_text, typing_slips
 
 MAX_DEPTH = 200
 
@@ -55,7 +56,7 @@ class Node:
 
     def string(self, key: str) -> str:
         """Returns the scalar under a key, or an empty string."""
-        return "" if (node := self.get(key)) is None or node.is_null else node.scalar or ""
+        return self.merged[key].string if key in self.merged else ""
 
     @property
     def is_null(self) -> bool:
@@ -103,6 +104,11 @@ class Pair:
     @property
     def name(self) -> str:
         return (self.key.scalar or "").strip()
+
+    @property
+    def string(self) -> str:
+        """Its scalar, which is empty for a null or a collection."""
+        return "" if self.value.is_null else self.value.scalar or ""
 
 
 def parse_yaml(text: LocatedText) -> list[Node]:
@@ -187,3 +193,47 @@ def _merge(node: Node) -> None:
         for base in reversed(pair.value.items or [pair.value]) if pair.name == "<<" else ():
             node.merged.update(base.merged)
     node.merged.update({pair.name: pair for pair in node.pairs if pair.name != "<<"})
+
+
+class Chart:
+    """What a Helm chart's templates do with its values, read from their text."""
+
+    def __init__(self, folder: Path) -> None:
+        description, self.folder = folder / "Chart.yaml", folder
+        roots = parse_yaml(LocatedText.of_file(str(description), read_text(description, errors="replace")))
+        self.app_version = roots[0].string("appVersion") if roots else ""
+        self.has_dependencies = any(r.get("dependencies") for r in roots) or any(folder.glob("charts/*"))
+        files = sorted(p for p in folder.glob("templates/**/*") if p.suffix in (".yaml", ".yml", ".tpl"))
+        self.templates = "\n".join(read_text(each, errors="replace") for each in files if each.is_file())
+
+    @classmethod
+    def find(cls, folder: Path) -> "Chart | None":
+        """Returns the chart that a folder holds, if it holds one with templates."""
+        return cls(folder) if (folder / "Chart.yaml").is_file() and (folder / "templates").is_dir() else None
+
+    def ignores(self, key: str) -> bool:
+        """Returns whether no template can be reading a value."""
+        last = re.escape(key.rpartition(".")[2])
+        return not self.has_dependencies and not re.search(rf'[."]{last}\b', self.templates)
+
+    def default_tag(self, key: str) -> str:
+        """Returns the chart's appVersion if that is what an empty tag stands for, or else an empty string."""
+        value, version = rf"\$?\.Values\.{re.escape(key)}", r"\$?\.Chart\.AppVersion"
+        fallback = (
+            rf":\{{\{{-?\s*({value}\s*\|\s*default\s+{version}|default\s+{version}\s+{value})\s*-?\}}\}}"
+        )
+        return self.app_version if re.search(fallback, self.templates) else ""
+
+    def needs_plain_tag(self, key: str) -> bool:
+        """Returns whether a template adds to a tag, or puts it in a label, where a digest would break it."""
+        use = rf"\.Values\.{re.escape(key)}\b"
+        lines = [line for line in self.templates.splitlines() if re.search(use, line)]
+        label = r"(?i)\s*[\w./-]*(version|tag|name)\s*:(?!.*\b(trunc|split\w*|regex\w+)\b)"
+        return any(re.search(use + r"[^{}]*\}\}[\w.-]", line) or re.match(label, line) for line in lines)
+
+    def values_in(self, template: str) -> set[str]:
+        """Returns the keys of the values that a piece of a template uses, itself or through one `include`."""
+        for name in re.findall(r'\b(?:include|template)\s+"([^"]+)"', template):
+            body = re.search(rf'(?s)\bdefine\s+"{re.escape(name)}"(.*?)(\bdefine\s+"|\Z)', self.templates)
+            template += body[1] if body else ""
+        return set(re.findall(r"\.Values\.([\w.]+)", template))

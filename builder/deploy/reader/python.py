@@ -4,9 +4,10 @@ import ast
 import re
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from builder.deploy.reader.reading import CommandContext
+from builder.deploy.reader.reading import Context
 from builder.deploy.reader.text import UNKNOWN, LocatedText, join
 from builder.surface.flags import top_module
 from builder.surface.imports import imports_in
@@ -16,42 +17,39 @@ if TYPE_CHECKING:
     from builder.deploy.reader.shell import Shell
 
 Value = LocatedText | list[LocatedText]
+_LITERALS = (ast.List, ast.Tuple, ast.BinOp, ast.JoinedStr, ast.Constant)
 _RUNNERS = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)|Popen|os\.system")
 
 
-def read_python(
-    shell: "Shell", text: LocatedText, context: CommandContext, *, only_imports: bool = False
-) -> None:
+def read_python(shell: "Shell", text: LocatedText, context: Context, *, only_imports: bool = False) -> None:
     # An unknown part of a shell string becomes a name, so that the code around it still parses.
     source = textwrap.dedent(UNKNOWN.sub(lambda match: f"_unknown{ord(match[0])}_", text.value))
     if (tree := parse_text(source)) is None:
         only_in = None if shell.reading.mentions_server(source) else context
         shell.reading.note_unread(text.place, "this cannot be parsed as Python", only_in)
         return
-    reader = _Reader(shell, text, context)
-    sources = shell.reading.sources
+    reader, sources = _Reader(shell, text, context), shell.reading.sources
     for each in imports_in(tree, top_module(sources), "") if sources.parser else ():
         file, line = reader.lines[each.line - 1].strip().place
         if "_unknown" not in str(each):
             shell.reading.note_import(replace(each, file=file, line=line), context)
-    if only_imports:
-        return
-    reader.visit(tree)
-    for value in reader.names.values():
-        reader.run(value)
+    if not only_imports:
+        reader.visit(tree)
+        for value in reader.names.values():
+            reader.run(value)
 
 
 class _Reader(ast.NodeVisitor):
     """Takes every statement in order, whichever branch it is on."""
 
-    def __init__(self, shell: "Shell", text: LocatedText, context: CommandContext) -> None:
+    def __init__(self, shell: "Shell", text: LocatedText, context: Context) -> None:
         self.shell, self.reading, self.context = shell, shell.reading, context
         self.lines = list(text.find(r"(?m)^.*\n?"))
         self.names: dict[str, Value] = {}
         """The value of each variable, and what each function returns under "NAME()"."""
         self.function = ""
-        self.catching = 0
-        """How many `try` statements with handlers enclose this one."""
+        self.catching = False
+        """Whether a `try` statement with handlers encloses this one."""
 
     def source(self, node: ast.expr | ast.stmt) -> LocatedText:
         self.reading.step()
@@ -73,6 +71,11 @@ class _Reader(ast.NodeVisitor):
             return value
         return [self.reading.unknown(value.spelled(f"{value.value}[*]"))]
 
+    def words(self, item: ast.expr) -> list[LocatedText]:
+        """Returns the words that one item of a list gives."""
+        is_many = isinstance(item, ast.Starred)
+        return self.items(self.value(item)) if is_many else [self.string(self.value(item))]
+
     def value(self, node: ast.expr) -> Value:
         source = self.source(node)
         match node:
@@ -84,18 +87,10 @@ class _Reader(ast.NodeVisitor):
             case ast.Call(ast.Name(function)) if f"{function}()" in self.names:
                 return self.names[f"{function}()"]
             case ast.List(elts) | ast.Tuple(elts):
-                return [
-                    word
-                    for each in elts
-                    for word in (
-                        self.items(self.value(each.value))
-                        if isinstance(each, ast.Starred)
-                        else [self.string(self.value(each))]
-                    )
-                ]
+                return [word for each in elts for word in self.words(each)]
             case ast.JoinedStr(values):
                 return source.decoded("".join(self.string(self.value(each)).value for each in values))
-            case ast.FormattedValue(inner) | ast.Call(ast.Name("str" | "list"), [inner]):
+            case ast.FormattedValue(inner) | ast.Starred(inner) | ast.Call(ast.Name("str" | "list"), [inner]):
                 return self.value(inner)
             case ast.BinOp(left, ast.Add(), right):
                 return self.added(self.value(left), self.value(right))
@@ -112,10 +107,7 @@ class _Reader(ast.NodeVisitor):
             case ast.Call(ast.Attribute(ast.Constant(" ") | ast.Name("shlex"), "join"), [inner]):
                 return self.string(self.value(inner))
             case ast.Call(ast.Attribute(template, "format")) | ast.BinOp(template, ast.Mod()):
-                text = self.string(self.value(template))
-                return text.replace(
-                    r"\{\w*\}|%(\(\w+\))?[sdf]", lambda match: self.reading.unknown(text.cut(*match.span()))
-                )
+                return self.reading.masked(self.string(self.value(template)), r"\{\w*\}|%(\(\w+\))?[sdf]")
             case ast.Attribute(ast.Name("sys"), "executable"):
                 return source.spelled("python3")
         return self.reading.unknown(source.spelled(ast.unparse(node)))
@@ -162,9 +154,7 @@ class _Reader(ast.NodeVisitor):
         if isinstance(node, ast.Call) and node.args and _RUNNERS.fullmatch(ast.unparse(node.func)):
             self.run(self.value(node.args[0]), surely=True)
             evaluated = True
-        elif not evaluated and isinstance(
-            node, ast.List | ast.Tuple | ast.BinOp | ast.JoinedStr | ast.Constant
-        ):
+        elif not evaluated and isinstance(node, _LITERALS):
             value = self.value(node)
             evaluated = self.reading.mentions_server(self.string(value).value)
             self.run(value)
@@ -177,8 +167,9 @@ class _Reader(ast.NodeVisitor):
             module = self.source(node).spelled(name)
             if self.catching or (self.context.testing and not self.context.caveat):
                 self.reading.note_tested("module", module, self.context)
-            top = module.cut(0, len(name.partition(".")[0]))
-            if "_unknown" not in name and not self.reading.is_beside(f"{top.value}.py", top.place):
+            own = f"{name.partition('.')[0]}.py"
+            is_beside = len(own) < 60 and Path(module.place.file).with_name(own).is_file()
+            if not ("_unknown" in name or is_beside or own in self.reading.written):
                 self.reading.need("module", module, self.context)
 
     visit_ImportFrom = visit_Import
@@ -187,12 +178,10 @@ class _Reader(ast.NodeVisitor):
         if isinstance(node, ast.expr):
             self.inspect(node)
             return
-        outer = self.context
+        outer = self.context, self.catching
         self.function = node.name if isinstance(node, ast.FunctionDef) else self.function
-        if isinstance(node, ast.Try) and node.handlers:
-            self.catching += 1
-        elif isinstance(node, ast.If | ast.FunctionDef):
-            self.context = replace(outer, conditional=True)
+        self.catching |= isinstance(node, ast.Try) and bool(node.handlers)
+        if isinstance(node, ast.If | ast.FunctionDef):
+            self.context = replace(self.context, conditional=True)
         super().generic_visit(node)
-        self.context = outer
-        self.catching -= isinstance(node, ast.Try) and bool(node.handlers)
+        self.context, self.catching = outer

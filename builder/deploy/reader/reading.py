@@ -2,9 +2,12 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from builder.deploy.reader.images import Images
 from builder.deploy.reader.text import FIRST_UNKNOWN, LAST_UNKNOWN, UNKNOWN, LocatedText, Location, PastLimit
@@ -23,11 +26,12 @@ FLAG = re.compile(r"--?[A-Za-z][\w.-]*(?==|$)")
 _NAMES_IMAGE = re.compile(
     r"""(?im)^[\s-]*["']?\w*(image|container|repository)["']?:|docker(://|\s+(run|pull))|--container-image"""
 )
+_REQUIREMENT = re.compile(r"([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?\s*(?:==\s*(\d[\w.+]*)|[<>=!~@;].*)?")
 _PLACEHOLDER = re.compile(r"\$[({A-Za-z_]|\{\{|^\{\w+\}$|^<[\w -]+>$|^$")
 
 
 @dataclass(frozen=True)
-class CommandContext:
+class Context:
     """Where and when a command runs."""
 
     container: str = ""
@@ -50,15 +54,15 @@ class Reading:
         self.images = Images(text.first.source, keys, self.shown)
         self.containers: dict[str, str] = {}
         """The containers that the recipe starts: for each name, the image."""
-        self.steps_taken: dict[str, frozenset[str]] = {}
+        self.steps_taken = defaultdict[str, frozenset[str]](frozenset)
         """For each container, the steps so far that may bring programs and modules."""
-        self.installs: dict[str, set[str]] = {}
+        self.installs = defaultdict[str, set[str]](set)
         self.created: set[str] = set()
         """Paths that it mounts or writes, and the names of those that are programs."""
         self.guarded: set[str] = set()
         self.written: dict[str, LocatedText] = {}
         """Files whose text the recipe holds, by name."""
-        self.pending: dict[str, tuple[LocatedText, CommandContext]] = {}
+        self.pending: dict[str, tuple[LocatedText, Context]] = {}
         """Of those, the ones that mention a server and have not been read."""
         self.configs: list[tuple[Server, LocatedText]] = []
         """Files of flags that server commands name."""
@@ -66,7 +70,7 @@ class Reading:
         self._needs: dict[tuple[str, Need], None] = {}
         self._unread: dict[tuple[str | None, UnreadPart], None] = {}
         self._imports: dict[tuple[str, Import], None] = {}
-        self._servers: dict[tuple[Location, str], Server] = {}
+        self.servers: dict[tuple[Location, str], Server] = {}
         self._serving: set[str] = set()
         self._unknowns: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
@@ -86,6 +90,10 @@ class Reading:
         character = self._unknowns.setdefault(spelling.value, character)
         self._spellings.setdefault(character, " ".join(self.shown(spelling.value).split())[:200])
         return spelling.spelled(character)
+
+    def masked(self, text: LocatedText, pattern: str) -> LocatedText:
+        """Returns the text with a placeholder for each match."""
+        return text.replace(pattern, lambda match: self.unknown(text.cut(*match.span())))
 
     def shown(self, value: str) -> str:
         """The value with its unknown parts spelled as the recipe spells them."""
@@ -115,20 +123,17 @@ class Reading:
         paths += [above.joinpath(*tail) for above in _up_to_repository(folder) for tail in tails]
         return next((load(Path(posixpath.normpath(path))) for path in paths if path.is_file()), None)
 
-    def is_beside(self, name: str, place: Location) -> bool:
-        return name in self.written or (len(name) < 60 and Path(place.file).with_name(name).is_file())
-
     def variable(self, name: LocatedText, value: LocatedText | None = None) -> None:
         if name.value.startswith(self.sources.prefixes) and re.fullmatch(r"\w+", name.value):
             self.recipe.variables.setdefault(name.value, name.place)
             if value is not None:
                 self.recipe.assignments.append(Assignment(name, value))
 
-    def note_loose_flags(self, text: LocatedText) -> None:
-        for flag in text.find(r"(?<![\w-])--[A-Za-z][\w-]*"):
+    def note_loose_flags(self, *words: LocatedText) -> None:
+        for flag in (flag for word in words for flag in word.find(r"(?<![\w-])--[A-Za-z][\w-]*")):
             self.recipe.loose_flags.setdefault(flag.value, flag.place)
 
-    def note_unread(self, place: Location, message: str, only_in: CommandContext | None = None) -> None:
+    def note_unread(self, place: Location, message: str, only_in: Context | None = None) -> None:
         """Records an unreadable part. With `only_in`, it counts only if that container is the server's."""
         entry = UnreadPart(place, self.shown(message), hides_flags=only_in is None)
         self._unread[only_in.container if only_in else None, entry] = None
@@ -138,28 +143,29 @@ class Reading:
         if _NAMES_IMAGE.search(text.value):
             self.images.leave(text.spelled("this part"), reason)
 
-    def note_step(self, step: str, context: CommandContext) -> None:
-        self.steps_taken[context.container] = self.steps_taken.get(context.container, frozenset()) | {step}
+    def note_step(self, step: str, context: Context) -> None:
+        self.steps_taken[context.container] |= {step}
 
-    def need(self, kind: Kind, name: LocatedText, context: CommandContext) -> None:
+    def need(self, kind: Kind, name: LocatedText, context: Context) -> None:
         value = posixpath.normpath(name.value) if kind == "path" else name.value
-        if not name.known or not value or self._is_created(kind, value):
+        created_as = {"path": _with_parents(value), "program": [value], "module": []}[kind]
+        if not name.known or not value or self.created.intersection(created_as):
             return
         caveat = context.caveat
         if not caveat and context.conditional and name.place.file != self.recipe.source:
             caveat = "a file that the recipe reads uses it, on a branch that may not be taken"
-        after = self.steps_taken.get(context.container, frozenset())
+        after = self.steps_taken[context.container]
         guarded = not self.guarded.isdisjoint(_with_parents(value))
-        need = Need(kind, value, name.place, caveat, guarded, after, image=self._image(context))
+        need = Need(kind, value, name.place, caveat, guarded, after, image=self.image_of(context))
         self._needs[context.container, need] = None
 
-    def note_import(self, wanted: Import, context: CommandContext) -> None:
+    def note_import(self, wanted: Import, context: Context) -> None:
         """Records an import from the stack. A command whose failure the recipe goes on after is a guard."""
         if self.sources.parser and wanted.module.partition(".")[0] == top_module(self.sources):
             is_guard = not wanted.guard and (context.testing or context.caveat)
             self._imports[context.container, replace(wanted, guard=-1) if is_guard else wanted] = None
 
-    def note_tested(self, kind: Kind, name: LocatedText, context: CommandContext) -> None:
+    def note_tested(self, kind: Kind, name: LocatedText, context: Context) -> None:
         """Records that the recipe tests for something. It is a need only if the recipe exits without it."""
         if not context.required:
             self.guarded.add(posixpath.normpath(name.value))
@@ -176,36 +182,55 @@ class Reading:
         if posixpath.dirname(path).endswith("bin"):
             self.created.add(posixpath.basename(path))
 
-    def _is_created(self, kind: Kind, name: str) -> bool:
-        if kind == "program":
-            return name in self.created
-        return kind == "path" and not self.created.isdisjoint(_with_parents(name))
+    def note_output(self, path: LocatedText, content: LocatedText | None, context: Context) -> None:
+        """The recipe writes a file, so its folder must be there."""
+        if self.in_image(folder := posixpath.dirname(path.value)):
+            self.need("path", path.spelled(folder), context)
+        self.note_created(path.value)
+        if content and not path.value.startswith("/dev/"):
+            name = posixpath.basename(path.value)
+            self.written[name] = content
+            if self.mentions_server(content.value):
+                self.pending[name] = (content, context)
 
-    def server(self, place: Location, context: CommandContext) -> Server:
+    def note_mounts(self, mounts: str) -> None:
+        """Takes SOURCE:TARGET[:OPTIONS], a bare target, target=TARGET, and lists of them with commas."""
+        for mount in mounts.split(","):
+            key, equals, value = mount.partition("=")
+            if not equals:
+                self.note_created(mount.split(":")[:2][-1])
+            elif key in ("target", "dst", "destination"):
+                self.note_created(value)
+
+    def note_version(self, requirement: LocatedText) -> str | None:
+        """The name in a requirement. Its pin is noted if the package is one whose version is judged."""
+        if not (match := _REQUIREMENT.fullmatch(requirement.value)):
+            return None
+        name = canonicalize_name(match[1])
+        if match[2] and name in (*self.sources.versions.values(), *self.sources.companions):
+            self.recipe.versions.setdefault((name, match[2]), requirement.place)
+        return name
+
+    def server(self, place: Location, context: Context) -> Server:
         self._serving.add(context.container)
-        image = self._image(context)
-        return self._servers.setdefault((place, image), Server(place, image=image))
+        image = self.image_of(context)
+        return self.servers.setdefault((place, image), Server(place, image=image))
 
-    def _image(self, context: CommandContext) -> str:
+    def image_of(self, context: Context) -> str:
         return context.container if context.container in self.images.names else ""
 
-    def flag(
-        self,
-        server: Server,
-        name: LocatedText,
-        values: Sequence[LocatedText],
-        *,
-        attached: bool,
-        off: bool = False,
-    ) -> None:
+    def flag(self, server: Server, name: LocatedText, values: Sequence[LocatedText], **form: bool) -> None:
         known = all(each.known and not _PLACEHOLDER.search(each.value) for each in values)
         shown = tuple(self.shown(each.value) for each in values)
-        server.flags.append(Flag(name.value, shown, name.place, known, attached, off))
+        server.flags.append(Flag(name.value, shown, name.place, known, **form))
         if name.value == self.sources.config_flag and values:
             self.configs.append((server, values[0]))
 
-    def command_line(self, server: Server, words: Sequence[LocatedText]) -> None:
-        """Adds the flags among a server's arguments, and notes the words that may hide more."""
+    def note_server(
+        self, place: Location, context: Context, words: Sequence[LocatedText], *, after_model: bool = False
+    ) -> None:
+        """Adds a server with the flags among its arguments, and notes the words that may hide more."""
+        server = self.server(place, context)
         groups: list[tuple[LocatedText | None, bool, list[LocatedText]]] = [(None, True, [])]
         for word in words:
             self.step()
@@ -221,11 +246,7 @@ class Reading:
                 values.append(word)
         for name, attached, values in groups:
             if name:
-                self.flag(server, name, values, attached=attached)
-
-    @property
-    def has_server(self) -> bool:
-        return bool(self._servers)
+                self.flag(server, name, values, attached=attached, after_model=after_model)
 
     def finish(self) -> Recipe:
         """Returns the recipe, with only the needs of containers that run the stack's image."""
@@ -233,12 +254,12 @@ class Reading:
         ours = self._serving | {image for image in started if matches_any(image, self.sources.images)}
         ours = ours or (set() if started else {""})
         recipe = self.recipe
-        recipe.servers = [replace(s, flags=list(dict.fromkeys(s.flags))) for s in self._servers.values()]
+        recipe.servers = [replace(s, flags=list(dict.fromkeys(s.flags))) for s in self.servers.values()]
         recipe.needs = list(dict.fromkeys(need for container, need in self._needs if container in ours))
         recipe.unread = list(dict.fromkeys(each for where, each in self._unread if where in (None, *ours)))
         recipe.assignments = list({(a.name.place, a): a for a in recipe.assignments}.values())
         recipe.imports = [wanted for container, wanted in self._imports if container in ours]
-        recipe.installs = {name for container in ours for name in self.installs.get(container, ())}
+        recipe.installs = {name for container in ours for name in self.installs[container]}
         return recipe
 
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -53,6 +53,10 @@ class Use(NamedTuple):
 
     offset: int
     name: str
+
+
+MIXED = Use(-1, "*")
+"""Marks a part of a word whose other parts vary too, so that not all of its combinations were seen."""
 
 
 class Mark(NamedTuple):
@@ -178,3 +182,25 @@ def join(parts: Iterable[LocatedText], between: str = "") -> LocatedText:
         if length > MAX_CHARACTERS and length > 2 * len(first.first.source.text):
             raise PastLimit(f"{part.place}: this expands past the limit of {MAX_CHARACTERS // 2**20} MiB")
     return LocatedText(between.join(values), tuple(marks) or first.marks[:1])
+
+
+Value = tuple[LocatedText, ...]
+"""Everything that a word or a variable may be, over all the branches that lead to it."""
+EMPTY: Value = (LocatedText(),)
+
+
+def combine(values: Sequence[Value], between: str = "") -> Value:
+    """Joins values so that every possibility of each comes up, though not in every combination."""
+    rows = range(max(map(len, values), default=1))
+    return tuple(join((value[min(row, len(value) - 1)] for value in values), between) for row in rows)
+
+
+def concatenate(values: Sequence[Value]) -> Value:
+    """Combines the parts of one word. If several vary, combinations are missed, so no part may be edited."""
+    if sum(len(value) > 1 for value in values) > 1:
+        values = [through(value, MIXED) if len(value) > 1 else value for value in values]
+    return combine(values)
+
+
+def through(value: Value, use: Use) -> Value:
+    return tuple(text.through(use) for text in value)

@@ -2,48 +2,38 @@
 
 import difflib
 import re
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from builder.checks.report import first_few
-from builder.deploy.recipes.recipe import Flag
-from builder.findings import Finding, Severity
+from builder.deploy.recipes.recipe import Flag, finding
+from builder.findings import Finding
 from builder.inventory.builds import matches_any
 from builder.inventory.harmless import HIDDEN, shareable
 from builder.spec.model import Spec
 from builder.surface.flags import ServerParser
 
 
-@dataclass
-class FlagVerdicts:
-    stack: str
-    findings: list[Finding] = field(default_factory=list)
-    passed: dict[str, str] = field(default_factory=dict)
+class FlagVerdicts(NamedTuple):
+    findings: list[Finding]
+    passed: dict[str, str]
     """The flags that are taken, each with a remark or none."""
-
-    def add(self, severity: Severity, message: str, why: str = "", fix: str = "") -> None:
-        finding = Finding(
-            check="recipe", severity=severity, message=message, packages=(self.stack,), why=why, fix=fix
-        )
-        self.findings.append(finding)
 
 
 def no_server(source: str, spec: Spec) -> Finding | None:
     """Returns the finding for a project whose stack does not say how its server is started."""
     if spec.support.recipe.commands and spec.support.recipe.parser:
         return None
-    return Finding(
-        check="recipe",
-        severity="error",
-        message=f"{source}: no flag can be checked: the stack {spec.stack.name} declares no server",
-        fix="pass --stack, or set `commands` and `parser` under [support.recipe]",
-    )
+    message = f"no flag can be checked: the stack {spec.stack.name} declares no server"
+    fix = "pass --stack, or set `commands` and `parser` under [support.recipe]"
+    return finding("error", message, fix=fix).at(source)
 
 
 def judge_flags(
     source: str,
-    flags: Iterable[Flag],
+    flags: Sequence[Flag],
     parser: ServerParser,
     spec: Spec,
     before: ServerParser | None = None,
@@ -54,90 +44,75 @@ def judge_flags(
     `before` is the parser that the recipe was written for, if that is known. `launcher` has the flags that a
     companion takes before it hands the rest to the server.
     """
-    verdicts, flags = FlagVerdicts(spec.stack.name), list(flags)
+    findings, passed = list[Finding](), dict[str, str]()
     given = {flag.name for flag in flags if not flag.off}
-    problems: dict[tuple[str, str], None] = {}
-    unknown: dict[str, None] = {}
-    untried: dict[str, None] = {}
+    problems: dict[str, set[str]] = {}
+    unknown, untried = list[str](), list[str]()
     for flag in flags:
-        meanings = parser.meanings(flag.name)
-        is_foreign = len(meanings) != 1 and matches_any(flag.name, spec.support.recipe.foreign_flags)
-        if (
-            is_foreign
-            or (flag.name in launcher and flag.name not in parser.options)
-            or (flag.off and flag.name in given)
-        ):
+        option = parser.option(flag.name)
+        is_foreign = not option and matches_any(flag.name, spec.support.recipe.foreign_flags)
+        is_launchers = flag.name in launcher and flag.name not in parser.options
+        if is_foreign or is_launchers or (flag.off and flag.name in given):
             continue
-        if problem := _problem(flag, parser, before):
-            severity, message, why, fix = problem
-            if (flag.name, message) not in problems:
-                problems[flag.name, message] = None
-                verdicts.add(severity, f"{flag.place}: {message}", why, fix)
-        if len(meanings) != 1:
+        if (problem := _problem(flag, parser, before)) and problem.message not in problems.get(flag.name, ()):
+            problems.setdefault(flag.name, set()).add(problem.message)
+            findings.append(problem.at(flag.place))
+        if not option:
             continue
-        option = parser.options[meanings[0]]
-        verdicts.passed[flag.name] = f"short for {meanings[0]}" if meanings[0] != flag.name else ""
+        (meaning,) = parser.meanings(flag.name)
+        passed[flag.name] = f"short for {meaning}" if meaning != flag.name else ""
         if not flag.known and option.nargs == 0 and not flag.attached:
-            verdicts.add(
-                "skipped", f"{flag.place}: cannot tell which flags {flag.values[0]} gives the server"
-            )
+            message = f"cannot tell which flags {flag.values[0]} gives the server"
+            findings.append(finding("skipped", message).at(flag.place))
         elif not flag.known and option.choices:
-            unknown[flag.name] = None
+            unknown.append(flag.name)
         elif flag.values and option.kind == "unknown":
-            untried[flag.name] = None
-    for name, _ in problems:
-        verdicts.passed.pop(name, None)
-    if unknown:
+            untried.append(flag.name)
+    if names := first_few(dict.fromkeys(unknown), 8):
         why = "the value is only known at run time, and so is any backend that it selects"
-        verdicts.add(
-            "skipped", f"{source}: cannot tell which choice is given to {first_few(unknown, 8)}", why
-        )
-    if untried:
+        findings.append(finding("skipped", f"cannot tell which choice is given to {names}", why).at(source))
+    if names := first_few(dict.fromkeys(untried), 8):
         why = "only running the server's code would show which values it takes"
-        verdicts.add("note", f"{source}: the value of {first_few(untried, 8)} was not judged", why)
-    return verdicts
+        findings.append(finding("note", f"the value of {names} was not judged", why).at(source))
+    findings = [replace(each, packages=(spec.stack.name,)) for each in findings]
+    return FlagVerdicts(findings, {name: remark for name, remark in passed.items() if name not in problems})
 
 
-def _problem(
-    flag: Flag, parser: ServerParser, before: ServerParser | None
-) -> tuple[Severity, str, str, str] | None:
-    """Returns the severity, message, reason and fix, unless the parser simply takes the flag."""
+def _problem(flag: Flag, parser: ServerParser, before: ServerParser | None) -> Finding | None:
+    def history(what: str) -> str:
+        return f"; {before.name} {what}" if before and before.name != parser.name else ""
+
     meanings = parser.meanings(flag.name)
-    knew = before is not None and len(before.meanings(flag.name)) == 1
+    knew = before and before.option(flag.name)
     if not meanings and parser.gaps:
         why = f"not all of its flags could be read: {first_few(parser.gaps, 3)}"
-        return "skipped", f"cannot tell whether {parser.name} takes {flag.name}", why, ""
+        return finding("skipped", f"cannot tell whether {parser.name} takes {flag.name}", why)
     if len(meanings) != 1:
         close = _replacements(flag.name, parser, before)
         fix = f"did you mean {' or '.join(close[:4])}?" if close else "take it out"
         verb = "is ambiguous in" if meanings else "is gone from" if knew else "is unknown to"
         message = f"{flag.name} {verb} {parser.name}"
         if flag.off:
-            return "warning", message, "it is switched off, so the launcher does not pass it", fix
+            return finding("warning", message, "it is switched off, so the launcher does not pass it", fix)
         why = "the server refuses to start with a flag that it does not know"
-        return (
-            "error",
-            message,
-            why + _history(before, parser, "knew it" if knew else "did not know it either"),
-            fix,
-        )
+        return finding("error", message, why + history("knew it" if knew else "did not know it either"), fix)
     option = parser.options[meanings[0]]
     if not flag.off and (error := _refusal(flag, parser) if flag.known else option.refusal):
         if _may_end_in_positional(flag, parser):
             message = f"cannot tell whether the last word of {flag} is the {parser.positional}"
-            return "skipped", message, "the flag does not take that word", "put it before the flags"
+            return finding("skipped", message, "the flag does not take that word", "put it before the flags")
         close = difflib.get_close_matches(" ".join(flag.values), option.choices, n=2)
         took = before is not None and knew and not _refusal(flag, before)
-        why = error + _history(before, parser, "took it" if took else "refused it too")
+        why = error + history("took it" if took else "refused it too")
         fix = f"did you mean {' or '.join(close)}?" if close else ""
         # A flag that takes any text, or none, may have been given a credential.
         is_open = option.nargs == 0 or not (option.choices or option.kind in ("int", "float", "size"))
         values = [shareable(flag.name, each) if is_open else each for each in flag.values]
         for value in set(flag.values) - set(values):
             why = why.replace(repr(value), HIDDEN).replace(f" {value}", f" {HIDDEN}")
-        return "error", f"{parser.name} refuses {' '.join([flag.name, *values])}", why, fix
+        return finding("error", f"{parser.name} refuses {' '.join([flag.name, *values])}", why, fix)
     if option.deprecation and not flag.off:
-        return "warning", f"{flag.name} is deprecated in {parser.name}", option.deprecation, ""
+        return finding("warning", f"{flag.name} is deprecated in {parser.name}", option.deprecation)
     return None
 
 
@@ -151,10 +126,6 @@ def _may_end_in_positional(flag: Flag, parser: ServerParser) -> bool:
         return False
     is_value = re.fullmatch(r"(?i)true|false|[\d.]+", flag.values[-1])
     return not is_value and not parser.refusal(flag.name, flag.values[:-1])
-
-
-def _history(before: ServerParser | None, after: ServerParser, what: str) -> str:
-    return f"; {before.name} {what}" if before and before.name != after.name else ""
 
 
 @cache

@@ -1,15 +1,19 @@
 """What a recipe sets and uses. It is read, never run."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from builder.checks.report import first_few
 from builder.deploy.reader.text import LocatedText, Location
 from builder.errors import BadInput
+from builder.findings import Finding, Severity
+from builder.inventory.builds import matches_any
 from builder.inventory.harmless import shareable
 from builder.registry.reference import Reference
+from builder.spec.support import RecipeSources
 from builder.surface.imports import Import
 
 Kind = Literal["program", "path", "module"]
@@ -49,6 +53,9 @@ class Server:
     """The image that it runs in, as written. Empty if the file does not say."""
     is_override: bool = False
     """Whether it only changes some flags of another server in the file."""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.place._asdict() | {"flags": [flag.to_json() for flag in self.flags]}
 
 
 @dataclass(frozen=True)
@@ -122,16 +129,29 @@ class Recipe:
     def flags(self) -> list[Flag]:
         return list(dict.fromkeys(flag for server in self.servers for flag in server.flags))
 
+    @property
+    def images(self) -> dict[str, Reference]:
+        return _references(server.image for server in self.servers)
+
+    def all_needs(self, sources: RecipeSources) -> Iterator[Need]:
+        """Yields its needs, and the modules of the backends that its flags and keys select."""
+        yield from self.needs
+        for server in self.servers:
+            settings = [(f.name, " ".join(f.values), f.place) for f in server.flags if not f.off]
+            settings += self.settings
+            for backend in sources.backends:
+                chosen = [_setting(settings, *each) for each in backend.when.items()]
+                if all(chosen) and not any(_setting(settings, *each) for each in backend.unless.items()):
+                    for cause, place in filter(None, chosen[:1]):
+                        yield Need("module", backend.module, place, caveat=backend.optional, cause=cause)
+
     def run_in(self, names: Iterable[str], digest: str | None = None) -> "Recipe":
         """Returns the part that runs in the image with these names.
 
         Servers are chosen by digest or tag, and failing that by repository. If the file names the image for
         no server, the image is taken for a replacement, and all servers count.
         """
-        images, wanted = (
-            parse_references(server.image for server in self.servers),
-            parse_references(names).values(),
-        )
+        images, wanted = self.images, _references(names).values()
         related = {name for name, ref in images.items() if any(ref.full_name == w.full_name for w in wanted)}
         tags = {(each.full_name, each.tag or "latest") for each in wanted if each.tag or not each.digest}
         same = {name for name, ref in images.items() if ref.digest and ref.digest == digest}
@@ -160,14 +180,16 @@ class Recipe:
         flags = sum(len({flag.name for flag in server.flags}) for server in self.servers)
         return f"{counted(len(places), 'server command')}{where} with {counted(flags, 'flag')}"
 
-    def servers_json(self) -> list[dict[str, Any]]:
-        return [
-            server.place._asdict() | {"flags": [flag.to_json() for flag in server.flags]}
-            for server in self.servers
-        ]
+
+def _setting(settings: list[tuple[str, str, Location]], key: str, glob: str) -> tuple[str, Location] | None:
+    """The first setting that fits, as it is written, and its place."""
+    for name, value, place in settings:
+        if matches_any(name, (key, f"*.{key}")) and fnmatchcase(value.lower(), glob):
+            return f"{name}{'' if name.startswith('-') else ':'} {value}".strip(), place
+    return None
 
 
-def parse_references(names: Iterable[str]) -> dict[str, Reference]:
+def _references(names: Iterable[str]) -> dict[str, Reference]:
     references = {}
     for name in names:
         with suppress(BadInput):  # An image that is made of unknown variables may be any.
@@ -177,3 +199,8 @@ def parse_references(names: Iterable[str]) -> dict[str, Reference]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def finding(severity: Severity, message: str, why: str = "", fix: str = "", *, package: str = "") -> Finding:
+    packages = (package,) if package else ()
+    return Finding(check="recipe", severity=severity, message=message, packages=packages, why=why, fix=fix)

@@ -1,13 +1,15 @@
-"""Programs that run another command, and how to find that command and its image among their arguments."""
+"""What the arguments of known programs show: the command that they run, their images, files and packages."""
 
 import posixpath
 import re
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from builder.deploy.pins.mentions import Consumer, is_tagged
-from builder.deploy.reader.effects import note_mounts
-from builder.deploy.reader.reading import CommandContext, Reading
+from builder.deploy.pins.mentions import Consumer
+from builder.deploy.reader.images import is_tagged
+from builder.deploy.reader.reading import Context, Reading
 from builder.deploy.reader.text import UNKNOWN, LocatedText
 from builder.inventory.builds import matches_any
 
@@ -19,10 +21,14 @@ STARTS_CONTAINER = re.compile(
 _ENGINE = re.compile(r"(?i)(.*/)?(docker|podman|nerdctl|buildah)|\$\{?\w*(docker|engine)\w*(\[@\])?\}?")
 _PRINTERS = re.compile(r"grep|sed|awk|(\w+_)?(log|die|warn|info|error|fail|usage)\w*")
 _OUTPUT_FLAGS = ("-t", "--tag", "--destination", "--cache-from", "--cache-to")
+_OUTPUT_OPTION = r"-[a-zA-Z]*[oO]|--.*(out|log|dir|folder|target|prefix|cache|dump).*"
+_PIP_VALUED = r"-[cfit]|--(.*-url|find-links|target|prefix|python|timeout|retries|constraint|.*-binary)"
+_SYSTEM_INSTALLERS = ("apt", "apt-get", "dnf", "yum", "apk")
+_PYTHON_INSTALLERS = ("pip", "pip3", "uv", "pipx", "conda", "mamba", "micromamba")
 
 
 @dataclass(frozen=True)
-class WrapperSyntax:
+class Syntax:
     valued: str = ""
     """The options that take the next word as their value."""
     switches: str | None = None
@@ -32,31 +38,27 @@ class WrapperSyntax:
 
 
 WRAPPERS = {
-    "chrt": WrapperSyntax(operands=1),
-    "env": WrapperSyntax("-u --unset -C --chdir"),
-    "flock": WrapperSyntax("-w --timeout -E", operands=1),
-    "gosu": WrapperSyntax(operands=1),
-    "ionice": WrapperSyntax("-c -n"),
-    "nice": WrapperSyntax("-n"),
-    "nohup": WrapperSyntax(),
-    "numactl": WrapperSyntax("-N -m -C -i -p --cpunodebind --membind --physcpubind --interleave --preferred"),
-    "setsid": WrapperSyntax(),
-    "stdbuf": WrapperSyntax("-i -o -e"),
-    "sudo": WrapperSyntax("-u -g -C -D"),
-    "taskset": WrapperSyntax(operands=1),
-    "time": WrapperSyntax("-f -o"),
-    "timeout": WrapperSyntax("-s --signal -k --kill-after", operands=1),
-    "tini": WrapperSyntax("-p -e"),
-    "dumb-init": WrapperSyntax(),
-    "xargs": WrapperSyntax("-a -d -E -I -L -n -P -s"),
+    **dict.fromkeys(("nohup", "setsid", "dumb-init"), Syntax()),
+    **dict.fromkeys(("chrt", "gosu", "taskset"), Syntax(operands=1)),
+    "env": Syntax("-u --unset -C --chdir"),
+    "flock": Syntax("-w --timeout -E", operands=1),
+    "ionice": Syntax("-c -n"),
+    "nice": Syntax("-n"),
+    "numactl": Syntax("-N -m -C -i -p --cpunodebind --membind --physcpubind --interleave --preferred"),
+    "stdbuf": Syntax("-i -o -e"),
+    "sudo": Syntax("-u -g -C -D"),
+    "time": Syntax("-f -o"),
+    "timeout": Syntax("-s --signal -k --kill-after", operands=1),
+    "tini": Syntax("-p -e"),
+    "xargs": Syntax("-a -d -E -I -L -n -P -s"),
 }
 
-_DOCKER = WrapperSyntax(
+_DOCKER = Syntax(
     switches="-[ditPqT]+|--(rm|detach|interactive|tty|privileged|init|read-only|publish-all|quiet|sig-proxy"
     "|no-healthcheck|oom-kill-disable|replace|no-deps|service-ports|use-api-socket)",
     operands=1,
 )
-_APPTAINER = WrapperSyntax(
+_APPTAINER = Syntax(
     "-B --bind --env --env-file --mount --pwd -H --home -W --workdir -o --overlay", operands=1
 )
 
@@ -68,10 +70,10 @@ LAUNCHERS = {
         for verb in ("run", "create", "exec")
     },
     **{f"{engine} {verb}": _APPTAINER for engine in ("apptainer", "singularity") for verb in ("run", "exec")},
-    "enroot start": WrapperSyntax("-c --conf -e --env -m --mount --rc", operands=1),
-    "kubectl exec": WrapperSyntax("-c --container -n --namespace", operands=1),
-    "ssh": WrapperSyntax("-b -c -D -E -F -i -J -l -L -o -p -R", operands=1),
-    "srun": WrapperSyntax(
+    "enroot start": Syntax("-c --conf -e --env -m --mount --rc", operands=1),
+    "kubectl exec": Syntax("-c --container -n --namespace", operands=1),
+    "ssh": Syntax("-b -c -D -E -F -i -J -l -L -o -p -R", operands=1),
+    "srun": Syntax(
         switches="-[lKOuvQkXEHsZ]+|--(no-.*|overlap|exclusive|exact|label|unbuffered|pty|overcommit|verbose|quiet"
         "|oversubscribe|kill-on-bad-exit|preserve-env|contiguous|whole|multi-prog|interactive|spread-job"
         "|container-(mount-home|remap-root|writable|readonly|entrypoint|entrypoint-log))"
@@ -79,31 +81,25 @@ LAUNCHERS = {
 }
 
 
-def split_options(words: Sequence[LocatedText], syntax: WrapperSyntax) -> tuple[Options, list[LocatedText]]:
+def split_options(words: Sequence[LocatedText], syntax: Syntax) -> tuple[Options, list[LocatedText]]:
     """The leading options, each with its value or an empty text, and the words after them."""
     options: Options = []
-    index = 0
-    while index < len(words) and re.match("-.", words[index].value):
-        word = words[index]
-        name, equals, _ = word.value.partition("=")
-        index += 1
+    rest = deque(words)
+    while rest and re.match("-.", rest[0].value):
+        name, equals, _ = (word := rest.popleft()).value.partition("=")
         if name == "--":
             break
         if syntax.switches is None:
             valued = name in syntax.valued.split()
         else:
             valued = not re.fullmatch(syntax.switches, name) and (name.startswith("--") or len(name) == 2)
-            valued = valued and not (index < len(words) and words[index].value.startswith("--"))
-        if valued and not equals and index < len(words):
-            options.append((name, words[index]))
-            index += 1
-        else:
-            options.append((name, word.cut(len(name) + 1)))
-    return options, list(words[index:])
+            valued = valued and not (rest and rest[0].value.startswith("--"))
+        options.append((name, rest.popleft() if valued and rest and not equals else word.cut(len(name) + 1)))
+    return options, list(rest)
 
 
 def split_launch(
-    reading: Reading, words: Sequence[LocatedText], syntax: WrapperSyntax
+    reading: Reading, words: Sequence[LocatedText], syntax: Syntax
 ) -> tuple[Options, list[LocatedText]]:
     """Like `split_options`, but also passes the unknown words that stand for more options."""
 
@@ -122,18 +118,18 @@ def split_launch(
     return options, rest
 
 
-def read_directives(reading: Reading, script: LocatedText, context: CommandContext) -> CommandContext:
+def read_directives(reading: Reading, script: LocatedText, context: Context) -> Context:
     """Reads a script's #SBATCH lines. Returns the context of the script's commands."""
     for line in script.find(r"""(?m)^[ \t]*#SBATCH[ \t]((?:"[^"\n]*"|'[^'\n]*'|(?<=\S)#|[^#\n])*)""", 1):
         note_images(reading, words := line.words(), context)
         for mounts in _values(words, "--container-mounts"):
-            note_mounts(reading, mounts.value)
+            reading.note_mounts(mounts.value)
         for image in _values(words, "--container-image"):
             context = replace(context, container=reading.shown(image.value))
     return context
 
 
-def note_assignment(reading: Reading, name: str, value: LocatedText, context: CommandContext) -> None:
+def note_assignment(reading: Reading, name: str, value: LocatedText, context: Context) -> None:
     """Notes the images in a variable, which may hold one image, or a command that runs elsewhere."""
     if not re.search(r"[\s\0]|^--[\w-]+=", value.value):
         if context.pulls:
@@ -144,9 +140,7 @@ def note_assignment(reading: Reading, name: str, value: LocatedText, context: Co
         note_images(reading, value.words(), context, whole=False)
 
 
-def note_images(
-    reading: Reading, words: Sequence[LocatedText], context: CommandContext, *, whole: bool = True
-) -> None:
+def note_images(reading: Reading, words: Sequence[LocatedText], context: Context, whole: bool = True) -> None:
     """Notes the images among the words of a command. One that is not `whole` may not have its image yet."""
     if not words or not context.pulls or _PRINTERS.fullmatch(words[0].value):
         return
@@ -199,3 +193,55 @@ def _values(words: Sequence[LocatedText], *flags: str) -> list[LocatedText]:
         if name in flags:
             found += [word.cut(len(name) + 1)] if equals else words[index + 1 : index + 2]
     return [each for each in found if each.value]
+
+
+def note_effects(
+    reading: Reading, words: Sequence[LocatedText], context: Context, stdin: LocatedText | None = None
+) -> None:
+    """Notes what a command reads, writes and installs."""
+    name, arguments = posixpath.basename(words[0].value), words[1:]
+    operands = [word for word in arguments if not word.value.startswith("-")]
+    verbs = [word.value for word in operands[:3]]
+    if "install" in verbs:
+        start = arguments.index(operands[verbs.index("install")]) + 1
+        if name in _SYSTEM_INSTALLERS + _PYTHON_INSTALLERS or not words[0].known:
+            _install(reading, "apt" if name in _SYSTEM_INSTALLERS else "pip", arguments[start:], context)
+        else:
+            reading.note_step("script", context)
+    if name in ("rm", "rmdir"):
+        return
+    if name in ("mkdir", "touch", "mkfifo", "venv", "virtualenv") or verbs[:1] in (["venv"], ["clone"]):
+        for operand in operands:
+            reading.note_created(operand.value)
+    elif name == "tee":
+        for operand in operands:
+            reading.note_output(operand, stdin, context)
+    elif name in ("cp", "mv", "ln", "install", "rsync") and len(operands) > 1:
+        *arguments, target = operands
+        if target.value.endswith(("/", "/bin")):
+            target = target.spelled(posixpath.join(target.value, posixpath.basename(operands[0].value)))
+        reading.note_output(target, None, context)
+    option = ""
+    for word in arguments:
+        if match := re.match(r"(--[\w-]+)=", word.value):
+            option, word = match[1], word.cut(match.end())
+        if word.value.startswith("/") and re.fullmatch(_OUTPUT_OPTION, option):
+            reading.note_created(word.value)
+        elif reading.in_image(word.value) and not re.match(r"--.*(model|tokenizer|lora)", option):
+            for path in word.find(r"^[^\s:,\[{]+"):
+                reading.need("path", path, context)
+        option = word.value
+
+
+def _install(reading: Reading, installer: str, arguments: Sequence[LocatedText], context: Context) -> None:
+    reading.note_step(installer, context)
+    installs = reading.installs[context.container]
+    for before, word in pairwise([LocatedText(), *arguments]):
+        if word.value.startswith("-") or (installer == "pip" and re.fullmatch(_PIP_VALUED, before.value)):
+            continue
+        if installer == "apt" and word.known:
+            installs.add(word.value.partition("=")[0])
+        elif before.value not in ("-r", "--requirement", "-e") and (name := reading.note_version(word)):
+            installs.add(name)
+        elif not any(each.value.startswith("--python") for each in arguments):
+            reading.note_step("requirements" if installer == "pip" else "script", context)
