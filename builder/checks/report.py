@@ -1,15 +1,38 @@
-"""The result of checking one subject, and that result as JSON, JUnit XML and Markdown."""
+"""Making findings, and the report on one subject as JSON, JUnit XML and Markdown."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
 from builder.findings import Finding, Severity, has_errors
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "skipped", "note")
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """Makes the findings of one check. Unknown and repeated names are left out of `packages` and `files`."""
+
+    check: str
+
+    def __call__(
+        self,
+        severity: Severity,
+        message: str,
+        why: str = "",
+        fix: str = "",
+        packages: Iterable[str | None] = (),
+        files: Iterable[str | None] = (),
+        *,
+        rule: str | None = None,
+        expected: bool = False,
+    ) -> Finding:
+        names, paths = (tuple(dict.fromkeys(filter(None, each))) for each in (packages, files))
+        found = Finding(check=self.check, severity=severity, message=message, why=why, fix=fix)
+        return replace(found, packages=names, files=paths, rule=rule, expected=expected)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +103,8 @@ def first_few(items: Iterable[str], limit: int = 3) -> str:
     return ", ".join(listed[:limit]) + (f" and {more} more" if more > 0 else "")
 
 
-def count_files(files: Iterable[str]) -> str:
-    number = len(list(files))
-    return f"{number} file{'s' * (number != 1)}"
+def count_files(files: Sized) -> str:
+    return f"{len(files)} file{'s' * (len(files) != 1)}"
 
 
 def details(finding: Finding) -> list[tuple[str, str]]:
@@ -100,33 +122,22 @@ def junit(report: Report) -> str:
     """Returns JUnit XML with one test case for each check."""
     results = [report.result(check) for check in report.checks]
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root,
-        "testsuite",
-        name=printable(f"gpubake check {report.subject}"),
-        tests=str(len(results)),
-        failures=str(results.count("error")),
-        errors="0",
-        skipped=str(results.count("skipped")),
-    )
+    name = printable(f"gpubake check {report.subject}")
+    suite = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(results)))
+    failures, skipped = str(results.count("error")), str(results.count("skipped"))
+    suite.attrib.update(failures=failures, errors="0", skipped=skipped)
     for check, result in zip(report.checks, results, strict=True):
         case = ElementTree.SubElement(suite, "testcase", classname="gpubake.check", name=check)
-        findings = worst_first(report.of(check))
-        tag = {"error": "failure", "skipped": "skipped"}.get(result)
-        if tag:
-            ElementTree.SubElement(case, tag, message=printable(findings[0].message)).text = _plain(findings)
+        findings, lines = worst_first(report.of(check)), []
+        for finding in findings:
+            lines.append(f"{finding.severity}: {printable(finding.message)}")
+            lines += [f"  {label}: {text}" for label, text in details(finding)]
+        if tag := {"error": "failure", "skipped": "skipped"}.get(result):
+            ElementTree.SubElement(case, tag, message=printable(findings[0].message)).text = "\n".join(lines)
         elif findings:
-            ElementTree.SubElement(case, "system-out").text = _plain(findings)
+            ElementTree.SubElement(case, "system-out").text = "\n".join(lines)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
-
-
-def _plain(findings: list[Finding]) -> str:
-    lines = []
-    for finding in findings:
-        lines.append(f"{finding.severity}: {printable(finding.message)}")
-        lines += [f"  {label}: {text}" for label, text in details(finding)]
-    return "\n".join(lines)
 
 
 def markdown(report: Report) -> str:

@@ -12,24 +12,14 @@ from pydantic import BaseModel
 
 from builder.inventory.builds import matches_any
 from builder.spec.support import RecipeSources
+from builder.surface import values as model
 from builder.surface.evaluate import FAILURES, Evaluator, Scope, TooLong
 from builder.surface.names import Names
-from builder.surface.values import (
-    UNKNOWN,
-    Class,
-    External,
-    Field,
-    Instance,
-    Opaque,
-    Raised,
-    as_data,
-    external,
-    is_plain,
-)
+from builder.surface.values import UNKNOWN, Class, External, Field, Instance, Opaque, Raised, external
 
 _CONTAINERS = ("argparse.ArgumentParser", "argparse._ArgumentGroup")
 _SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "help", "version")
-_BOOLEAN = external("argparse.BooleanOptionalAction")
+_BOOLEAN, _ADAPTER = external("argparse.BooleanOptionalAction"), external("pydantic.TypeAdapter")
 _SPECIAL_WORDS = ("", "None", "none", "null", "auto")
 _REFUSED = object()
 
@@ -91,23 +81,17 @@ class ParserReader:
             "set_defaults": self._set_defaults,
             "error": _stop,
         }
-        self._code = Evaluator(
-            names,
-            {
-                **{f"{cls}.{name}": method for cls in _CONTAINERS for name, method in methods.items()},
-                "argparse.Action.__init__": _init_action,
-                "argparse.BooleanOptionalAction.__init__": _init_boolean,
-                **dict.fromkeys(["dataclasses.fields", "msgspec.structs.fields"], self._fields),
-                "pydantic.TypeAdapter": lambda cls: (
-                    Instance(external("pydantic.TypeAdapter"))
-                    if isinstance(cls, Class) and cls.fields
-                    else UNKNOWN
-                ),
-                "pydantic.TypeAdapter.validate_json": lambda _, text: json_object(text),
-                "logging.getLogger": lambda *_: Instance(external("logging.Logger")),
-                "logging.Logger.warning": lambda _, text, *__: self._warnings.append(text),
-            },
-        )
+        models: dict[str, Callable[..., Any]] = {
+            **{f"{cls}.{name}": method for cls in _CONTAINERS for name, method in methods.items()},
+            "argparse.Action.__init__": _init_action,
+            "argparse.BooleanOptionalAction.__init__": _init_boolean,
+            **dict.fromkeys(["dataclasses.fields", "msgspec.structs.fields"], self._fields),
+            _ADAPTER.name: lambda c: Instance(_ADAPTER) if isinstance(c, Class) and c.fields else UNKNOWN,
+            "pydantic.TypeAdapter.validate_json": lambda _, text: json_object(text),
+            "logging.getLogger": lambda *_: Instance(external("logging.Logger")),
+            "logging.Logger.warning": lambda _, text, *__: self._warnings.append(text),
+        }
+        self._code = Evaluator(names, models)
 
     def read(self) -> Flags:
         """Follows the function that declares the flags. Whatever cannot be followed is a gap."""
@@ -133,9 +117,7 @@ class ParserReader:
             function = ast.unparse(call.func)
             given = [*call.args, *(each.value for each in call.keywords)]
             names = [each.id for each in given if isinstance(each, ast.Name) and each.id != "self"]
-            declares = function.endswith(".add_argument") or any(
-                _is_parser(scope.values.get(n)) for n in names
-            )
+            declares = function.endswith(".add_argument") or any(_is_parser(scope, name) for name in names)
             if declares and not matches_any(function, self._sources.parser_hooks):
                 self._gaps[f"{self._code.names.modules[scope.module]}:{call.lineno}"] = None
 
@@ -145,9 +127,7 @@ class ParserReader:
             self._fields_by_name.setdefault(field.name, field)
         return list(cls.fields)
 
-    def _add_argument(
-        self, _parser: Instance, /, *names: Any, action: Any = None, **settings: Any
-    ) -> Instance:
+    def _add_argument(self, _: Instance, /, *names: Any, action: Any = None, **settings: Any) -> Instance:
         if not all(isinstance(each, str) for each in names):
             raise Opaque
         name = next((each for each in names if each.startswith("--")), names[0])
@@ -164,7 +144,7 @@ class ParserReader:
                 settings |= dict.fromkeys(["nargs", "type", "default"], UNKNOWN)
             (_init_boolean if action is _BOOLEAN else _init_action)(made, list(names), **settings)
         spellings = made.attributes.get("option_strings")
-        if not (isinstance(spellings, list) and is_plain(spellings)) or action is UNKNOWN:
+        if not (isinstance(spellings, list) and model.is_plain(spellings)) or action is UNKNOWN:
             self._gaps[f"{name} may have other spellings"] = None
             spellings = list(names)
         self._actions.append((tuple(spellings), made, settings.get("deprecated")))
@@ -184,11 +164,9 @@ class ParserReader:
         refusal, said = self._trigger(action, names[0], parser)
         if not said and (deprecated is True or re.match(r"(?i)\W*deprecated", help_text)):
             said = help_text or "Deprecated."
-        record = (
-            default.cls.fields if isinstance(default, Instance) and isinstance(default.cls, Class) else []
-        )
-        keys = {each.name: self._default_of(default, each.name) for each in record}
-        default, computed = as_data(None if default is external("argparse.SUPPRESS") else default)
+        record = default.cls if isinstance(default, Instance) and isinstance(default.cls, Class) else None
+        keys = {each.name: self._default_of(default, each.name) for each in record.fields} if record else {}
+        default, computed = model.as_data(None if default is external("argparse.SUPPRESS") else default)
         values = self._values(given.get("type"), given.get("choices"))
         if isinstance(action.cls, Class) and nargs != 0 and values == {"kind": "text"}:
             values = {"kind": "unknown"}  # The action itself may look at the text.
@@ -199,7 +177,7 @@ class ParserReader:
             default=default,
             computed=computed,
             keys=keys,
-            fallback=next((as_data(each.attributes.get("fallback"))[0] for each in notes), None),
+            fallback=next((model.as_data(each.attributes.get("fallback"))[0] for each in notes), None),
             resolved=default is None and dest in self._tested,
             help=help_text,
             deprecation=said,
@@ -209,7 +187,7 @@ class ParserReader:
 
     def _default_of(self, record: Any, name: str) -> tuple[Any, bool]:
         with suppress(Raised, *FAILURES):
-            return as_data(self._code.attribute(record, name))
+            return model.as_data(self._code.attribute(record, name))
         return None, True
 
     def _trigger(self, action: Instance, name: str, parser: Instance) -> tuple[str, str]:
@@ -250,7 +228,7 @@ class ParserReader:
             choices = [each.attributes["value"] for each in choices.members.values()]
         listed = list(choices) if isinstance(choices, list | tuple | set | frozenset | dict) else [choices]
         folded = convert("A-b") if kind == "text" else "A-b"
-        if choices is not None and not (is_plain(listed) and folded in ("A-b", "a-b", "a_b")):
+        if choices is not None and not (model.is_plain(listed) and folded in ("A-b", "a-b", "a_b")):
             kind = "unknown"
         if kind == "unknown" or (kind == "text" and choices is None):
             return {"kind": kind}
@@ -286,8 +264,8 @@ def _stop(_parser: Instance, message: Any) -> None:
     raise Raised(SystemExit, message)
 
 
-def _is_parser(value: Any) -> bool:
-    cls = value.cls if isinstance(value, Instance) else None
+def _is_parser(scope: Scope, variable: str) -> bool:
+    cls = value.cls if isinstance(value := scope.values.get(variable), Instance) else None
     return any(external(name) in getattr(cls, "mro", [cls]) for name in _CONTAINERS)
 
 

@@ -1,8 +1,8 @@
 """An abstract interpreter: it works out what a package's declarations come to, without running them.
 
 It walks syntax trees. A module's or class's name is worked out when it is first used, from the statements
-that bind or change it. Whatever comes from outside the package and library.py is UNKNOWN. Both branches of a
-condition on an UNKNOWN are read, and what they assign is UNKNOWN too.
+that bind or change it. What is neither in the package nor modelled in values.py is UNKNOWN. Both branches of
+a condition on an UNKNOWN are read, and what they assign is UNKNOWN too.
 """
 
 import ast
@@ -14,27 +14,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from builder.surface import library
+from builder.surface import values as model
 from builder.surface.names import Names, bound_by
-from builder.surface.values import (
-    ANNOTATED,
-    LITERAL,
-    MISSING,
-    UNION,
-    UNKNOWN,
-    Class,
-    External,
-    Field,
-    Function,
-    Hint,
-    Instance,
-    Opaque,
-    Raised,
-    StandIn,
-    Super,
-    external,
-    hint,
-)
+from builder.surface.values import MISSING, UNKNOWN, Class, External, Function, Hint, Instance, Opaque, Raised
 
 MAX_STEPS = 3_000_000
 _MAX_LENGTH = 20_000
@@ -50,24 +32,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Mult: lambda a, b: a * b if abs(a) + abs(b) < 2**64 else UNKNOWN,
     ast.Pow: lambda a, b: a**b if abs(a) < 2**64 and abs(b) <= 64 else UNKNOWN,
     ast.LShift: lambda a, b: a << b if abs(a) < 2**64 and b <= 64 else UNKNOWN,
-    ast.USub: operator.neg,
-    ast.Not: operator.not_,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-FAILURES = (
-    Opaque,
-    TypeError,
-    ValueError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    RecursionError,
-    SyntaxError,
-    re.error,
-)
+_BAD_OPERAND = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+FAILURES = (Opaque, *_BAD_OPERAND, RecursionError, SyntaxError, re.error)
 """What an operation raises when it is given a value that the model does not cover."""
 
 
@@ -80,7 +51,7 @@ class _Jump(Exception):
         self.node, self.value = node, value
 
 
-class Scope(StandIn):
+class Scope(model.StandIn):
     """The names of a module, a class or a call. Those that `body` binds are worked out on first use."""
 
     def __init__(
@@ -110,7 +81,7 @@ class Scope(StandIn):
                     self.values[name] = UNKNOWN
                 self.unsure = unsure
         value = self.values.get(name, MISSING)
-        return value.load() if isinstance(value, _Import) else value
+        return value() if isinstance(value, _Import) else value
 
     def lookup(self, name: str) -> Any:
         value = self.own(name)
@@ -122,11 +93,8 @@ class Scope(StandIn):
         return self.reader.builtins.get(name, UNKNOWN) if found is MISSING else found
 
 
-class _Import:
+class _Import(partial[Any]):
     """An imported name. Its module is read only if the name is used."""
-
-    def __init__(self, load: Callable[[], Any]) -> None:
-        self.load = load
 
 
 def _touched(node: ast.AST) -> Iterator[str]:
@@ -146,18 +114,16 @@ def _touched(node: ast.AST) -> Iterator[str]:
 
 class Evaluator:
     def __init__(self, names: Names, calls: Mapping[str, Callable[..., Any]] | None = None) -> None:
-        """`calls` adds models of outside functions to those of library.py."""
+        """`calls` adds models of outside functions to those of values.py."""
         self.names = names
-        self.calls = {**library.CALLS, **(calls or {})}
+        self.calls = {**model.CALLS, **(calls or {})}
         self.on_skip: Callable[[ast.AST, Scope], None] = lambda _node, _scope: None
         """Called with each call or statement whose effect is unknown."""
-        self.builtins = library.BUILTINS | {
+        self.builtins = model.BUILTINS | {
             "getattr": self._getattr,
             "hasattr": lambda value, name: self._getattr(value, name, ...) is not ...,
             "map": lambda function, values: [self.call(function, each) for each in values],
-            "vars": lambda cls: {
-                name: cls.scope.own(name) for name in [*cls.scope.pending, *cls.scope.values]
-            },
+            "vars": lambda cls: {key: cls.scope.own(key) for key in [*cls.scope.pending, *cls.scope.values]},
         }
         self._modules: dict[str, Scope] = {}
         self._steps = 0
@@ -174,7 +140,7 @@ class Evaluator:
         if name not in self.names.modules:
             name = name.replace("typing_extensions", "typing")
             inside = name.partition(".")[0] in self.names.modules
-            return UNKNOWN if inside else library.MODELS.get(name, external(name))
+            return UNKNOWN if inside else model.MODELS.get(name, model.external(name))
         if name not in self._modules:
             self._modules[name] = Scope(self, name, None, self.names.parse(name).body)
             self._modules[name].values["__name__"] = name
@@ -190,8 +156,11 @@ class Evaluator:
         for node in scope.pending.get("*", ()):
             origin = self.names.absolute(scope.module, node) if isinstance(node, ast.ImportFrom) else ""
             if self.names.has(origin, name):
-                return self.attribute(self.module(origin), name)
+                return self._imported(origin, name)
         return MISSING
+
+    def _imported(self, module: str, name: str) -> Any:
+        return self.attribute(self.module(module), name)
 
     # Attributes and calls.
 
@@ -207,13 +176,13 @@ class Evaluator:
                 return self.module(f"{value.name}.{name}")
             case Scope():
                 return self._global(value, name)
-            case Field():
+            case model.Field():
                 return value.annotation() if name == "type" else vars(value).get(name, UNKNOWN)
             case Instance() if name in value.attributes:
                 return value.attributes[name]
             case Instance():
                 return self._inherited(_line(value), value, name)
-            case Super():
+            case model.Super():
                 line = _line(value.of)
                 return self._inherited(line[line.index(value.after) + 1 :], value.of, name)
             case Class() if name == "__annotations__" and name not in value.scope.values:
@@ -222,35 +191,28 @@ class Evaluator:
                 special = {"__name__": value.name, "__mro__": value.mro, "__members__": value.members}
                 found = (special | value.members).get(name, MISSING)
                 return self._inherited(value.mro, value, name) if found is MISSING else found
-        if (isinstance(value, (*library.DATA, re.Match)) or value in library.DATA) and (
-            not _UNSAFE_METHODS.match(name) and callable(method := getattr(value, name))
-        ):
+        is_data = isinstance(value, (*model.DATA, re.Match)) or value in model.DATA
+        if is_data and not _UNSAFE_METHODS.match(name) and callable(method := getattr(value, name)):
             return method
         raise Opaque
 
     def _global(self, module: Scope, name: str) -> Any:
-        submodule = f"{module.module}.{name}"
-        for find in (module.own, partial(self.starred, module)):
-            if submodule not in self.names.modules and (found := find(name)) is not MISSING:
-                return found
-        if submodule in self.names.modules:
+        if (submodule := f"{module.module}.{name}") in self.names.modules:
             is_defined = any(not isinstance(each, ast.ImportFrom) for each in module.pending.get(name, ()))
-            imports = (each for each in module.body if isinstance(each, ast.ImportFrom))
-            shadowed = any(
-                name in bound_by(e) and self.names.absolute(module.module, e) != module.module
-                for e in imports
-            )
+            imports = (e for e in module.body if isinstance(e, ast.ImportFrom) and name in bound_by(e))
+            shadowed = any(self.names.absolute(module.module, each) != module.module for each in imports)
             return module.own(name) if is_defined or shadowed else self.module(submodule)
-        if name in module.values:
-            return MISSING
-        return self.call(module.own("__getattr__"), name)
+        for find in (module.own, partial(self.starred, module)):
+            if (found := find(name)) is not MISSING:
+                return found
+        return MISSING if name in module.values else self.call(module.own("__getattr__"), name)
 
     def _inherited(self, line: list[Any], receiver: Instance | Class, name: str) -> Any:
         for cls in line:
-            if isinstance(cls, External) and (model := self.calls.get(f"{cls.name}.{name}")):
-                return partial(model, receiver)
+            if isinstance(cls, External) and (method := self.calls.get(f"{cls.name}.{name}")):
+                return partial(method, receiver)
             if isinstance(cls, Class) and (found := cls.scope.own(name)) is not MISSING:
-                if isinstance(found, Field):
+                if isinstance(found, model.Field):
                     return found.default if found.default is not MISSING else self.call(found.default_factory)
                 if not isinstance(found, Function) or "staticmethod" in found.decorators:
                     return found
@@ -280,12 +242,12 @@ class Evaluator:
         if isinstance(function, External):
             function = self.calls.get(function.name)
         if function is type:
-            return library.type_of(*args)
+            return model.type_of(*args)
         is_host = isinstance(function, type | type(len)) and function.__name__ not in {*_MUTATORS, "dict"}
         if not callable(function) or (is_host and any(each is UNKNOWN for each in args)):
             raise Opaque
         if function in (bytes, object):
-            return Instance(external("builtins.object"))
+            return Instance(model.external("builtins.object"))
         if function in (len, min, max) and any(each is UNKNOWN for each in args[0]):
             raise Opaque
         try:
@@ -320,7 +282,7 @@ class Evaluator:
         owner = function.scope.owner
         scope = self.scope((owner and function.scope.parent) or function.scope, values)
         if owner and args:
-            scope.values["super"] = lambda *_: Super(owner, args[0])
+            scope.values["super"] = lambda *_: model.Super(owner, args[0])
         if isinstance(node, ast.Lambda):
             return self.evaluate(node.body, scope)
         result = None
@@ -353,10 +315,12 @@ class Evaluator:
                 scope.may_have_returned = True
             case ast.Expr():
                 value(node.value)
-            case ast.Assign() | ast.AnnAssign():
-                result = value(node.value) if node.value else None
-                for target in (getattr(node, "targets", None) or [node.target]) if node.value else ():  # type: ignore[union-attr]
+            case ast.Assign():
+                result = value(node.value)
+                for target in node.targets:
                     self._assign(target, result, scope)
+            case ast.AnnAssign() if node.value:
+                self._assign(node.target, value(node.value), scope)
             case ast.AugAssign():
                 self._assign(node.target, value(ast.BinOp(node.target, node.op, node.value)), scope)
             case ast.Delete([ast.Subscript(holder, key)]) if not scope.unsure:
@@ -366,7 +330,7 @@ class Evaluator:
             case ast.Raise():
                 kind = value(getattr(node.exc, "func", node.exc)) if node.exc else None
                 raise Raised(kind if isinstance(kind, type) else Exception)
-            case ast.If() if (test := self._truth(node.test, scope)) is not None:
+            case ast.If() if (test := self._truth(value(node.test))) is not None:
                 self.run(node.body if test else node.orelse, scope)
             case ast.If():
                 self._maybe([node.body, node.orelse], scope)
@@ -379,13 +343,11 @@ class Evaluator:
             case ast.Import():
                 for alias in node.names:
                     module = alias.name if alias.asname else alias.name.partition(".")[0]
-                    scope.values[alias.asname or module] = _Import(partial(self.module, module))
+                    scope.values[alias.asname or module] = _Import(self.module, module)
             case ast.ImportFrom():
                 origin = self.names.absolute(scope.module, node)
                 for alias in node.names:
-                    scope.values[alias.asname or alias.name] = _Import(
-                        lambda name=alias.name: self.attribute(self.module(origin), name)  # type: ignore[misc]
-                    )
+                    scope.values[alias.asname or alias.name] = _Import(self._imported, origin, alias.name)
             case ast.FunctionDef():
                 scope.values[node.name] = self._function(node, scope)
             case ast.ClassDef():
@@ -395,7 +357,7 @@ class Evaluator:
                 for decorator in node.decorator_list:
                     with suppress(Raised, *FAILURES):
                         self.call(value(decorator), cls)
-            case ast.Pass() | ast.Assert() | ast.Global() | ast.Nonlocal():
+            case ast.Pass() | ast.Assert() | ast.Global() | ast.Nonlocal() | ast.AnnAssign():
                 pass
             case _:
                 raise Opaque
@@ -464,9 +426,8 @@ class Evaluator:
             case ast.Attribute():
                 holder = self.evaluate(target.value, scope)
                 if isinstance(holder, Instance | Class):
-                    (holder.attributes if isinstance(holder, Instance) else holder.scope.values)[
-                        target.attr
-                    ] = value
+                    names = holder.attributes if isinstance(holder, Instance) else holder.scope.values
+                    names[target.attr] = value
             case _:
                 raise Opaque
 
@@ -476,9 +437,7 @@ class Evaluator:
             *zip([*signature.posonlyargs, *signature.args][::-1], signature.defaults[::-1], strict=False),
             *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
         ]
-        return Function(
-            node, scope, {each.arg: self.evaluate(given, scope) for each, given in pairs if given}
-        )
+        return Function(node, scope, {arg.arg: self.evaluate(given, scope) for arg, given in pairs if given})
 
     # Expressions.
 
@@ -492,9 +451,8 @@ class Evaluator:
             if isinstance(node, ast.Call):
                 self.on_skip(node, scope)
             return UNKNOWN
-        if isinstance(value, library.DATA) and operator.length_hint(value) > _MAX_LENGTH:
-            return UNKNOWN
-        return value
+        too_long = isinstance(value, model.DATA) and operator.length_hint(value) > _MAX_LENGTH
+        return UNKNOWN if too_long else value
 
     def annotation(self, node: ast.expr, scope: Scope) -> Any:
         """Returns a type hint, which may be written as a string."""
@@ -505,10 +463,7 @@ class Evaluator:
     def _unquoted(self, value: Any, scope: Scope) -> Any:
         return self.evaluate(ast.parse(value, mode="eval").body, scope) if isinstance(value, str) else value
 
-    def _truth(self, node: ast.expr, scope: Scope) -> bool | None:
-        return self._truth_of(self.evaluate(node, scope))
-
-    def _truth_of(self, value: Any) -> bool | None:
+    def _truth(self, value: Any) -> bool | None:
         is_unknown = value is UNKNOWN or (isinstance(value, External) and value.name not in self.calls)
         return None if is_unknown else bool(value)
 
@@ -541,16 +496,16 @@ class Evaluator:
                 return (repr if node.conversion == ord("r") else str)(value(node.value))
             case ast.BoolOp():
                 return self._boolean(node, scope)
-            case ast.IfExp() if (test := self._truth(node.test, scope)) is not None:
+            case ast.IfExp() if (test := self._truth(value(node.test))) is not None:
                 return value(node.body if test else node.orelse)
-            case ast.UnaryOp(ast.Not()) if (test := self._truth(node.operand, scope)) is not None:
+            case ast.UnaryOp(ast.Not()) if (test := self._truth(value(node.operand))) is not None:
                 return not test
             case ast.UnaryOp(ast.USub()):
                 return -value(node.operand)
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 left, right = value(node.left), value(node.right)
-                if isinstance(node.op, ast.BitOr) and not isinstance(left, library.DATA):
-                    return hint(UNION, (left, right))
+                if isinstance(node.op, ast.BitOr) and not isinstance(left, model.DATA):
+                    return model.hint(model.UNION, (left, right))
                 return _OPERATORS[type(node.op)](left, right)
             case ast.Compare():
                 sides = [value(each) for each in (node.left, *node.comparators)]
@@ -564,9 +519,8 @@ class Evaluator:
                 items = list(self._generate(node.elt, node.generators, self.scope(scope, {})))
                 return set(items) if isinstance(node, ast.SetComp) else items
             case ast.DictComp():
-                pairs = self._generate(
-                    ast.Tuple([node.key, node.value]), node.generators, self.scope(scope, {})
-                )
+                pair = ast.Tuple([node.key, node.value])
+                pairs = self._generate(pair, node.generators, self.scope(scope, {}))
                 return dict((UNKNOWN, UNKNOWN) if each is UNKNOWN else each for each in pairs)
         raise Opaque
 
@@ -600,17 +554,16 @@ class Evaluator:
             holder = holder.members
         if isinstance(holder, External | Class | type):
             args = key if isinstance(key, tuple) else (key,)
-            types = 0 if holder is LITERAL else 1 if holder is ANNOTATED else len(args)
-            return hint(holder, (*(self._unquoted(each, scope) for each in args[:types]), *args[types:]))
-        try:
-            return holder[key]
-        except LookupError:
-            raise Opaque from None
+            types = 0 if holder is model.LITERAL else 1 if holder is model.ANNOTATED else len(args)
+            return model.hint(
+                holder, (*(self._unquoted(each, scope) for each in args[:types]), *args[types:])
+            )
+        return holder[key]
 
     def _boolean(self, node: ast.BoolOp, scope: Scope) -> Any:
         decisive, sure = isinstance(node.op, ast.Or), True
         for each in node.values:
-            truth = self._truth_of(value := self.evaluate(each, scope))
+            truth = self._truth(value := self.evaluate(each, scope))
             if truth is decisive:
                 return value if sure or isinstance(value, bool) else UNKNOWN
             sure &= truth is not None or each is node.values[-1]
@@ -622,7 +575,7 @@ class Evaluator:
             return
         for item in list(self.evaluate(loops[0].iter, scope)):
             self._assign(loops[0].target, item, scope)
-            tests = [self._truth(each, scope) for each in loops[0].ifs]
+            tests = [self._truth(self.evaluate(each, scope)) for each in loops[0].ifs]
             if False not in tests:
                 yield from [UNKNOWN] if None in tests else self._generate(element, loops[1:], scope)
 
@@ -646,15 +599,14 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> bool:
     if isinstance(op, ast.Is | ast.IsNot):
         return (left is right) is isinstance(op, ast.Is)
     if isinstance(op, ast.In | ast.NotIn):
-        found = not any(right is each for each in library.EMPTY) and left in right
+        found = not any(right is each for each in model.EMPTY) and left in right
     elif isinstance(op, ast.Eq | ast.NotEq):
         found = left == right
         if isinstance(left, External | Instance) and isinstance(right, str | int):
             raise Opaque
     else:
         return bool(_OPERATORS[type(op)](left, right))
-    if not found and any(
-        UNKNOWN in each for each in (left, right) if isinstance(each, list | tuple | set | dict)
-    ):
+    containers = (each for each in (left, right) if isinstance(each, list | tuple | set | dict))
+    if not found and any(UNKNOWN in each for each in containers):
         raise Opaque
     return found is isinstance(op, ast.In | ast.Eq)

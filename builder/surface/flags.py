@@ -34,9 +34,9 @@ class ServerParser:
     def _meanings(self, flag: str) -> list[str]:
         """Returns the flags that a name may mean. argparse also takes the start of exactly one flag."""
         name = self._plain(flag)
-        if name in self.options:
-            return [name]
-        return sorted(each for each in self.options if each.startswith(name))
+        return (
+            [name] if name in self.options else sorted(each for each in self.options if each.startswith(name))
+        )
 
     def option(self, flag: str) -> Option | None:
         """Returns the option that a flag surely means."""
@@ -86,9 +86,8 @@ def _checked(option: Option, text: str) -> str:
         raise argparse.ArgumentTypeError(f"invalid {kind} value: {text!r}") from None
     spelled = (lambda each: each.lower().replace("-", "_")) if option.folds else str
     if option.choices and spelled(str(value)) not in map(spelled, option.choices):
-        raise argparse.ArgumentTypeError(
-            f"invalid choice: {text!r} (choose from {', '.join(option.choices)})"
-        )
+        choices = ", ".join(option.choices)
+        raise argparse.ArgumentTypeError(f"invalid choice: {text!r} (choose from {choices})")
     return text
 
 

@@ -4,16 +4,17 @@ import ast
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from builder.cache import key_of
 from builder.surface.evaluate import FAILURES, Evaluator, TooLong
 from builder.surface.kept import kept
-from builder.surface.names import Function, Names, is_test, parse
+from builder.surface.names import Names, is_test, parse
 from builder.surface.source import Source
 from builder.surface.values import Raised
 
 _CATCHES = re.compile(r"\b(ImportError|Exception|BaseException)\b")
+_TESTS = re.compile(r"(?i)version|hasattr|find_spec|suppress\(")
 
 
 @dataclass(frozen=True)
@@ -42,43 +43,32 @@ class Miss:
     guarded: bool
 
 
-def imports_in(
-    node: ast.AST, top: str, file: str, guard: int = 0, fallback_for: int = 0, module_guard: bool = False
-) -> Iterator[Import]:
-    """Yields the imports from the package `top` that may run."""
-    state = guard, fallback_for, module_guard
-    children = [(each, state) for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)]
+def imports_in(node: ast.AST, top: str, file: str, around: Import | None = None) -> Iterator[Import]:
+    """Yields the imports from the package `top` that may run. `around` has the guards of the outer code."""
+    around = around or Import("", "", file, 0)
+    children = {each: around for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)}
     match node:
         case ast.Import() | ast.ImportFrom(level=0):
             for alias in node.names:
-                module, name = (
-                    (node.module, alias.name) if isinstance(node, ast.ImportFrom) else (alias.name, "")
-                )
+                module, name = (alias.name, "") if isinstance(node, ast.Import) else (node.module, alias.name)
                 if module and module.partition(".")[0] == top:
-                    yield Import(module, name.strip("*"), file, node.lineno, *state)
+                    yield replace(around, module=module, name=name.strip("*"), line=node.lineno)
         case ast.Try():
-            caught = " ".join(
-                ast.unparse(each.type) if each.type else "Exception"
-                for each in node.handlers
-                if not isinstance(each.body[-1], ast.Raise)
-            )
+            handlers = (each for each in node.handlers if not isinstance(each.body[-1], ast.Raise))
+            caught = " ".join(ast.unparse(each.type) if each.type else "Exception" for each in handlers)
             if _CATCHES.search(caught) or "ModuleNotFoundError" in caught:
-                children = [
-                    (each, (node.lineno, fallback_for, not _CATCHES.search(caught))) for each in node.body
-                ]
-                children += [(each, state) for each in (*node.orelse, *node.finalbody)]
-                children += [(each, (guard, node.lineno, module_guard)) for each in node.handlers]
+                guarded = replace(around, guard=node.lineno, module_guard=not _CATCHES.search(caught))
+                children = dict.fromkeys(node.body, guarded)
+                children |= dict.fromkeys([*node.orelse, *node.finalbody], around)
+                children |= dict.fromkeys(node.handlers, replace(around, fallback_for=node.lineno))
         case ast.If() if "TYPE_CHECKING" in (test := ast.unparse(node.test)):
-            children = [(each, state) for each in (node.body if test.startswith("not ") else node.orelse)]
-        case ast.If() | ast.With() if re.search(
-            r"(?i)version|hasattr|find_spec|suppress\(",
-            ast.unparse(node.test if isinstance(node, ast.If) else node.items[0]),
-        ):
-            children = [(each, (node.lineno, fallback_for, False)) for each, _ in children]
-        case _ if isinstance(node, Function):
-            children = [(each, (0, fallback_for, False)) for each, _ in children]
-    for child, inner in children:
-        yield from imports_in(child, top, file, *inner)
+            children = dict.fromkeys(node.body if test.startswith("not ") else node.orelse, around)
+        case ast.If(test=head) | ast.With(items=[head, *_]) if _TESTS.search(ast.unparse(head)):
+            children = dict.fromkeys(children, replace(around, guard=node.lineno, module_guard=False))
+        case ast.FunctionDef() | ast.AsyncFunctionDef() if around.guard:
+            children = dict.fromkeys(children, replace(around, guard=0, module_guard=False))
+    for child, inner in children.items():
+        yield from imports_in(child, top, file, inner)
 
 
 def imports_of(source: Source, top: str) -> list[Import]:
@@ -87,12 +77,8 @@ def imports_of(source: Source, top: str) -> list[Import]:
     def read() -> list[Import]:
         statement = re.compile(rb"(?:from|import) %b\b" % top.encode())
         paths = (path for path in sorted(source.paths) if path.endswith(".py") and not is_test(path))
-        return [
-            each
-            for path in paths
-            if top.encode() in (data := source.read(path)) and statement.search(data)
-            for each in imports_in(parse(source, path), top, path)
-        ]
+        naming = (p for p in paths if top.encode() in (data := source.read(p)) and statement.search(data))
+        return [each for path in naming for each in imports_in(parse(source, path), top, path)]
 
     return kept(list[Import], key_of("imports", source.key, top), read)
 

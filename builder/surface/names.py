@@ -7,7 +7,6 @@ import ast
 import importlib.util
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -102,17 +101,17 @@ class Names:
         if submodule:
             return self.find(f"{module}.{name}")
         if isinstance(node, ast.ClassDef):
-            if any(_sets_attribute(each, name) for each in ast.walk(node)):
+            attributes = (each for each in ast.walk(node) if isinstance(each, ast.Attribute))
+            if any(each.attr == name and isinstance(each.ctx, ast.Store) for each in attributes):
                 return True
             bases = [ast.unparse(base).partition("[")[0] for base in node.bases]
-            others = [self.find(module, f"{base}.{name}", depth) if self.find(module, base, depth) else None
-                      for base in bases if base != "object"]  # fmt: skip
+            known = {base: self.find(module, base, depth) for base in bases if base != "object"}
+            others = [self.find(module, f"{base}.{name}", depth) if known[base] else None for base in known]
         else:
             stars = [each for each in body if isinstance(each, ast.ImportFrom) and each.names[0].name == "*"]
             others = [self.find(self.absolute(module, each), name, depth) for each in stars]
-        computed = any("__getattr__" in bound_by(each) for each in body) or (
-            isinstance(node, ast.Module) and self._is_computed(module, body)
-        )
+        computed = isinstance(node, ast.Module) and self._is_computed(module, body)
+        computed = computed or any("__getattr__" in bound_by(each) for each in body)
         return next(filter(None, others), None if computed or None in others else False)
 
     def _is_computed(self, module: str, body: list[ast.stmt]) -> bool:
@@ -128,18 +127,16 @@ def parse(source: Source, path: str) -> ast.Module:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source.read(path))
     except (SyntaxError, ValueError, RecursionError) as error:
-        raise BadInput(
-            f"{source.name}: {path} cannot be parsed: {error}", ways_out=["run gpubake on a newer Python"]
-        ) from None
+        message = f"{source.name}: {path} cannot be parsed: {error}"
+        raise BadInput(message, ways_out=["run gpubake on a newer Python"]) from None
 
 
 def parse_text(text: str) -> ast.Module | None:
-    with (
-        suppress(SyntaxError, ValueError, MemoryError, RecursionError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return ast.parse(text)
-    return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
+        return None
 
 
 def is_test(path: str) -> bool:
@@ -174,7 +171,3 @@ def bound_by(node: ast.stmt) -> list[str]:
     targets = getattr(node, "targets", None) or filter(None, [getattr(node, "target", None)])
     names = (each for target in targets for each in ast.walk(target) if isinstance(each, ast.Name))
     return [each.id for each in names if isinstance(each.ctx, ast.Store)]
-
-
-def _sets_attribute(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Store)

@@ -60,10 +60,8 @@ class Variables(BaseModel):
 
     def of(self, name: str, sources: RecipeSources) -> Variable:
         """Returns what setting a variable does, under its own name or one that the stack copies it to."""
-        copies = (
-            new + name[len(old) :] for old, new in sources.renamed_prefixes.items() if name.startswith(old)
-        )
-        names = [name, *copies]
+        renames = sources.renamed_prefixes.items()
+        names = [name, *(new + name[len(old) :] for old, new in renames if name.startswith(old))]
         found = [self.table[each] for each in names if each in self.table] or [Variable()]
         best = next((each for each in found if each.refusal or each.successor or each.read), found[0])
         unseen = not best.read and any(
@@ -127,9 +125,8 @@ class _Reader(Evaluator):
         if name == "os.environ":
             return self._environ
         top = name.partition(".")[0]
-        return (
-            super().module(name) if top in sys.stdlib_module_names or top in self.names.modules else UNKNOWN
-        )
+        is_known = top in sys.stdlib_module_names or top in self.names.modules
+        return super().module(name) if is_known else UNKNOWN
 
     def _name(self, node: ast.AST | None) -> str:
         """Returns the variable that a string or an identifier names, if it is one of the stack's."""
@@ -190,9 +187,8 @@ class _Reader(Evaluator):
         declaring = {self.names.modules[each] for each in self.modules}
         defaults: defaultdict[str, list[Any]] = defaultdict(list)
         refusals: dict[str, str] = {}
-        for path in sorted(
-            p for p in source.paths if matches_any(p, self.sources.variables) and not is_test(p)
-        ):
+        paths = (path for path in source.paths if matches_any(path, self.sources.variables))
+        for path in sorted(path for path in paths if not is_test(path)):
             if path.endswith(".so"):
                 native |= set(map(bytes.decode, re.findall(pattern.encode(), source.read(path))))
                 continue
@@ -224,16 +220,10 @@ class _Reader(Evaluator):
 def _uses(text: str, pattern: str) -> Iterator[tuple[str, str, str]]:
     """Yields each variable that code may read, with the text before and after its name."""
     for match in re.finditer(pattern, text):
-        before, after = (
-            "\n" + text[max(0, match.start() - 300) : match.start()],
-            text[match.end() : match.end() + 2000],
-        )
+        before = "\n" + text[max(0, match.start() - 300) : match.start()]
+        after = text[match.end() : match.end() + 2000]
         line, quote = before[before.rfind("\n") + 1 :], before[-1] if before[-1] in "\"'" else None
-        if (
-            re.search(r"(^|\s)(#|//) ", line)
-            or _WRITE.match(after)
-            or re.search(r"(pop|setdefault)\(.$", line)
-        ):
+        if re.search(r"(^|\s)(#|//) |(pop|setdefault)\(.$", line) or _WRITE.match(after):
             continue
         if quote and after[:1] == "{" and match[0].count("_") > 1:
             yield match[0] + "*", before, after

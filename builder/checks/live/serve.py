@@ -4,14 +4,15 @@ import contextlib
 import json
 import logging
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from builder.checks.live.session import HOME, OWN_HOME, UNKNOWN_UID, ProbeSession, Task, TaskResult
+from builder.checks.live.session import HOME, NEEDS_GPU, OWN_HOME, UNKNOWN_UID, ProbeSession, Task, TaskResult
+from builder.checks.report import Reporter
 from builder.engine import containers
-from builder.findings import Finding, Severity
+from builder.findings import Finding
 from builder.inventory.harmless import shareable_line
 from builder.spec.smoke import Serve
 
@@ -23,42 +24,41 @@ _CONFINED = (  # Only an image of gpubake's promises to serve like this.
     "it ran with a home of its own, on a read-only root with no volume, and with LD_LIBRARY_PATH replaced; "
 )
 _SLOWER = 4  # Real weights are read from disk, and a GPU's kernels are compiled at the first start.
+_finding = Reporter("serve")
 
 
 @contextlib.contextmanager
 def started(
     session: ProbeSession, model: Mapping[str, Path] | None, gpus: str | None
-) -> Iterator[Callable[[], list[Finding]]]:
+) -> Iterator[Callable[[], Iterable[Finding]]]:
     """Serves `model`, or else the dummy, during the block. Yields a function that waits for the findings.
 
     The server runs on the GPUs if any are given, and otherwise on the CPU.
     """
     serve = session.spec.smoke.serve
-    if serve is None or serve.package not in session.inventory.packages:
+    if serve is None or serve.package not in session.installed:
         reason = f"{serve.package} is not installed" if serve else "constraints/ has no [smoke.serve]"
-        message = f"no server was started: {reason}"
-        yield lambda: [Finding(check="serve", severity="skipped", message=message, expected=True)]
+        yield lambda: [_finding("skipped", f"no server was started: {reason}", expected=True)]
         return
 
-    def finding() -> Finding:
+    def findings() -> Iterator[Finding]:
         found = as_other_uid() if gpus else session.warn_if_untried(as_other_uid())
-        if found.severity != "error" or session.venv:
-            return found
-        # Only an image of gpubake's promises to work for any UID on a read-only root.
-        with _attempt(session, serve, model, gpus, None) as as_its_user:
-            usual = as_its_user()
-        if usual.severity != "note":
-            return usual
-        message = f"{usual.message}; but only as the image's own user: {found.message}"
-        return replace(found, severity="warning", message=message)
+        if found.severity == "error" and not session.venv:
+            # Only an image of gpubake's promises to work for any UID on a read-only root.
+            with _attempt(session, serve, model, gpus, None) as as_its_user:
+                usual = as_its_user()
+            message = f"{usual.message}; but only as the image's own user: {found.message}"
+            found = replace(found, severity="warning", message=message) if usual.severity == "note" else usual
+        yield found
+        if (left_out := serve.cpu.leaves_out) and not gpus:
+            yield _finding("skipped", f"not run on the CPU: {left_out}", fix=NEEDS_GPU, expected=True)
 
-    left_out = []
-    if serve.cpu.leaves_out and not gpus:
-        message, fix = f"not run on the CPU: {serve.cpu.leaves_out}", "check it with --gpus on a GPU host"
-        left_out = [Finding(check="serve", severity="skipped", message=message, fix=fix, expected=True)]
-    bound = model if model and containers.can_bind(session.engine, model.values()) else {}
-    with _attempt(session, serve, model, gpus, _reader_of(bound)) as as_other_uid:
-        yield lambda: [finding(), *left_out]
+    # Weights that others cannot read are served by their owner.
+    bound = model.values() if model and containers.can_bind(session.engine, model.values()) else ()
+    private = (status for path in bound if not (status := path.stat()).st_mode & 0o004)
+    uid = next((f"{status.st_uid}:{status.st_gid}" for status in private), UNKNOWN_UID)
+    with _attempt(session, serve, model, gpus, uid) as as_other_uid:
+        yield findings
 
 
 @contextlib.contextmanager
@@ -101,31 +101,19 @@ def _attempt(
         yield lambda: _judge(session, serve, results()["serve"], where, limit, on_cpu=not gpus)
 
 
-def _reader_of(model: Mapping[str, Path]) -> str:
-    """Returns the user to serve as: the unknown UID, or the owner of weights that others cannot read."""
-    private = (status for path in model.values() if not (status := path.stat()).st_mode & 0o004)
-    return next((f"{status.st_uid}:{status.st_gid}" for status in private), UNKNOWN_UID)
-
-
 def _judge(
     session: ProbeSession, serve: Serve, result: TaskResult, where: str, limit: int, *, on_cpu: bool
 ) -> Finding:
-    def finding(severity: Severity, message: str, why: str = "", fix: str = "") -> Finding:
-        packages = (serve.package,) if severity == "error" else ()
-        return Finding(check="serve", severity=severity, message=message, packages=packages, why=why, fix=fix)
-
     answer, said = result.seen.get("answer"), result.seen.get("log", {"errors": [], "tail": result.output})
     body = answer["body"] if answer and answer["status"] == 200 else ""
     if isinstance(tokens := _value_at(body, serve.tokens), list) and tokens:
         text = f": {words!r}" if serve.text and (words := _value_at(body, serve.text)) else ""
         log.info("The server was healthy after %.0f s", result.seen["healthy"])
-        return finding("note", f"served {where}: {serve.path} gave {len(tokens)} tokens{text}")
+        return _finding("note", f"served {where}: {serve.path} gave {len(tokens)} tokens{text}")
     for obstacle in serve.obstacles if on_cpu else ():
         if obstacle.arch == session.target.arch and obstacle.error in f"{said['errors']}{said['tail']}":
             message = f"the server cannot run on an {obstacle.arch} CPU: {obstacle.reason}"
-            return replace(
-                finding("skipped", message, fix="check it with --gpus on a GPU host"), expected=True
-            )
+            return _finding("skipped", message, fix=NEEDS_GPU, expected=True)
     status, fix = result.seen.get("exit"), "fix the error that its output names"
     if answer and answer["status"]:
         problem = f"answered {serve.path} with no tokens (status {answer['status']}: {answer['body'][:300]})"
@@ -139,12 +127,9 @@ def _judge(
     # A worker's own exception comes first, and then its parent's complaints about it.
     cause = "; then ".join(error[:300] for error in said["errors"][-3:])
     tail = "\n".join(shareable_line(line)[:200] for line in said["tail"].strip().splitlines()[-8:])
-    return finding(
-        "error",
-        f"with {where}, the server {problem}" + (f": {cause}" if cause else ""),
-        why=_CONFINED * bool(session.venv) + (f"its output ends:\n{tail}" if tail else "it printed nothing"),
-        fix=fix,
-    )
+    message = f"with {where}, the server {problem}" + (f": {cause}" if cause else "")
+    why = _CONFINED * bool(session.venv) + (f"its output ends:\n{tail}" if tail else "it printed nothing")
+    return _finding("error", message, why, fix, [serve.package])
 
 
 def _value_at(body: str, path: str) -> Any:

@@ -11,8 +11,8 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from docker.errors import DockerException
@@ -25,13 +25,13 @@ from builder.checks.live.probe.runner import MARK
 from builder.engine import containers
 from builder.engine.engine import Engine
 from builder.errors import BadInput, EngineError
-from builder.findings import Finding
-from builder.inventory.model import Inventory
+from builder.findings import Finding, Severity
+from builder.inventory.model import Installed, Inventory
 from builder.layers.finish import LIBCUDA, driver_stub
 from builder.spec.embedded import LABEL_CACHE_MOUNT, LABEL_VENV
 from builder.spec.fields import MACHINES
 from builder.spec.model import Spec
-from builder.spec.smoke import Smoke, program_file, simulation_env
+from builder.spec.smoke import simulation_env
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ HOME = "/.gpubake"
 """The folder in the container that the probe and its files are unpacked into."""
 UNKNOWN_UID = "54321:54321"
 OWN_HOME = "/home/stranger"
+NEEDS_GPU = "check it with --gpus on a GPU host"
 
 _EMULATION_SLOWDOWN = 4
 # Libraries look these functions up by name before they decide that there is no GPU.
@@ -53,6 +54,7 @@ import base64, io, os, sys, zipfile
 zipfile.ZipFile(io.BytesIO(base64.b64decode("".join(sys.argv[1:])))).extractall("{HOME}")
 os.execv(sys.executable, [sys.executable, "{HOME}/start.py"])
 """
+_START = "from gpubake_probe.runner import main\n\nmain()\n"
 _FIND_PYTHON = f"""\
 cd {HOME}
 for python in "$0" python3 python; do
@@ -93,14 +95,21 @@ class TaskResult:
         """How the process failed, as a phrase. None if it succeeded."""
         if self.status is None:
             return "did not finish in time"
-        if self.status < 0:
-            return f"crashed ({signal.strsignal(-self.status)})"
-        return (
-            f"ended its process with status {self.status}: {last_line(self.output)}" if self.status else None
-        )
+        if self.status > 0:
+            return f"ended its process with status {self.status}: {last_line(self.output)}"
+        return f"crashed ({signal.strsignal(-self.status)})" if self.status else None
+
+    @property
+    def ran(self) -> bool:
+        """Whether the task's program ran to a good end."""
+        return "run" in self.seen and not self.seen["run"]["status"]
 
     def packages(self, files: Iterable[str | None]) -> tuple[str, ...]:
         return tuple(sorted({self.owners[file] for file in files if file and file in self.owners}))
+
+
+Tasks = Mapping[str, Task]
+Results = Mapping[str, TaskResult]
 
 
 @dataclass(frozen=True)
@@ -134,6 +143,24 @@ class ProbeSession:
         return self.labels.get(LABEL_VENV)
 
     @property
+    def broken_promise(self) -> Severity:
+        """Only an image of gpubake's promises one cache mount, a loader path, and to work for any UID."""
+        return "error" if self.venv else "warning"
+
+    @property
+    def installed(self) -> Mapping[str, Installed]:
+        return self.inventory.packages
+
+    @property
+    def emulated(self) -> bool:
+        return self.target.arch != self.engine.arch
+
+    @property
+    def cache_variables(self) -> dict[str, str]:
+        """Each cache's variables, with their folders under the mount."""
+        return {k: v for cache in self.spec.image.caches.values() for k, v in cache.variables.items()}
+
+    @property
     def mount(self) -> str:
         return self.labels.get(LABEL_CACHE_MOUNT, self.spec.image.cache_mount)
 
@@ -150,7 +177,7 @@ class ProbeSession:
 
     @property
     def seconds(self) -> int:
-        return self.spec.smoke.seconds * (1 if self.target.arch == self.engine.arch else _EMULATION_SLOWDOWN)
+        return self.spec.smoke.seconds * (_EMULATION_SLOWDOWN if self.emulated else 1)
 
     def warn_if_untried(self, finding: Finding) -> Finding:
         """Returns an error as a warning, if the target is not known to run without a GPU."""
@@ -163,11 +190,8 @@ class ProbeSession:
     def _driver_stubs(self) -> dict[str, bytes]:
         """A stub of libcuda, and of each other library of the driver that the image takes symbols from."""
         wanted = {**self.driver_symbols, LIBCUDA: {*self.driver_symbols.get(LIBCUDA, ()), *_LOOKED_UP}}
-        return {
-            soname: driver_stub(MACHINES[self.target.arch], names, loadable=True, soname=soname)
-            for soname, names in wanted.items()
-            if names
-        }
+        stub = partial(driver_stub, MACHINES[self.target.arch], loadable=True)
+        return {f"driver/{soname}": stub(names, soname=soname) for soname, names in wanted.items() if names}
 
     @cached_property
     def modules(self) -> dict[str, str]:
@@ -175,22 +199,25 @@ class ProbeSession:
         return {
             module: installed[0]
             for part in self.spec.components.values()
-            if (installed := [name for name in part.packages if name in self.inventory.packages])
+            if (installed := [name for name in part.packages if name in self.installed])
             for module in part.imports
         }
 
     @cached_property
     def together(self) -> dict[str, str]:
         """The modules for one process, with their packages: the stack from the top, then deep imports."""
-        slow = self.spec.smoke.deep_imports if self.deep else {}
-        installed = [package for package in slow if package in self.inventory.packages]
-        return dict(reversed(self.modules.items())) | {m: name for name in installed for m in slow[name]}
+        deep = self.with_packages(self.spec.smoke.deep_imports if self.deep else {})
+        return dict(reversed(self.modules.items())) | deep
+
+    def with_packages(self, listed: Mapping[str, Iterable[str]]) -> dict[str, str]:
+        """Returns the modules that are listed for installed packages, each with its package."""
+        return {module: name for name in listed if name in self.installed for module in listed[name]}
 
     def volume(self, steps: int) -> contextlib.AbstractContextManager[str]:
         """Yields an empty volume, for containers that take up to `steps` times one import's time limit."""
         return containers.volume(self.engine, self.seconds * steps)
 
-    def run(self, tasks: Mapping[str, Task], **options: Any) -> dict[str, TaskResult]:
+    def run(self, tasks: Tasks, **options: Any) -> Results:
         """Returns each task's result. The options are those of `started`."""
         with self.started(tasks, **options) as results:
             return results()
@@ -198,7 +225,7 @@ class ProbeSession:
     @contextlib.contextmanager
     def started(
         self,
-        tasks: Mapping[str, Task],
+        tasks: Tasks,
         *,
         volume: str | None = None,
         user: str | None = None,
@@ -207,22 +234,17 @@ class ProbeSession:
         env: Mapping[str, str] | None = None,
         files: Mapping[str, str] | None = None,
         binds: Mapping[str, Path] | None = None,
-    ) -> Iterator[Callable[[], dict[str, TaskResult]]]:
+    ) -> Iterator[Callable[[], Results]]:
         """Runs the tasks in one new container, a few at a time. Yields a function that waits for the results.
 
         A `user` gets a read-only root. `home` becomes an empty, writable $HOME. `files` are written under
         HOME. `binds` shows files of this machine.
         """
-        request = {
-            name: {"call": task.call, "arguments": task.arguments, "seconds": self.seconds * task.steps}
-            for name, task in tasks.items()
-        }
-        stubs = {} if gpus else self._driver_stubs
         env = {**(env or {}), **({"HOME": home} if home else {})}
         config = containers.ContainerConfig(
             image=self._image["Id"],
             arch=self.target.arch,
-            command=_probe_command(self._python, request, self.spec.smoke, files or {}, stubs),
+            command=self._command(tasks, {**(files or {}), **({} if gpus else self._driver_stubs)}),
             seconds=self.seconds * (1 + sum(task.steps for task in tasks.values())),
             env={**self.spec.smoke.env, **simulation_env(self.gpu, self.sm), **env},
             user=user,
@@ -245,9 +267,7 @@ class ProbeSession:
                 raise ProbeUnavailable("it has no shell") from None
             raise
 
-    def _results(
-        self, tasks: Mapping[str, Task], outcome: containers.CompletedContainer
-    ) -> dict[str, TaskResult]:
+    def _results(self, tasks: Tasks, outcome: containers.CompletedContainer) -> Results:
         lines = (line.partition(MARK)[2] for line in outcome.stdout.split("\n") if MARK in line)
         results = {result.task: result for result in (TaskResult(**json.loads(line)) for line in lines)}
         said = "".join([outcome.stderr, *(f"{r.output}{r.seen}" for r in results.values())])
@@ -259,11 +279,30 @@ class ProbeSession:
         log.debug("%s", ", ".join(f"{name} took {each.seconds:.0f} s" for name, each in results.items()))
         return results
 
+    def _command(self, tasks: Tasks, more: Mapping[str, str | bytes]) -> list[str]:
+        """Returns the command that unpacks the probe under HOME, and runs the tasks in the image's Python."""
+        request = {
+            name: {"call": task.call, "arguments": task.arguments, "seconds": self.seconds * task.steps}
+            for name, task in tasks.items()
+        }
+        files: dict[str, str | bytes] = {"start.py": _START, "request.json": json.dumps({"tasks": request})}
+        files |= {f"gpubake_probe/{p.name}": p.read_bytes() for p in Path(probe.__file__).parent.glob("*.py")}
+        for kind in ("kernels", "baked", "launches"):
+            programs = self.spec.smoke.program_files(getattr(self.spec.smoke, kind))
+            files |= {f"{kind}/{name}": code for name, code in programs.items()}
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in {**files, **more}.items():
+                archive.writestr(name, data)
+        text = base64.b64encode(packed.getvalue()).decode()
+        pieces = [text[start : start + _ARGUMENT_BYTES] for start in range(0, len(text), _ARGUMENT_BYTES)]
+        return ["sh", "-c", _FIND_PYTHON, self._python, _UNPACK, *pieces]
+
     @cached_property
     def _python(self) -> str:
         """The interpreter beside the stack's packages, which need not be the first on PATH."""
-        names = [*self.modules.values(), *self.inventory.packages]
-        for location in filter(None, (self.inventory.packages[name].location for name in names)):
+        names = [*self.modules.values(), *self.installed]
+        for location in filter(None, (self.installed[name].location for name in names)):
             if found := re.match(r"(.*)/lib(?:64)?/(python3\.\d+)/", f"/{location.lstrip('/')}"):
                 return f"{found[1]}/bin/{found[2]}"
         return "python3"
@@ -280,40 +319,5 @@ def _follow(container: Container, tasks: list[str], bar: progress.Bar) -> None:
             bar.update(done=len(tasks) - len(pending), detail=next(iter(pending), ""))
 
 
-def is_under(path: str, folder: str) -> bool:
-    return PurePosixPath(path).is_relative_to(folder)
-
-
 def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()[:300]
-
-
-def _probe_command(
-    python: str,
-    tasks: Mapping[str, object],
-    smoke: Smoke,
-    extra_files: Mapping[str, str],
-    driver_stubs: Mapping[str, bytes],
-) -> list[str]:
-    """Returns the command that unpacks the probe under HOME, and runs the tasks with the image's Python."""
-    files: dict[str, str | bytes] = {
-        "start.py": "from gpubake_probe.runner import main\n\nmain()\n",
-        "request.json": json.dumps({"tasks": tasks}),
-        **extra_files,
-    }
-    files |= {f"gpubake_probe/{p.name}": p.read_bytes() for p in Path(probe.__file__).parent.glob("*.py")}
-    files |= {f"driver/{soname}": data for soname, data in driver_stubs.items()}
-    for kind in ("kernels", "baked", "launches"):
-        files |= {f"{kind}/{name}": code for name, code in smoke.program_files(getattr(smoke, kind)).items()}
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    text = base64.b64encode(packed.getvalue()).decode()
-    pieces = [text[start : start + _ARGUMENT_BYTES] for start in range(0, len(text), _ARGUMENT_BYTES)]
-    return ["sh", "-c", _FIND_PYTHON, python, _UNPACK, *pieces]
-
-
-def program_path(kind: str, name: str) -> str:
-    """Returns the path in the container of the program [smoke.KIND.NAME]."""
-    return f"{HOME}/{kind}/{program_file(name)}"

@@ -2,14 +2,14 @@
 
 import logging
 import uuid
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from builder.checks.live import caches, cudart, gpu, imports, kernels, serve, user
-from builder.checks.live.session import UNKNOWN_UID, ProbeSession, ProbeUnavailable, Task, TaskResult
+from builder.checks.live import caches, cudart, imports, kernels, serve, user
+from builder.checks.live.session import UNKNOWN_UID, ProbeSession, ProbeUnavailable, Results, Task, Tasks
+from builder.checks.report import Reporter
 from builder.findings import Finding
 
 log = logging.getLogger(__name__)
@@ -33,23 +33,18 @@ def run_live(
     asked = [name for name in LIVE if name in only and (session.deep or name not in DEEP)]
     no_toolkit = any((each.check, each.severity) == ("jit", "error") for each in known)
     try:
-        found = list(gpu.run(session, gpus)) if gpus else []
+        found = list(kernels.launch(session, gpus)) if gpus else []
         # A server's start is mostly serial, so the other checks run meanwhile.
         with serve.started(session, model, gpus) if "serve" in asked else nullcontext() as served:
             if others := [name for name in asked if name != "serve"]:
                 found += _check(session, others, no_toolkit=no_toolkit)
-            return found + (served() if served else [])
+            return [*found, *(served() if served else ())]
     except ProbeUnavailable as problem:
+        message = f"the image cannot run Python: {problem}"
+        fix = "run `python3 -c pass` in it; a venv needs the Python that it was made with"
         # For `imports` that is the very fault; the others have simply not run.
-        return [
-            Finding(
-                check=name,
-                severity="error" if name == "imports" and session.inventory.packages else "skipped",
-                message=f"the image cannot run Python: {problem}",
-                fix="run `python3 -c pass` in it; a venv needs the Python that it was made with",
-            )
-            for name in [*asked, *(["driver"] if gpus else [])]
-        ]
+        names, at_fault = [*asked, *(["driver"] if gpus else [])], "imports" if session.installed else None
+        return [Reporter(n)("error" if n == at_fault else "skipped", message, fix=fix) for n in names]
 
 
 def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iterator[Finding]:
@@ -71,17 +66,13 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
         tasks |= {f"import {module}": Task("stack.import_one", {"module": module}) for module in others}
     tasks["survey"] = Task("survey.survey")
 
-    emulated = " under emulation" * (session.target.arch != session.engine.arch)
-    log.info("Running %s in containers%s", ", ".join(asked), emulated)
+    log.info("Running %s in containers%s", ", ".join(asked), " under emulation" * session.emulated)
     with session.volume(_VOLUME_STEPS) as volume:
-        results = _run_grouped(session, tasks, volume=volume)
-        survey = results["survey"]
+        results = _run_grouped(session, tasks, volume)
         if "cudart" in asked:
-            yield from cudart.judge(session, survey, results["stack"])
+            yield from cudart.judge(session, results["survey"], results["stack"])
         if "imports" in asked:
-            stack = results["stack"]
-            fresh = {name: results.get(f"import {name}", stack) for name in session.modules}
-            yield from imports.judge(session, survey, fresh, stack, results.get("on gpu"))
+            yield from imports.judge(session, results)
         if "jit" in asked:
             for name in compilers:
                 yield from kernels.judge(session, name, results[f"compile {name}"])
@@ -89,8 +80,9 @@ def _check(session: ProbeSession, asked: list[str], *, no_toolkit: bool) -> Iter
             yield from kernels.not_run(session)
             if not compilers and not no_toolkit:
                 message = "nothing was compiled: [smoke] names no compiler that this image's packages use"
-                yield Finding(check="jit", severity="skipped", message=message, expected=True)
-        yield from _later_containers(session, asked, results, compilers, volume, token)
+                yield Reporter("jit")("skipped", message, expected=True)
+        if "caches" in asked or "user" in asked:
+            yield from _later_containers(session, asked, results, compilers, volume, token)
     if "caches" in asked and session.deep:
         yield from caches.judge_baked(session)
 
@@ -104,11 +96,9 @@ def _stack_task(session: ProbeSession, token: str, *, scripts: bool = False) -> 
     smoke = session.spec.smoke
     arguments = {
         "modules": list(session.together),
-        "builds": {
-            name: dict(q) for name, q in smoke.cuda_builds.items() if name in session.inventory.packages
-        },
+        "builds": {name: dict(each) for name, each in smoke.cuda_builds.items() if name in session.installed},
         "caches": {name: dict(question) for name, question in smoke.caches.items()},
-        "variables": [name for cache in session.spec.image.caches.values() for name in cache.variables],
+        "variables": list(session.cache_variables),
         "mount": session.mount,
         "token": token,
         "scripts": [*dict.fromkeys(session.modules.values())] if scripts else [],
@@ -117,68 +107,48 @@ def _stack_task(session: ProbeSession, token: str, *, scripts: bool = False) -> 
 
 
 def _later_containers(
-    session: ProbeSession,
-    asked: list[str],
-    first: Mapping[str, TaskResult],
-    compilers: Mapping[str, Task],
-    volume: str,
-    token: str,
+    session: ProbeSession, asked: list[str], first: Results, compilers: Tasks, volume: str, token: str
 ) -> Iterator[Finding]:
     """Yields the findings of `caches` and `user`, from more containers on the first one's volume."""
-    if not {"caches", "user"}.intersection(asked):
-        return
-    made = {name: found for name in compilers if (found := first[f"compile {name}"].seen.get("artefact"))}
-    again = {f"compile {name}": compilers[name] for name in made}
-    if kernels.NVCC in made:
-        again[f"compile {kernels.NVCC}"] = Task("toolkit.reload", {"library": made[kernels.NVCC]["path"]})
+    again = {}
+    for name, task in compilers.items():
+        if made := first[f"compile {name}"].seen.get("artefact"):
+            reload = Task("toolkit.reload", {"library": made["path"]})
+            again[f"compile {name}"] = reload if name == kernels.NVCC else task
     files = [f"{folder.path}/{token}" for folder in caches.folders(session, first["stack"])]
     again["read"] = Task("survey.read_back", {"paths": files})
-
-    def lost_by(second: Mapping[str, TaskResult]) -> list[Finding]:
-        return list(caches.judge_second(session, first, second, token, list(made)))
-
     other_uid, shared = None, session.spec.image.share_caches
     if "user" in asked:
         # Only constraints that share the caches promise that another UID can use what is in them.
         with nullcontext(volume) if shared else session.volume(_VOLUME_STEPS) as its:
-            other_uid = _run_grouped(
-                session, {"stack": _stack_task(session, _token()), **again}, volume=its, user=UNKNOWN_UID
-            )
+            tasks = {"stack": _stack_task(session, _token()), **again}
+            other_uid = _run_grouped(session, tasks, its, UNKNOWN_UID)
     if "caches" in asked:
         # What even another UID found again, the image's own user would. That saves importing it all again.
-        found = lost_by(other_uid) if other_uid and shared else None
-        if found != []:
-            found = lost_by(_run_grouped(session, again, volume=volume))
-        yield from found
+        passed = other_uid and shared and not any(caches.judge(session, first, other_uid, token))
+        if not passed:
+            yield from caches.judge(session, first, _run_grouped(session, again, volume), token)
     if other_uid:
         yield from user.run(session, first, other_uid, compilers)
 
 
-def _run_grouped(
-    session: ProbeSession, tasks: Mapping[str, Task], *, volume: str, user: str | None = None
-) -> dict[str, TaskResult]:
+def _run_grouped(session: ProbeSession, tasks: Tasks, volume: str, uid: str | None = None) -> Results:
     """As `session.run`, but a group's programs share a process: importing can take as long as compiling.
 
     A program that does not succeed in a shared process runs again alone, so a fault is never another's.
     """
-    groups: dict[str, list[str]] = defaultdict(list)
+    merged = {}
     for name, task in tasks.items():
-        groups[f"programs of {task.group}" if task.group else name].append(name)
-    shared = {label: names for label, names in groups.items() if names[1:]}
-    merged = {
-        label if label in shared else names[0]: _merged(tasks, names) if label in shared else tasks[names[0]]
-        for label, names in groups.items()
-    }
-    results = session.run(merged, volume=volume, user=user)
-    for label, names in shared.items():
-        whole = results.pop(label)
-        done = (name for name in names if name in whole.seen)
-        results |= {name: replace(whole, task=name, status=0, seen=whole.seen[name]) for name in done}
+        group = {other: each for other, each in tasks.items() if task.group and each.group == task.group}
+        if len(group) > 1:
+            programs = {other: each.arguments for other, each in group.items()}
+            steps = sum(each.steps for each in group.values())
+            name = f"programs of {task.group}"
+            task = Task("toolkit.programs_in_turn", {"programs": programs}, steps)
+        merged[name] = task
+    results = dict(session.run(merged, volume=volume, user=uid))
+    for whole in map(results.pop, merged.keys() - tasks.keys()):
+        results |= {name: replace(whole, task=name, status=0, seen=seen) for name, seen in whole.seen.items()}
     if unfinished := {name: task for name, task in tasks.items() if name not in results}:
-        results |= session.run(unfinished, volume=volume, user=user)
-    return results
-
-
-def _merged(tasks: Mapping[str, Task], names: list[str]) -> Task:
-    programs = {name: tasks[name].arguments for name in names}
-    return Task("toolkit.programs_in_turn", {"programs": programs}, sum(tasks[name].steps for name in names))
+        results |= session.run(unfinished, volume=volume, user=uid)
+    return {name: results[name] for name in tasks}

@@ -1,7 +1,7 @@
 """What is known of an environment, and so which rules apply to it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from builder.inventory.builds import environment_cuda
 from builder.inventory.model import Inventory
@@ -43,11 +43,8 @@ class RuleContext:
     @cached_property
     def features(self) -> tuple[str, ...]:
         """The features of which a package is installed, whether or not gpubake installed it."""
-        return tuple(
-            name
-            for name, feature in self.spec.features.items()
-            if any(name_of(each) in self.inventory.packages for each in feature.requires)
-        )
+        features, installed = self.spec.features, self.inventory.packages
+        return tuple(n for n in features if any(name_of(each) in installed for each in features[n].requires))
 
     @cached_property
     def rules(self) -> tuple[tuple[Rule, bool], ...]:
@@ -58,16 +55,16 @@ class RuleContext:
     @cached_property
     def rewrites(self) -> tuple[Rule, ...]:
         """The rules that may apply and that change requirements."""
-        return tuple(
-            rule for rule, _ in self.rules if rule.drop or rule.replace or rule.override or rule.metadata
-        )
+        return tuple(r for r, _ in self.rules if r.drop or r.replace or r.override or r.metadata)
 
     def is_absent(self, name: str) -> bool:
         inventory = self.inventory
         return name not in inventory.packages and (inventory.complete or name in inventory.absent)
 
-    def cite(self, rule: Rule) -> str:
-        return ", ".join(filter(None, [f"rule {rule.id}", self.spec.where(rule), rule.source]))
+    def why(self, rule: Rule) -> str:
+        """Returns the rule's reason, and where it is written. Finding that line parses its file."""
+        places = filter(None, [f"rule {rule.id}", self.spec.where(rule), rule.source])
+        return f"{rule.reason} ({', '.join(places)})"
 
     def _applies(self, rule: Rule) -> bool | None:
         """Returns whether the rule applies, or None if too little is known to tell."""
@@ -81,15 +78,6 @@ class RuleContext:
                 return False
         # A bare major stands for all of its minors.
         cudas = [self.cuda] if not self.cuda or "." in self.cuda else [f"{self.cuda}.0", f"{self.cuda}.99"]
-        answers = {
-            rule.when.holds(
-                release=self.release,
-                arch=self.arch,
-                cuda=cuda,
-                gpu=self.gpu,
-                python=self.python,
-                features=self.features,
-            )
-            for cuda in cudas
-        }
+        holds = partial(rule.when.holds, release=self.release, arch=self.arch, python=self.python)
+        answers = {holds(cuda=cuda, gpu=self.gpu, features=self.features) for cuda in cudas}
         return answers.pop() if len(answers) == 1 else None

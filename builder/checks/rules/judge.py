@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from packaging.requirements import Requirement
 
+from builder.checks.report import Reporter
 from builder.checks.rules.context import RuleContext
 from builder.checks.rules.cuda import judge_cuda
 from builder.checks.rules.requirements import install_advice, judge_requirements
@@ -17,6 +18,8 @@ from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
 from builder.spec.rules import Rule
 from builder.spec.target import Target
+
+_finding = Reporter("rules")
 
 
 def judge(inventory: Inventory, spec: Spec, target: Target | None = None) -> list[Finding]:
@@ -41,15 +44,9 @@ def judge_variables(inventory: Inventory, spec: Spec, target: Target) -> Iterato
     versions = {name: each.version for name, each in inventory.packages.items() if parsed(each.version)}
     for rule in (rule for rule, certain in context.rules if certain):
         if unset := {k: v for k, v in rule.env_beside(versions).items() if k not in inventory.env}:
-            yield Finding(
-                check="rules",
-                severity="warning",
-                message=f"the image does not set {', '.join(unset)}",
-                packages=(name_of(rule.if_installed),) if rule.if_installed else (),
-                why=f"{rule.reason} ({context.cite(rule)})",
-                fix=f"set {' and '.join(map('='.join, unset.items()))}",
-                rule=rule.id,
-            )
+            message, names = f"the image does not set {', '.join(unset)}", filter(None, [rule.if_installed])
+            fix = f"set {' and '.join(map('='.join, unset.items()))}"
+            yield _finding("warning", message, context.why(rule), fix, map(name_of, names), rule=rule.id)
 
 
 def _add(finding: Finding, findings: list[Finding]) -> None:
@@ -71,20 +68,15 @@ def _broken(rule: Rule, certain: bool, context: RuleContext) -> Iterator[Finding
     severity: Severity = "error" if certain and not tolerated else "warning"
 
     def finding(message: str, packages: list[Installed], fix: str) -> Finding:
-        why = f"{rule.reason} ({context.cite(rule)})"  # Finding the rule's line parses its file.
+        why = context.why(rule)
         if not certain:
             why += f". That rule holds for {_scope(rule)}, and whether that is so here is not known"
-        names = tuple(package.name for package in packages)
-        return Finding(
-            check="rules", severity=severity, message=message, packages=names, why=why, fix=fix, rule=rule.id
-        )
+        return _finding(severity, message, why, fix, [package.name for package in packages], rule=rule.id)
 
     if outside := [(p, pin) for pin in rule.pin if (p := _versioned(pin, context)) and not _fits(pin, p)]:
-        message = "; ".join(
-            f"{with_version(p)} is outside {Requirement(pin).specifier}" for p, pin in outside
-        )
+        faults = (f"{with_version(p)} is outside {Requirement(pin).specifier}" for p, pin in outside)
         pins = " ".join(f"'{pin}'" for _, pin in outside)
-        yield finding(message, [package for package, _ in outside], f"pip install {pins}")
+        yield finding("; ".join(faults), [package for package, _ in outside], f"pip install {pins}")
     for forbidden in rule.forbid:
         if (package := _versioned(forbidden, context)) and _fits(forbidden, package):
             versions = Requirement(forbidden).specifier
@@ -119,15 +111,10 @@ def _unlike_release(context: RuleContext) -> Iterator[Finding]:
         package = _versioned(wanted, context)
         pinned = any(name_of(pin) == name_of(wanted) for rule, _ in context.rules for pin in rule.pin)
         if package and package.name in spec.needs_cuda and not pinned and not _fits(wanted, package):
-            yield Finding(
-                check="rules",
-                severity="warning",
-                message=f"{with_version(package)} is installed, "
-                f"but release {context.release} goes with {wanted}",
-                packages=(package.name, spec.stack.name),
-                why="extensions fail with undefined symbols beside versions they were not built against",
-                fix=install_advice(wanted, context),
-            )
+            but = f"but release {context.release} goes with {wanted}"
+            message, fix = f"{with_version(package)} is installed, {but}", install_advice(wanted, context)
+            why = "extensions fail with undefined symbols beside versions they were not built against"
+            yield _finding("warning", message, why, fix, [package.name, spec.stack.name])
 
 
 def _versioned(requirement: str, context: RuleContext) -> Installed | None:

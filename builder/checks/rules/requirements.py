@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from builder.checks.report import Reporter
 from builder.checks.rules.context import RuleContext
 from builder.findings import Finding
 from builder.inventory.builds import matches_any, with_version
@@ -18,6 +19,7 @@ from builder.spec.fields import MACHINES, covers, name_of
 
 # Where the Python is unknown, a marker counts only if it holds for the oldest and the newest alike.
 _ANY_PYTHON = ("3.9", "3.99")
+_finding = Reporter("rules")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class Dependency:
 def edges(context: RuleContext) -> list[Dependency]:
     """Returns the requirements of all packages, and of each extra that some package asks for."""
     packages = context.inventory.packages
-    environments = _environments(context)
+    pythons = [context.python] if context.python else _ANY_PYTHON
+    machines = [machine for arch, machine in MACHINES.items() if context.arch in (None, arch)]
+    environments = [marker_values(machine, python) for python in pythons for machine in machines]
     pending = [(name, "") for name in packages]
     seen = set(pending)
     found: dict[tuple[str, str], Dependency] = {}
@@ -72,39 +76,26 @@ def judge_requirements(context: RuleContext) -> Iterator[Finding]:
 
 
 def is_met(edge: Dependency, version: Version) -> bool:
-    for requirement in edge.accepted:
-        if requirement.specifier.contains(version, prereleases=True):
-            return True
-        # An installed build may not show the local tag that it was published under.
-        if not version.local and any(
-            each.version.startswith(f"{version}+") for each in requirement.specifier
-        ):
-            return True
-    return False
+    """An installed build may not show the local tag that it was published under, so that is not asked for."""
+    specifiers = [requirement.specifier for requirement in edge.accepted]
+    if any(each.contains(version, prereleases=True) for each in specifiers):
+        return True
+    return not version.local and any(s.version.startswith(f"{version}+") for each in specifiers for s in each)
 
 
 def _unmet(package: Installed, against: list[Dependency], context: RuleContext) -> Finding:
-    dependents = sorted({edge.dependent.name: edge for edge in against}.items())
-    wants = "; ".join(
-        f"{with_version(edge.dependent)} requires {_plain(edge.accepted[0])}" for _, edge in dependents[:3]
-    )
-    more = f"; and {len(dependents) - 3} more" if len(dependents) > 3 else ""
-    why, certain = "", True
+    dependents = dict(sorted({edge.dependent.name: edge for edge in against}.items()))
+    wants = [f"{with_version(e.dependent)} requires {_plain(e.accepted[0])}" for e in dependents.values()]
+    more = f"; and {len(wants) - 3} more" if len(wants) > 3 else ""
+    message = f"{with_version(package)} is installed, but {'; '.join(wants[:3])}{more}"
+    doubt, newer_is_safe = "", matches_any(package.name, context.spec.support.newer_is_safe)
     if all(edge.dependent.presumed for edge in against):
-        why, certain = "that is what the published wheel asks for; a build from source may differ", False
-    elif matches_any(package.name, context.spec.support.newer_is_safe) and all(
-        _newer(package, e) for e in against
-    ):
-        why, certain = "a later release of this library usually works, but it is not the tested one", False
+        doubt = "that is what the published wheel asks for; a build from source may differ"
+    elif newer_is_safe and all(_newer(package, edge) for edge in against):
+        doubt = "a later release of this library usually works, but it is not the tested one"
     wanted = ",".join(dict.fromkeys(str(edge.accepted[-1].specifier) for edge in against))
-    return Finding(
-        check="rules",
-        severity="error" if certain else "warning",
-        message=f"{with_version(package)} is installed, but {wants}{more}",
-        packages=(package.name, *(name for name, _ in dependents)),
-        why=why,
-        fix=install_advice(f"{package.name}{wanted}", context),
-    )
+    fix = install_advice(f"{package.name}{wanted}", context)
+    return _finding("warning" if doubt else "error", message, doubt, fix, [package.name, *dependents])
 
 
 def install_advice(requirement: str, context: RuleContext) -> str:
@@ -118,13 +109,10 @@ def install_advice(requirement: str, context: RuleContext) -> str:
 def _missing(against: list[Dependency]) -> Finding:
     dependent = against[0].dependent
     wanted = sorted({_plain(edge.accepted[-1]) for edge in against})
-    return Finding(
-        check="rules",
-        severity="warning" if dependent.presumed else "error",
-        message=f"{with_version(dependent)} requires what is not installed: {', '.join(wanted)}",
-        packages=(*sorted({edge.name for edge in against}), dependent.name),
-        fix="pip install " + " ".join(f"'{each}'" for each in wanted),
-    )
+    message = f"{with_version(dependent)} requires what is not installed: {', '.join(wanted)}"
+    fix = "pip install " + " ".join(f"'{each}'" for each in wanted)
+    packages = [*sorted(edge.name for edge in against), dependent.name]
+    return _finding("warning" if dependent.presumed else "error", message, fix=fix, packages=packages)
 
 
 def _newer(package: Installed, edge: Dependency) -> bool:
@@ -151,9 +139,7 @@ def _edge(dependent: Installed, requirement: Requirement, context: RuleContext) 
             return None
         if rule.replace and rule.replace.name == name and name not in context.inventory.packages:
             name = rule.replace.with_
-        overrides = [
-            each.with_ for each in rule.override if name_of(each.with_) == name and concerns(each.of)
-        ]
+        overrides = [o.with_ for o in rule.override if name_of(o.with_) == name and concerns(o.of)]
         accepted += map(Requirement, overrides)
         if any(each.whole and each.with_ in overrides for each in rule.override):
             del accepted[0]
@@ -166,12 +152,3 @@ def _holds(requirement: Requirement, extra: str, environments: list[dict[str, st
         return not marker or all(marker.evaluate({**each, "extra": extra}) for each in environments)
     except (UndefinedComparison, UndefinedEnvironmentName, InvalidVersion):
         return False
-
-
-def _environments(context: RuleContext) -> list[dict[str, str]]:
-    return [
-        marker_values(machine, python)
-        for python in ([context.python] if context.python else _ANY_PYTHON)
-        for arch, machine in MACHINES.items()
-        if context.arch in (None, arch)
-    ]

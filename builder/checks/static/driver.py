@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from builder.binary.compat import CompatNote
 from builder.binary.fatbin import runs_on
-from builder.checks.report import first_few
+from builder.checks.report import Reporter, first_few
 from builder.checks.static.nvidia_require import Host, holds, numbers, requirements
 from builder.checks.static.scan import Scan
 from builder.findings import Finding, Severity
@@ -17,6 +17,8 @@ _TOOLKIT_COMPAT = "/usr/local/cuda/compat/libcuda.so.*.*"
 _ANY = 10**9
 _LIBCUDA = "libcuda.so.1"
 _CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
+_OFF_THE_PATH = "take {} off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, and run ldconfig"
+_finding = Reporter("driver")
 
 
 def check_driver(scan: Scan) -> Iterator[Finding]:
@@ -29,18 +31,13 @@ def check_driver(scan: Scan) -> Iterator[Finding]:
         yield from _driver_mounts(scan)
 
 
-def _configured(scan: Scan) -> set[str]:
-    """The folders that ldconfig reads. Container runtimes run it again after mounting the driver."""
-    tree = scan.subject.tree
-    files = ["/etc/ld.so.conf", *tree.glob("/etc/ld.so.conf.d/*.conf")]
-    lines = (
-        line.partition("#")[0].strip() for file in files for line in (tree.text(file) or "").splitlines()
-    )
-    return {posixpath.normpath(line) for line in lines if line.startswith("/")}
-
-
 def _searched(scan: Scan) -> set[str]:
-    return {posixpath.normpath(folder) for folder in scan.loader.library_path if folder} | _configured(scan)
+    """The folders on LD_LIBRARY_PATH, and ldconfig's. Container runtimes run it after mounting the driver."""
+    tree = scan.subject.tree
+    texts = (tree.text(file) or "" for file in ["/etc/ld.so.conf", *tree.glob("/etc/ld.so.conf.d/*.conf")])
+    lines = (line.partition("#")[0].strip() for text in texts for line in text.splitlines())
+    folders = [*scan.loader.library_path, *(line for line in lines if line.startswith("/"))]
+    return {posixpath.normpath(folder) for folder in folders if folder}
 
 
 def _outranks_host(scan: Scan, libcuda: str, compat: bool) -> Iterator[Finding]:
@@ -50,37 +47,22 @@ def _outranks_host(scan: Scan, libcuda: str, compat: bool) -> Iterator[Finding]:
         return  # The root file system of a GPU host, or of a container on one.
     kind = "a stub" if stub else "a forward-compatibility build" if compat else "a copy"
     severity: Severity = "error" if (stub or compat) and folder in _searched(scan) else "warning"
-    yield Finding(
-        check="driver",
-        severity=severity,
-        message=f"{kind} of {_LIBCUDA} is on the loader's path, and can outrank the host's",
-        packages=scan.owners([libcuda]),
-        files=(libcuda,),
-        why="a stub finds no GPU" if stub else "beside a newer driver, CUDA fails to start with error 803",
-        fix=f"take {folder} off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, and run ldconfig"
-        if stub or compat
-        else f"remove {libcuda}",
-    )
+    message = f"{kind} of {_LIBCUDA} is on the loader's path, and can outrank the host's"
+    why = "a stub finds no GPU" if stub else "beside a newer driver, CUDA fails to start with error 803"
+    fix = _OFF_THE_PATH.format(folder) if stub or compat else f"remove {libcuda}"
+    yield _finding(severity, message, why, fix, scan.owners([libcuda]), [libcuda])
 
 
 def _driver_mounts(scan: Scan) -> Iterator[Finding]:
     if unsearched := [folder for folder in scan.spec.checks.driver_mounts if folder not in _searched(scan)]:
-        yield Finding(
-            check="driver",
-            severity="warning",
-            message=f"the loader does not search {', '.join(unsearched)}",
-            why=f"some hosts mount the driver there, and {_LIBCUDA} is then not found",
-            fix=f"add {':'.join(unsearched)} to LD_LIBRARY_PATH",
-        )
+        message = f"the loader does not search {', '.join(unsearched)}"
+        why = f"some hosts mount the driver there, and {_LIBCUDA} is then not found"
+        yield _finding("warning", message, why, f"add {':'.join(unsearched)} to LD_LIBRARY_PATH")
     capabilities = scan.subject.env.get(_CAPABILITIES)
     if capabilities and not {"all", "compute"} & {each.strip() for each in capabilities.split(",")}:
-        yield Finding(
-            check="driver",
-            severity="error",
-            message=f"{_CAPABILITIES} is {capabilities}, without compute",
-            why=f"NVIDIA's container runtime then does not mount {_LIBCUDA}",
-            fix=f"set {_CAPABILITIES}=compute,utility",
-        )
+        message = f"{_CAPABILITIES} is {capabilities}, without compute"
+        why = f"NVIDIA's container runtime then does not mount {_LIBCUDA}"
+        yield _finding("error", message, why, f"set {_CAPABILITIES}=compute,utility")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,11 +124,11 @@ def _on_branch(scan: Scan, branch: int, floor: int, compat: Compat | None) -> It
     too_old = f"CUDA {cuda} needs driver {floor} or later, and the host has {branch}"
     upgrade = f"upgrade the driver to {floor}, or use an image for an older CUDA"
     if branch < floor and compat and not refusal:
-        yield _finding("warning", too_old, _compat_conditions(scan, compat), upgrade, compat.path)
+        yield _finding("warning", too_old, _compat_conditions(scan, compat), upgrade, files=[compat.path])
     elif branch < floor:
         why = "CUDA fails to start: `driver version is insufficient for CUDA runtime version`"
         why = f"the image's forward-compatibility libcuda does not help: {refusal}" if refusal else why
-        yield _finding("error", too_old, why, upgrade, *([compat.path] if compat else []))
+        yield _finding("error", too_old, why, upgrade, files=[compat.path] if compat else [])
         return
     elif compat and (refusal or compat.on_path):
         yield _shadows_host(branch, compat, refusal)
@@ -156,7 +138,7 @@ def _on_branch(scan: Scan, branch: int, floor: int, compat: Compat | None) -> It
 
 def _refusal(scan: Scan, branch: int, floor: int, compat: Compat) -> str | None:
     """Returns why the compat library cannot run the target on this host, if anything is known against it."""
-    note, brand = compat.note, _host(scan, None).brand
+    note, brand = compat.note, scan.gpu.brand if scan.gpu else None
     if compat.branch and compat.branch < branch:
         return f"it is from driver {compat.branch}, and beside a newer one CUDA fails with error 803"
     if compat.branch and compat.branch < floor:
@@ -175,30 +157,23 @@ def _compat_conditions(scan: Scan, compat: Compat) -> str:
         parts.append("NVIDIA's container toolkit enables that, and other ways to run a container may not")
     if not (compat.note and compat.note.branches):
         parts.append("that library does not list the drivers that it supports, so this one may not be")
-    if not _host(scan, None).brand:
+    if not (scan.gpu and scan.gpu.brand):
         parts.append("it needs a data-centre GPU, or one of a few professional ones")
     return "; ".join(parts)
 
 
 def _shadows_host(branch: int, compat: Compat, refusal: str | None) -> Finding:
-    unlisted = compat.note and compat.note.branches and branch not in compat.note.branches
-    folder = posixpath.dirname(compat.path)
+    folder, library = posixpath.dirname(compat.path), "forward-compatibility libcuda"
     if compat.on_path:
-        message = f"a forward-compatibility libcuda is on the loader's path, and shadows driver {branch}"
-        fix = f"take {folder} off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, and run ldconfig"
-        why = (
-            refusal
-            or "the host does not need it, and with any driver newer than it CUDA fails with error 803"
-        )
-        return _finding(
-            "error" if refusal or not compat.branch else "warning", message, why, fix, compat.path
-        )
-    message = (
-        f"NVIDIA's container toolkit loads the forward-compatibility libcuda in place of driver {branch}"
-    )
-    why = f"{refusal}" + "; from version 1.20 the toolkit leaves it out" * bool(unlisted)
-    fix = f"remove {folder}, or upgrade the driver to {compat.branch}"
-    return _finding("warning" if unlisted else "error", message, why, fix, compat.path)
+        message = f"a {library} is on the loader's path, and shadows driver {branch}"
+        needless = "the host does not need it, and with any driver newer than it CUDA fails with error 803"
+        why, fix, certain = refusal or needless, _OFF_THE_PATH.format(folder), refusal or not compat.branch
+    else:
+        unlisted = bool(compat.note and compat.note.branches and branch not in compat.note.branches)
+        message = f"NVIDIA's container toolkit loads the {library} in place of driver {branch}"
+        why = f"{refusal}" + "; from version 1.20 the toolkit leaves it out" * unlisted
+        fix, certain = f"remove {folder}, or upgrade the driver to {compat.branch}", not unlisted
+    return _finding("error" if certain else "warning", message, why, fix, files=[compat.path])
 
 
 def _minor_version(scan: Scan, branch: int) -> Iterator[Finding]:
@@ -210,29 +185,18 @@ def _minor_version(scan: Scan, branch: int) -> Iterator[Finding]:
         message = f"constraints/ does not say whether driver {branch} has all of CUDA {cuda}"
         yield _finding("skipped", message, fix="declare it under [drivers]")
         return
-    ptx_only = _ptx_only(scan)
-    named = first_few(scan.owners(ptx_only) or ptx_only)
-    yield Finding(
-        check="driver",
-        severity="warning",
-        message=f"driver {branch} is for CUDA {has}, and runs CUDA {cuda} by minor version compatibility"
-        + f"; {named} may fail, having only PTX for {scan.target.gpu}" * bool(ptx_only),
-        packages=scan.owners(ptx_only),
-        files=tuple(ptx_only),
-        why=f"machine code runs, but PTX from a toolkit newer than {has} does not load, and newer calls fail",
-        fix=f"upgrade the driver to {first_driver(scan.spec, cuda) or f'one for CUDA {cuda}'} or later",
-    )
-
-
-def _ptx_only(scan: Scan) -> list[str]:
-    """Returns the files whose code for the target's GPU the driver would have to compile."""
-    gpu = scan.spec.gpus.get(scan.target.gpu or "")
-    return [
+    ptx_only = [
         path
         for path, elf in scan.binaries.items()
-        if gpu and runs_on(elf.gpu_code, gpu.sm) and not scan.linking.roots.get(path)
+        if (gpu := scan.gpu) and runs_on(elf.gpu_code, gpu.sm) and not scan.roots.get(path)
         if not runs_on((code for code in elf.gpu_code if code.startswith("sm_")), gpu.sm)
     ]
+    message = f"driver {branch} is for CUDA {has}, and runs CUDA {cuda} by minor version compatibility"
+    if named := first_few(scan.owners(ptx_only) or ptx_only):
+        message += f"; {named} may fail, having only PTX for {scan.target.gpu}"
+    why = f"machine code runs, but PTX from a toolkit newer than {has} does not load, and newer calls fail"
+    fix = f"upgrade the driver to {first_driver(scan.spec, cuda) or f'one for CUDA {cuda}'} or later"
+    yield _finding("warning", message, why, fix, scan.owners(ptx_only), ptx_only)
 
 
 def _toolkit_requirements(scan: Scan, floor: int | None, *, failed: bool) -> Iterator[Finding]:
@@ -244,9 +208,8 @@ def _toolkit_requirements(scan: Scan, floor: int | None, *, failed: bool) -> Ite
             answer = holds(expression, host)
         except ValueError as term:
             message = f"NVIDIA's container toolkit cannot read `{str(term)[:80]}` in {name}"
-            yield _finding(
-                "error", message, "it does not start the container", f"correct {name}, or unset it"
-            )
+            fix = f"correct {name}, or unset it"
+            yield _finding("error", message, "it does not start the container", fix)
             return
         if answer is False and not failed:
             refused = " with ".join(filter(None, [scan.driver and f"driver {scan.driver}", scan.target.gpu]))
@@ -274,7 +237,7 @@ def _admits(asked: dict[str, str], host: Host) -> bool:
 
 
 def _host(scan: Scan, driver: str | None) -> Host:
-    spec, gpu = scan.spec, scan.spec.gpus.get(scan.target.gpu or "")
+    spec, gpu = scan.spec, scan.gpu
     sm = numbers(f"{gpu.sm // 10}.{gpu.sm % 10}") if gpu else None
     versions = cudas = None
     if driver:
@@ -288,9 +251,4 @@ def _host(scan: Scan, driver: str | None) -> Host:
 
 
 def _gpu_floor(scan: Scan) -> int:
-    gpu = scan.spec.gpus.get(scan.target.gpu or "")
-    return (first_driver(scan.spec, gpu.first_cuda) if gpu else None) or 0
-
-
-def _finding(severity: Severity, message: str, why: str = "", fix: str = "", *files: str) -> Finding:
-    return Finding(check="driver", severity=severity, message=message, files=files, why=why, fix=fix)
+    return (first_driver(scan.spec, scan.gpu.first_cuda) if scan.gpu else None) or 0

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from builder.checks.report import count_files, first_few
+from builder.checks.report import Reporter, count_files, first_few
 from builder.checks.static.scan import Scan
 from builder.findings import Finding, Severity
 from builder.images.tree import FileNode, globs
@@ -13,6 +13,7 @@ from builder.inventory.python import Distribution
 _CODE = ("*.py", "*.so", "*.so.*")
 # These installers change and remove files without a word to RECORD.
 _OWN_RECORDS = ("conda", "debian", "rpm")
+_finding = Reporter("files")
 
 
 def check_files(scan: Scan) -> Iterator[Finding]:
@@ -35,11 +36,18 @@ def check_files(scan: Scan) -> Iterator[Finding]:
     for distributions, paths in clashes.items():
         yield _clash(scan, distributions, sorted(paths))
     for distribution, paths in gone.items():
-        if _keeps_record(distribution):
-            yield from _gone(scan, distribution, sorted(paths))
+        if _keeps_record(distribution) and (live := _in_use(scan, sorted(paths))):
+            code = [path for path in live if matches_any(path, _CODE)]
+            message = f"{distribution} has lost {count_files(live)} that its RECORD lists"
+            why = "the usual cause is the removal of another package that owned the same paths"
+            fix, packages = _reinstall(distribution), [distribution.name]
+            yield _finding("error" if code else "warning", message, why, fix, packages, [*code, *live])
     for distribution, paths in changed.items():
         if _keeps_record(distribution):
-            yield _changed(distribution, sorted(paths))
+            message = f"{distribution} has {count_files(paths)} changed since it was installed"
+            why = "the package's version no longer says what code runs"
+            fix = f"if that is not meant: {_reinstall(distribution)}"
+            yield _finding("warning", message, why, fix, [distribution.name], sorted(paths))
 
 
 def _differs(node: FileNode, digest: str, size: int | None) -> bool:
@@ -48,9 +56,8 @@ def _differs(node: FileNode, digest: str, size: int | None) -> bool:
 
 
 def _keeps_record(distribution: Distribution) -> bool:
-    return distribution.installer not in _OWN_RECORDS and not distribution.site.endswith(
-        "/python3/dist-packages"
-    )
+    of_system = distribution.site.endswith("/python3/dist-packages")
+    return distribution.installer not in _OWN_RECORDS and not of_system
 
 
 def _in_use(scan: Scan, paths: list[str]) -> list[str]:
@@ -63,54 +70,38 @@ def _reinstall(distribution: Distribution) -> str:
     return f"pip install --force-reinstall --no-deps {distribution.name}=={distribution.version}"
 
 
-def _clash(scan: Scan, distributions: tuple[Distribution, ...], paths: list[str]) -> Finding:
-    holders = {path: scan.subject.holders(path) for path in paths}
-    sure = [each for each in distributions if any(found == [each] for found in holders.values())]
+def _clash(scan: Scan, owners: tuple[Distribution, ...], paths: list[str]) -> Finding:
+    holders = [scan.subject.holders(path) for path in paths]
+    sure = [each for each in owners if [each] in holders]
     on_disk = " and ".join(f"{each.name}'s" for each in sure)
     state = f"{on_disk} copy is on disk" if sure else "whose copy is on disk cannot be told"
     if sure[1:]:
         state = f"a mix of {on_disk} copies is on disk"
-    winner, rule = _declared_winner(scan, distributions, paths)
-    keeper = winner or _keeper(scan, distributions, sure)
-    others = first_few(
-        each.name if each.name != keeper.name else str(each) for each in distributions if each is not keeper
-    )
+    message = f"{' and '.join(map(str, owners))} own {count_files(paths)} with different bytes; {state}"
+    by_name = {each.name: each for each in owners}
+    winner, rule = _declared_winner(scan, by_name, paths)
     severity: Severity = "error"
-    why = f"the order of installation decided, and removing {others} would delete {keeper.name}'s files too"
-    fix = f"{_reinstall(keeper)}, and leave {others} out of the next build"
     if not _in_use(scan, paths):
         severity, why, fix = "note", "nothing runs or imports these files", ""
     elif winner:
-        severity = "note" if sure == [winner] else "warning"
-        why, fix = (
-            f"rule {rule} lets {winner.name}'s copy stay",
-            "" if sure == [winner] else _reinstall(winner),
-        )
-    return Finding(
-        check="files",
-        severity=severity,
-        message=f"{' and '.join(map(str, distributions))} own {count_files(paths)} "
-        f"with different bytes; {state}",
-        packages=tuple(dict.fromkeys(each.name for each in distributions)),
-        files=tuple(paths),
-        why=why,
-        fix=fix,
-        rule=rule if winner else None,
-    )
+        severity, fix = ("note", "") if sure == [winner] else ("warning", _reinstall(winner))
+        why = f"rule {rule} lets {winner.name}'s copy stay"
+    else:
+        keeper = _keeper(scan, owners, sure)
+        others = first_few(d.name if d.name != keeper.name else str(d) for d in owners if d is not keeper)
+        harm = f"removing {others} would delete {keeper.name}'s files too"
+        why = f"the order of installation decided, and {harm}"
+        fix = f"{_reinstall(keeper)}, and leave {others} out of the next build"
+    return _finding(severity, message, why, fix, by_name, paths, rule=rule)
 
 
 def _declared_winner(
-    scan: Scan, distributions: tuple[Distribution, ...], paths: list[str]
+    scan: Scan, owners: dict[str, Distribution], paths: list[str]
 ) -> tuple[Distribution | None, str | None]:
-    by_name = {each.name: each for each in distributions}
     for rule in scan.spec.rules_for(scan.target):
-        winner = rule.winner
-        if (
-            winner
-            and winner.package in by_name
-            and all(matches_any(scan.short(p), winner.paths) for p in paths)
-        ):
-            return by_name[winner.package], rule.id
+        winner, short = rule.winner, map(scan.short, paths)
+        if winner and winner.package in owners and all(matches_any(path, winner.paths) for path in short):
+            return owners[winner.package], rule.id
     return None, None
 
 
@@ -123,29 +114,3 @@ def _keeper(scan: Scan, distributions: tuple[Distribution, ...], on_disk: list[D
         return bool(build and build.major == scan.major), build is None, distribution in on_disk
 
     return max(distributions, key=fit)
-
-
-def _gone(scan: Scan, distribution: Distribution, paths: list[str]) -> Iterator[Finding]:
-    if live := _in_use(scan, paths):
-        code = [path for path in live if matches_any(path, _CODE)]
-        yield Finding(
-            check="files",
-            severity="error" if code else "warning",
-            message=f"{distribution} has lost {count_files(live)} that its RECORD lists",
-            packages=(distribution.name,),
-            files=tuple(dict.fromkeys((*code, *live))),
-            why="the usual cause is the removal of another package that owned the same paths",
-            fix=_reinstall(distribution),
-        )
-
-
-def _changed(distribution: Distribution, paths: list[str]) -> Finding:
-    return Finding(
-        check="files",
-        severity="warning",
-        message=f"{distribution} has {count_files(paths)} changed since it was installed",
-        packages=(distribution.name,),
-        files=tuple(paths),
-        why="the package's version no longer says what code runs",
-        fix=f"if that is not meant: {_reinstall(distribution)}",
-    )

@@ -4,10 +4,10 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from builder.checks.report import first_few
+from builder.checks.report import Reporter, first_few
 from builder.checks.static.scan import Scan
 from builder.errors import BadInput
-from builder.findings import Finding, Severity
+from builder.findings import Finding
 from builder.inventory.builds import environment_cuda
 from builder.registry.reference import Reference
 from builder.spec.embedded import LABEL_LOCK, LABEL_LOCK_CHECKSUM, LOCK_PATH
@@ -17,6 +17,8 @@ from builder.spec.lock import Lock
 
 _CUDA_IN_TAG = re.compile(r"(?<![a-z0-9])cu(?:da)?-?(1\d)(?:\.?(\d))?(?![0-9a-z])")
 _RELEASE_IN_TAG = re.compile(r"v?(\d+\.\d+\.\d+(?:\.post\d+|rc\d+)?)(?=$|[-_])")
+_WHY = "the image does not hold what its lock, tag or target says"
+_finding = Reporter("lock")
 
 
 def check_lock(scan: Scan) -> Iterator[Finding]:
@@ -27,24 +29,11 @@ def check_lock(scan: Scan) -> Iterator[Finding]:
         yield from _packages(scan, lock)
         yield from _description(scan)
     elif LABEL_LOCK in scan.subject.labels:
-        yield _finding("error", f"the labels point to a lock, and there is no {LOCK_PATH}", fix="rebuild it")
+        message = f"the labels point to a lock, and there is no {LOCK_PATH}"
+        yield _finding("error", message, _WHY, "rebuild it")
     else:
         yield _finding("skipped", "there is no embedded lock to compare the packages with")
     yield from _asked_for(scan)
-
-
-def _finding(
-    severity: Severity,
-    message: str,
-    *,
-    packages: tuple[str, ...] = (),
-    files: tuple[str, ...] = (),
-    fix: str = "",
-) -> Finding:
-    why = "" if severity == "skipped" else "the image does not hold what its lock, tag or target says"
-    return Finding(
-        check="lock", severity=severity, message=message, packages=packages, files=files, why=why, fix=fix
-    )
 
 
 def _same(installed: str, locked: str, *, built: bool = False) -> bool:
@@ -55,54 +44,36 @@ def _same(installed: str, locked: str, *, built: bool = False) -> bool:
 
 def _packages(scan: Scan, lock: Lock) -> Iterator[Finding]:
     installed = scan.subject.distributions
-    differences = {
-        each.name: f"{installed[each.name]} is locked at {each.version}"
-        if each.name in installed
-        else f"{each.name} is gone"
-        for each in lock.packages
-        if each.name not in installed
-        or not _same(installed[each.name].version, each.version, built=bool(each.source))
-    }
+    differences = {}
+    for each in lock.packages:
+        if each.name not in installed:
+            differences[each.name] = f"{each.name} is gone"
+        elif not _same(installed[each.name].version, each.version, built=bool(each.source)):
+            differences[each.name] = f"{installed[each.name]} is locked at {each.version}"
     if differences:
         pins = " ".join(f"{each.name}=={each.version}" for each in lock.packages if each.name in differences)
-        yield _finding(
-            "error",
-            f"the packages differ from the embedded lock: {first_few(differences.values(), 5)}",
-            packages=tuple(differences),
-            files=(LOCK_PATH,),
-            fix=f"lock the change and rebuild, or undo it: pip install --no-deps {pins}",
-        )
+        message = f"the packages differ from the embedded lock: {first_few(differences.values(), 5)}"
+        fix = f"lock the change and rebuild, or undo it: pip install --no-deps {pins}"
+        yield _finding("error", message, _WHY, fix, differences, [LOCK_PATH])
     if added := sorted(installed.keys() - {each.name for each in lock.packages}):
-        yield _finding(
-            "warning",
-            f"the embedded lock does not have {first_few((str(installed[name]) for name in added), 5)}",
-            packages=tuple(added),
-            files=(LOCK_PATH,),
-            fix="add them to [stack] requires, and rebuild",
-        )
+        message = f"the embedded lock does not have {first_few((str(installed[name]) for name in added), 5)}"
+        fix = "add them to [stack] requires, and rebuild"
+        yield _finding("warning", message, _WHY, fix, added, [LOCK_PATH])
 
 
 def _description(scan: Scan) -> Iterator[Finding]:
-    subject = scan.subject
-    described = subject.description
-    checksums = {subject.labels.get(LABEL_LOCK_CHECKSUM), described.lock if described else None}
-    if checksums - {None, f"sha256:{subject.tree.sha256(LOCK_PATH)}"}:
+    tree, described = scan.subject.tree, scan.subject.description
+    checksums = {scan.subject.labels.get(LABEL_LOCK_CHECKSUM), described.lock if described else None}
+    if checksums - {None, f"sha256:{tree.sha256(LOCK_PATH)}"}:
         message = "the embedded lock is not the one that the image was built from"
-        yield _finding("error", message, files=(LOCK_PATH,), fix="rebuild it")
-    undone = [
-        each
-        for each in (described.patched if described else ())
-        if not subject.tree.exists(each.path) or subject.tree.sha256(each.path) not in (None, each.sha256)
-    ]
+        yield _finding("error", message, _WHY, "rebuild it", files=[LOCK_PATH])
+    patched = described.patched if described else ()
+    undone = [p for p in patched if not tree.exists(p.path) or tree.sha256(p.path) not in (None, p.sha256)]
     if undone:
-        packages = tuple(sorted({each.package for each in undone}))
-        yield _finding(
-            "error",
-            f"files that the build patched in {first_few(packages)} have changed since",
-            packages=packages,
-            files=tuple(each.path for each in undone),
-            fix="rebuild it: installing that package again undoes the patch",
-        )
+        packages = sorted({each.package for each in undone})
+        message = f"files that the build patched in {first_few(packages)} have changed since"
+        fix = "rebuild it: installing that package again undoes the patch"
+        yield _finding("error", message, _WHY, fix, packages, [each.path for each in undone])
 
 
 def _tag(scan: Scan, reference: Reference) -> Iterator[Finding]:
@@ -121,11 +92,8 @@ def _tag(scan: Scan, reference: Reference) -> Iterator[Finding]:
         if inventory.arch not in (None, arch) and re.search(rf"(^|[-_.])({arch}|{machine})($|[-.])", tag):
             claims.append((True, f"says {arch}, and the contents are {inventory.arch}"))
     for certain, claim in claims:
-        yield _finding(
-            "error" if certain else "warning",
-            f"the tag {reference.tag} {claim}",
-            fix="tag it for what it holds, or rebuild it",
-        )
+        message, fix = f"the tag {reference.tag} {claim}", "tag it for what it holds, or rebuild it"
+        yield _finding("error" if certain else "warning", message, _WHY, fix)
 
 
 def _asked_for(scan: Scan) -> Iterator[Finding]:
@@ -133,10 +101,8 @@ def _asked_for(scan: Scan) -> Iterator[Finding]:
     stack = inventory.packages.get(scan.spec.stack.name)
     version = parsed(stack.version) if stack and not inventory.lock else None
     release = inventory.lock.target.release if inventory.lock else version and str(version)
-    for name, found, wanted in (
-        ("release", release, target.release),
-        ("Python", inventory.python, target.python),
-    ):
+    parts = [("release", release, target.release), ("Python", inventory.python, target.python)]
+    for name, found, wanted in parts:
         if found and not _same(wanted, str(found)):
             message = f"the target's {name} is {wanted}, and the contents have {found}"
-            yield _finding("error", message, fix="check another subject, or name another target")
+            yield _finding("error", message, _WHY, "check another subject, or name another target")

@@ -4,25 +4,19 @@ The sources are internal/config/image/cuda_image.go in nvidia-container-toolkit,
 libnvidia-container.
 """
 
-import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import eq, ge, gt, le, lt, ne
 
 Numbers = tuple[int, ...]
 Range = tuple[Numbers, Numbers]
 """The lowest and the highest that a version may be."""
 
+_VARIABLE = re.compile("NVIDIA_REQUIRE_(?!JETPACK)")
 _VERSION = r"[0-9]{1,9}(?:\.[0-9]{1,9})*"
 _TERM = re.compile(rf"(cuda|driver|arch)(!?=|[<>]=?)({_VERSION})\.?|(brand)(!?=)(.+)")
-_OPERATORS = {
-    "=": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_OPERATORS = {"=": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 
 
@@ -47,11 +41,7 @@ def requirements(env: Mapping[str, str]) -> dict[str, str]:
     """Returns the expressions that must all hold, each by the variable that it comes from."""
     if env.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
         return {}
-    found = {
-        name: value
-        for name, value in env.items()
-        if name.startswith("NVIDIA_REQUIRE_") and not name.startswith("NVIDIA_REQUIRE_JETPACK") and value
-    }
+    found = {name: value for name, value in env.items() if value and _VARIABLE.match(name)}
     legacy = re.match(r"[0-9]+(\.[0-9]+)?", env.get("CUDA_VERSION", ""))
     if legacy and "NVIDIA_REQUIRE_CUDA" not in found:
         found["CUDA_VERSION"] = f"cuda>={legacy[0]}"

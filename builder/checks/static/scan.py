@@ -2,9 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 
 from packaging.utils import canonicalize_name
 
@@ -18,11 +18,19 @@ from builder.inventory.python import Distribution
 from builder.inventory.subject import ImageOrFolder
 from builder.spec.checks import FileGroup
 from builder.spec.model import Spec
-from builder.spec.target import Target
+from builder.spec.target import Gpu, Target
 
 _PYTHON_TAG = re.compile(r"\.cpython-3(\d+)[a-z]*-")
 _VERSION_SUFFIX = re.compile(r"_(\d+)_(\d+)_(\d+)\.")
 _CUDA_TAG = re.compile(r"(?<![a-z])(cu|cuda)(1\d)(?=\d?(?!\d))")
+
+
+@dataclass(frozen=True)
+class SimulatedLoad:
+    root: str
+    process: Process
+    exemption: str | None
+    """The reason that a failure of this load is harmless, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Scan:
     """The version of the host's driver, or just its branch, if one was named."""
     names: tuple[str, ...] = ()
     """The subject's tags."""
+    _reach: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def major(self) -> int:
@@ -42,6 +51,17 @@ class Scan:
     @property
     def branch(self) -> int | None:
         return int(self.driver.partition(".")[0]) if self.driver else None
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.spec.gpus.get(self.target.gpu or "")
+
+    @property
+    def gpus(self) -> dict[str, Gpu]:
+        """The target's GPU if it names one, and else all that fit it."""
+        target, known = self.target, self.spec.gpus
+        fitting = (name for name, gpu in known.items() if gpu.fits(target.arch, target.cuda))
+        return {name: known[name] for name in ([target.gpu] if target.gpu else fitting)}
 
     def in_site(self, path: str) -> str | None:
         """Returns the path relative to its site-packages folder, or None if it lies in none."""
@@ -78,13 +98,11 @@ class Scan:
     @cached_property
     def loader(self) -> Loader:
         tree, target = self.subject.tree, self.target
-        opened: dict[str, tuple[str, Elf] | None] = {}
 
+        @cache
         def open_elf(path: str) -> tuple[str, Elf] | None:
-            if path not in opened:
-                found = tree.find(path)
-                opened[path] = (found[0], found[1].elf) if found and found[1].elf else None
-            return opened[path]
+            found = tree.find(path)
+            return (found[0], found[1].elf) if found and found[1].elf else None
 
         return Loader(
             open=open_elf,
@@ -93,10 +111,6 @@ class Scan:
             library_path=re.split("[:;]", self.subject.env.get("LD_LIBRARY_PATH", "")),
             cache=read_ld_cache(tree.read("/etc/ld.so.cache") or b""),
         )
-
-    @cached_property
-    def linking(self) -> "LinkAnalysis":
-        return LinkAnalysis(self)
 
     @cached_property
     def framework(self) -> Distribution | None:
@@ -109,9 +123,8 @@ class Scan:
         if self.framework is None:
             return None
         tag = re.search(rf"{re.escape(self.framework.name)}(\d)(\d+)", name)
-        if not tag and any(
-            self.spec.checks.wheel_with(each) == self.framework.name for each in self.binaries[path].needed
-        ):
+        wheels = map(self.spec.checks.wheel_with, self.binaries[path].needed)
+        if not tag and self.framework.name in wheels:
             tag = _VERSION_SUFFIX.search(name)
         return ".".join(tag.groups()) if tag else None
 
@@ -139,106 +152,75 @@ class Scan:
         )
         return "another CUDA" if any(t != path and self.subject.tree.exists(t) for t in twins) else None
 
+    def is_packaged(self, path: str) -> bool:
+        return bool(self.in_site(path) or self.subject.distribution_of(path))
 
-@dataclass(frozen=True)
-class SimulatedLoad:
-    root: str
-    process: Process
-    exemption: str | None
-    """The reason that a failure of this load is harmless, if there is one."""
-
-
-class LinkAnalysis:
-    """Simulates loading the subject's ELF files, for `linkage`, `symbols` and `gpu-arch`."""
-
-    def __init__(self, scan: Scan) -> None:
-        self.scan = scan
-        self._reach: dict[str, set[str]] = {}
+    def needs_gpu(self, elf: Elf) -> bool:
+        return any(cuda_major(name) or self.is_driver(name) for name in elf.needed)
 
     @cached_property
     def roots(self) -> dict[str, str | None]:
         """The Python environment's files, and any other file that uses the GPU, each with its exemption."""
-        scan = self.scan
-        return {
-            path: self._exemption(path)
-            for path, elf in scan.binaries.items()
-            if self.is_packaged(path) or any(cuda_major(n) or scan.is_driver(n) for n in elf.needed)
-        }
+        paths = (path for path, elf in self.binaries.items() if self.is_packaged(path) or self.needs_gpu(elf))
+        return {path: self._exemption(path) for path in paths}
 
     def _exemption(self, path: str) -> str | None:
-        scan = self.scan
-        if other := scan.meant_for(path):
+        if other := self.meant_for(path):
             return f"it is for {other}, and its package has another to use"
-        if matches_any(scan.short(path), scan.spec.checks.inert) and scan.in_site(path):
+        if matches_any(self.short(path), self.spec.checks.inert) and self.in_site(path):
             return "it is a test or an example"
-        return scan.reason_in(scan.spec.checks.optional, path)
-
-    def is_packaged(self, path: str) -> bool:
-        return bool(self.scan.in_site(path) or self.scan.subject.distribution_of(path))
+        return self.reason_in(self.spec.checks.optional, path)
 
     @cached_property
-    def interpreter(self) -> Process:
-        subject = self.scan.subject
-        python = subject.which("python3", f"{subject.environment.prefix}/bin")
-        return self.scan.loader.load(python) if python else Process()
+    def _interpreter(self) -> Process:
+        python = self.subject.which("python3", f"{self.subject.environment.prefix}/bin")
+        return self.loader.load(python) if python else Process()
 
     @cached_property
     def loads(self) -> list[SimulatedLoad]:
         """A load of each root. A library that another file needs is loaded there, with that file's RPATH."""
-        scan, loader = self.scan, self.scan.loader
-        loads, warm = [], self.interpreter
-        for pattern in scan.spec.checks.preloads:
-            for path in (p for site in scan.subject.environment.sites for p in self._glob(site, pattern)):
+        loader, binaries, sites = self.loader, self.binaries, self.subject.environment.sites
+        loads, warm = [], self._interpreter
+        patterns = (f"{site}/{pattern}" for pattern in self.spec.checks.preloads for site in sites)
+        for path in (path for pattern in patterns for path in self.subject.tree.glob(pattern)):
+            if path in binaries and binaries[path].machine == loader.machine:
                 warm = loader.load(path, warm, self._preloaded)
                 loads.append(SimulatedLoad(path, warm, None))
         seen = {each.path for load in loads for each in load.process.added}
-        needed = {name for path in self.roots for name in scan.binaries[path].needed}
+        needed = {name for path in self.roots for name in binaries[path].needed}
 
         def order(path: str) -> tuple[bool, bool]:
-            return bool(self.roots[path]), bool(
-                {scan.binaries[path].soname, posixpath.basename(path)} & needed
-            )
+            return bool(self.roots[path]), bool({binaries[path].soname, posixpath.basename(path)} & needed)
 
         for path in sorted(self.roots, key=order):
-            elf = scan.binaries[path]
-            if path in seen or elf.machine != loader.machine:
-                continue
-            process = loader.load(path) if is_program(path, elf) else loader.load(path, warm, self._preloaded)
-            seen.update(each.path for each in process.added)
-            loads.append(SimulatedLoad(path, process, self.roots[path]))
+            if path not in seen and binaries[path].machine == loader.machine:
+                is_program = binaries[path].interpreter is not None and ".so" not in posixpath.basename(path)
+                process = loader.load(path) if is_program else loader.load(path, warm, self._preloaded)
+                seen.update(each.path for each in process.added)
+                loads.append(SimulatedLoad(path, process, self.roots[path]))
         return loads
 
     def load_first(self, path: str) -> Process:
         """Returns the process in which this file is the first thing that Python imports."""
-        return self.scan.loader.load(path, self.interpreter, self._preloaded)
-
-    def _glob(self, site: str, pattern: str) -> Iterator[str]:
-        scan = self.scan
-        for path in scan.subject.tree.glob(f"{site}/{pattern}"):
-            if path in scan.binaries and scan.binaries[path].machine == scan.loader.machine:
-                yield path
+        return self.loader.load(path, self._interpreter, self._preloaded)
 
     @cached_property
     def copies(self) -> dict[str, list[str]]:
         """Every file of the right CPU that could answer to each soname."""
         found: dict[str, list[str]] = {}
-        for path, elf in self.scan.binaries.items():
-            if elf.machine == self.scan.loader.machine and "/stubs/" not in path:
+        for path, elf in self.binaries.items():
+            if elf.machine == self.loader.machine and "/stubs/" not in path:
                 for name in {elf.soname or posixpath.basename(path), posixpath.basename(path)}:
                     found.setdefault(name, []).append(path)
         return found
 
     def _preloaded(self, needer: LoadedFile, name: str) -> str | None:
         """Returns the library's copy in the package or a dependency, which Python can open by path."""
-        subject = self.scan.subject
-        owner = subject.distribution_of(needer.path)
-        if owner is None or self.scan.is_driver(name):
+        owner = self.subject.distribution_of(needer.path)
+        if owner is None or self.is_driver(name):
             return None
-        reachable = [
-            path
-            for path in self.copies.get(name, ())
-            if (other := subject.distribution_of(path)) and other.name in self._dependencies(owner)
-        ]
+        holders = ((path, self.subject.distribution_of(path)) for path in self.copies.get(name, ()))
+        reachable = [path for path, other in holders if other and other.name in self._dependencies(owner)]
         return max(reachable, key=lambda path: len(posixpath.commonpath([path, needer.path])), default=None)
 
     def _dependencies(self, distribution: Distribution) -> set[str]:
@@ -248,13 +230,9 @@ class LinkAnalysis:
             while pending:
                 for name in {_name_in(line) for line in pending.pop().requires or ()} - found:
                     found.add(name)
-                    pending += filter(None, [self.scan.subject.distributions.get(name)])
+                    pending += filter(None, [self.subject.distributions.get(name)])
             self._reach[distribution.name] = found
         return self._reach[distribution.name]
-
-
-def is_program(path: str, elf: Elf) -> bool:
-    return elf.interpreter is not None and ".so" not in posixpath.basename(path)
 
 
 def _name_in(requirement: str) -> str:

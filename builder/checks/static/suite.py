@@ -4,18 +4,16 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from builder import progress
-from builder.binary.cuda import cuda_major, is_renamed
+from builder.binary.cuda import is_renamed
 from builder.checks.rules.judge import judge, judge_variables
-from builder.checks.static.caches import check_caches
 from builder.checks.static.cudart import check_cudart
 from builder.checks.static.driver import check_driver
 from builder.checks.static.files import check_files
 from builder.checks.static.gpu_arch import check_gpu_arch
-from builder.checks.static.kernels import check_jit, check_offline
 from builder.checks.static.linkage import check_cuda_major, check_linkage
 from builder.checks.static.lock import check_lock
-from builder.checks.static.programs import check_programs
 from builder.checks.static.scan import Scan
+from builder.checks.static.startup import check_caches, check_jit, check_offline, check_programs
 from builder.checks.static.symbols import check_symbols
 from builder.findings import Finding
 from builder.inventory.builds import NO_CUDA
@@ -57,9 +55,8 @@ def _cuda_and_rules(scan: Scan, only: Collection[str]) -> list[Finding]:
     listed = judge(_for_rules(scan), scan.spec, scan.target)
     findings = merge(findings, [finding for finding in listed if finding.check in only], take_fix=True)
     if "rules" in only and scan.subject.kind == "image":  # Nothing else records its variables.
-        findings += judge_variables(
-            replace(scan.subject.inventory, env=scan.subject.env), scan.spec, scan.target
-        )
+        inventory = replace(scan.subject.inventory, env=scan.subject.env)
+        findings += judge_variables(inventory, scan.spec, scan.target)
     return findings
 
 
@@ -83,11 +80,9 @@ def _for_rules(scan: Scan) -> Inventory:
     inventory = scan.subject.inventory
     packages = dict(inventory.packages)
     for name, files in scan.subject.native.items():
-        needed = [library for elf in files.values() for library in elf.needed]
-        uses_gpu = any(elf.gpu_code for elf in files.values()) or any(
-            cuda_major(library) or scan.is_driver(library) for library in needed
-        )
-        cuda = cuda_of({path: elf for path, elf in files.items() if not scan.linking.roots.get(path)})
+        needed = (library for elf in files.values() for library in elf.needed)
+        uses_gpu = any(elf.gpu_code or scan.needs_gpu(elf) for elf in files.values())
+        cuda = cuda_of({path: elf for path, elf in files.items() if not scan.roots.get(path)})
         if name in scan.spec.needs_cuda and not uses_gpu:
             cuda = NO_CUDA
         elif any(each.startswith("libcudart") and is_renamed(each) for each in needed):

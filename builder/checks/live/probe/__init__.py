@@ -4,11 +4,6 @@ It uses the image's Python, so it keeps to the standard library of Python 3.8 an
 A task is a generator of (key, value) pairs. What it yields before a crash is not lost.
 """
 
-from __future__ import annotations
+from typing import Any, Iterator, Tuple  # noqa: UP035
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    Observations = Iterator[tuple[str, Any]]
+Observations = Iterator[Tuple[str, Any]]  # noqa: UP006

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from . import Observations
+from . import Observations
 
 ANSWER = 42
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*

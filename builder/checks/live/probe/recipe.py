@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from . import Observations
+from . import Observations
 
 
 def modules(names: list[str]) -> Observations:

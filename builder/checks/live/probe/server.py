@@ -12,10 +12,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from . import Observations
+from . import Observations
 
 # A logger may put a prefix such as "(worker pid=7) ERROR [core.py:12] " before each line of a traceback.
 _EXCEPTION = re.compile(

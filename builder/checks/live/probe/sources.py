@@ -8,16 +8,12 @@ import os
 import re
 import subprocess
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from . import Observations
 from .runner import records
 from .toolkit import cuda_home
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from . import Observations
 
 _C = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl", ".jinja")
 _DIRECTIVE = re.compile(rb"\n[ \t]*#[ \t]*(if|ifdef|ifndef|endif|define|include)\b[ \t]*(\S*)")

@@ -5,15 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from . import Observations
 from .survey import loadable_runtimes, mapped_runtimes
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from . import Observations
 
 _MAX_FILES = 5000
 

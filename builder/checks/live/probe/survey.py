@@ -11,10 +11,8 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from . import Observations
+from . import Observations
 
 _CUDART_VERSIONS = ("10.1", "10.2", "11.0", *map(str, range(12, 20)))
 

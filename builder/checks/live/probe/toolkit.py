@@ -15,10 +15,9 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from . import Observations
+from . import Observations
 
 # What gcc, nvcc, ptxas and ld print. Python's wrappers bury it in the middle of long tracebacks.
 _DIAGNOSTIC = re.compile(r"(?:(?<=[:)\d] )(?:fatal )?error ?:|cannot find -l|undefined reference).*")
