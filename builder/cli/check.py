@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -13,8 +14,9 @@ from builder.cli.report import print_report
 from builder.errors import Refused
 from builder.files import write_atomic
 from builder.spec.checks import CHECKS
-from builder.spec.select import Choice
 
+_RECIPE_HELP = "Look for what this script or manifest uses."
+_PATH = click.Path(path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
 
@@ -25,32 +27,20 @@ _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 @click.option("--only", metavar="ID[,ID]", multiple=True, help=f"Some of: {', '.join(CHECKS)}.")
 @click.option("--static", is_flag=True, help="Only read the files; run no container.")
 @click.option("--gpus", is_flag=True, help="Launch a kernel on this host's GPU, and serve on it.")
-@click.option("--model", metavar="DIR", type=click.Path(path_type=Path), help="Serve these weights.")
-@click.option(
-    "--recipe",
-    "recipes",
-    metavar="FILE",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    help="Look for what this script or manifest uses.",
-)
+@click.option("--model", metavar="DIR", type=_PATH, help="Serve these weights.")
+@click.option("--recipe", "recipes", metavar="FILE", multiple=True, type=_PATH, help=_RECIPE_HELP)
 @click.option("--fresh", is_flag=True, help="Check again, even if this image's result is cached.")
 @json_option
 @click.option("--junit", "junit_path", type=_OUTPUT, help="Write JUnit XML to this file, or to - for stdout.")
 @click.option("--markdown", "markdown_path", type=_OUTPUT, help="Write Markdown to this file, or to -.")
 def command(
     subject: str,
-    choice: Choice,
-    driver: str | None,
-    only: tuple[str, ...],
     static: bool,
-    gpus: bool,
-    model: Path | None,
     recipes: tuple[Path, ...],
-    fresh: bool,
     as_json: bool,
     junit_path: Path | None,
     markdown_path: Path | None,
+    **options: Any,
 ) -> None:
     """Find what would break on a GPU, without a GPU.
 
@@ -60,24 +50,16 @@ def command(
     on_stdout = as_json + [junit_path, markdown_path].count(Path("-"))
     if on_stdout > 1:
         raise click.UsageError("only one of --json, --junit and --markdown can go to stdout")
-    if static and (gpus or model):
-        raise click.UsageError(f"{'--gpus' if gpus else '--model'} runs a container, and --static runs none")
+    for name in ("gpus", "model"):
+        if static and options[name]:
+            raise click.UsageError(f"--{name} runs a container, and --static runs none")
     spec, of_recipes = current_project().spec, None
     if recipes:
         from builder.deploy.recipes.check import recipe_check  # Its parsers are slow to import.
 
         of_recipes = recipe_check(recipes, spec)
-    options = CheckOptions(
-        choice=choice,
-        only=only,
-        driver=driver,
-        gpus=gpus,
-        model=model,
-        recipes=of_recipes,
-        depth="static" if static else "full",
-        fresh=fresh,
-    )
-    report = check(spec, subject, options)
+    asked = CheckOptions(**options, recipes=of_recipes, depth="static" if static else "full")
+    report = check(spec, subject, asked)
     if as_json:
         print_json(report.to_json())
     elif not on_stdout:

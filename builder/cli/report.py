@@ -36,8 +36,7 @@ def print_report(report: Report, *, err: bool = False) -> None:
     for check in report.checks:
         result, found = report.result(check), report.of(check)
         counts = tally(found).removeprefix("no errors, ") if found else ""
-        row = f"  {check:10}{click.style(result.ljust(9), fg=_COLOURS[result])}{counts}"
-        click.echo(row, err=err)
+        click.echo(f"  {check:10}{click.style(result.ljust(9), fg=_COLOURS[result])}{counts}", err=err)
     inferred = ", inferred from its contents" if report.inferred else ""
     click.echo(f"\ntarget: {printable(report.target)}{inferred}", err=err)
     if report.left:

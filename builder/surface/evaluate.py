@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from builder.surface import values as model
 from builder.surface.names import Names, bound_by
@@ -54,9 +54,7 @@ class _Jump(Exception):
 class Scope(model.StandIn):
     """The names of a module, a class or a call. Those that `body` binds are worked out on first use."""
 
-    def __init__(
-        self, reader: "Evaluator", module: str, parent: "Scope | None", body: list[ast.stmt]
-    ) -> None:
+    def __init__(self, reader: "Evaluator", module: str, parent: Self | None, body: list[ast.stmt]) -> None:
         self.reader, self.module, self.parent, self.body = reader, module, parent, body
         self.values: dict[str, Any] = {}
         self.owner: Class | None = None
@@ -555,9 +553,8 @@ class Evaluator:
         if isinstance(holder, External | Class | type):
             args = key if isinstance(key, tuple) else (key,)
             types = 0 if holder is model.LITERAL else 1 if holder is model.ANNOTATED else len(args)
-            return model.hint(
-                holder, (*(self._unquoted(each, scope) for each in args[:types]), *args[types:])
-            )
+            unquoted = (self._unquoted(each, scope) for each in args[:types])
+            return model.hint(holder, (*unquoted, *args[types:]))
         return holder[key]
 
     def _boolean(self, node: ast.BoolOp, scope: Scope) -> Any:

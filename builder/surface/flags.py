@@ -34,9 +34,9 @@ class ServerParser:
     def _meanings(self, flag: str) -> list[str]:
         """Returns the flags that a name may mean. argparse also takes the start of exactly one flag."""
         name = self._plain(flag)
-        return (
-            [name] if name in self.options else sorted(each for each in self.options if each.startswith(name))
-        )
+        if name in self.options:
+            return [name]
+        return sorted(each for each in self.options if each.startswith(name))
 
     def option(self, flag: str) -> Option | None:
         """Returns the option that a flag surely means."""

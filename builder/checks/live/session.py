@@ -285,7 +285,7 @@ class ProbeSession:
             name: {"call": task.call, "arguments": task.arguments, "seconds": self.seconds * task.steps}
             for name, task in tasks.items()
         }
-        files: dict[str, str | bytes] = {"start.py": _START, "request.json": json.dumps({"tasks": request})}
+        files: dict[str, str | bytes] = {"start.py": _START, "request.json": json.dumps(request)}
         files |= {f"gpubake_probe/{p.name}": p.read_bytes() for p in Path(probe.__file__).parent.glob("*.py")}
         for kind in ("kernels", "baked", "launches"):
             programs = self.spec.smoke.program_files(getattr(self.spec.smoke, kind))

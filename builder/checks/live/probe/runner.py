@@ -34,7 +34,7 @@ except ImportError:
 def main() -> None:
     request = json.loads((HOME / "request.json").read_text())
     if len(sys.argv) > 1:
-        _perform(request["tasks"][sys.argv[1]], HOME / f"{sys.argv[1]}.jsonl")
+        _perform(request[sys.argv[1]], HOME / f"{sys.argv[1]}.jsonl")
     from concurrent.futures import ThreadPoolExecutor, as_completed
 
     # A driver that the host mounts must win, and so must the image's own folders.
@@ -44,7 +44,7 @@ def main() -> None:
     (HOME / "site/sitecustomize.py").write_text(_SITECUSTOMIZE)
     os.environ["PYTHONPATH"] = ":".join(filter(None, [str(HOME / "site"), os.environ.get("PYTHONPATH")]))
     with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
-        running = [pool.submit(_supervise, name, task["seconds"]) for name, task in request["tasks"].items()]
+        running = [pool.submit(_supervise, name, task["seconds"]) for name, task in request.items()]
         for future in as_completed(running):
             result = future.result()
             print(MARK + json.dumps({**result, "owners": owners(result["seen"])}), flush=True)
