@@ -2,8 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,18 @@ from packaging.pylock import PylockValidationError
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from builder.adopt.constraints import NewConstraints, Trial, constraints_for, detect_cuda
+from builder.adopt.constraints import Evidence, NewConstraints, Versions, detect_cuda
 from builder.adopt.locks import read_pylock, read_uv_lock
-from builder.adopt.pyproject import preferred_python, read_project
+from builder.adopt.pyproject import read_project
 from builder.adopt.requirements import read_requirements
 from builder.adopt.stack import ExistingStack
 from builder.errors import BadInput, GpubakeError
 from builder.files import read_text, write_atomic
 from builder.index.indexes import Indexes
+from builder.resolve.finder import Finder
+from builder.resolve.policy import Policy
 from builder.resolve.request import Request
 from builder.resolve.solve import cuda_with_solution, find_solution
-from builder.resolve.sources.reader import SourceReader
 from builder.spec.document import parse_toml
 from builder.spec.fields import ARCHES, Arch
 from builder.spec.init import HEADER, OWN_FILE, new_constraints
@@ -37,52 +38,42 @@ PINS_FILE = "pins.toml"
 _KINDS = "a requirements.txt, pyproject.toml, uv.lock or pylock.toml"
 
 
-@dataclass(frozen=True)
-class Adopted:
-    folder: Path
-    choices: list[str]
-    left_out: list[str]
-    settled: bool
-    """Whether it can be locked as it is."""
-
-
-def adopt(source: Path, root: Path, extras: Collection[str] = (), groups: Collection[str] = ()) -> Adopted:
-    """Writes a project in `root` with the stack that `source` describes."""
+def adopt(source: Path, root: Path, extras: Iterable[str], groups: Iterable[str]) -> tuple[list[str], bool]:
+    """Writes a project with the stack of `source`. Returns lines to show, and whether it can be locked."""
     chosen = [list(map(canonicalize_name, each)) for each in (extras, groups)]
     stack = ExistingStack(root, load_spec(packaged_constraints()), chosen[0], chosen[1])
     _read(stack, source)
     if not (stack.requires or any(each.package for each in stack.unsettled if not each.optional)):
-        raise BadInput(
-            f"{source} names no package to install", details=stack.left_out[:10], ways_out=[f"give {_KINDS}"]
-        )
+        message = f"{source} names no package to install"
+        raise BadInput(message, details=stack.left_out[:10], ways_out=[f"give {_KINDS}"])
     with new_constraints(root) as draft:
-        new, trials = constraints_for(stack, source.name, None), {}
+        new, trials = NewConstraints(stack, source.name), {}
         settled = all(each.optional for each in stack.unsettled)
         if settled and not (new.is_sure or stack.is_lock):
+            by_marker = any("platform_machine" in str(each.marker) for each in stack.requirements)
+            arches = ARCHES if by_marker or any("arch" in i.when for i in stack.indexes) else [host_arch()]
             # Paths in the constraints start at the folder above them.
             with tempfile.TemporaryDirectory(dir=root, prefix=".gpubake-") as folder:
                 spec = _write(new, Path(folder), source)
-                trials = {
-                    arch: _trial(spec, arch) for arch in (ARCHES if stack.differs_by_arch else [host_arch()])
-                }
-        new = constraints_for(stack, source.name, trials)
-        _write(new, draft, source)
-    return Adopted(root / "constraints", new.choices, list(dict.fromkeys(stack.left_out)), settled)
+                trials = {arch: _trial(spec, arch) for arch in arches}
+        _write(new := NewConstraints(stack, source.name, trials), draft, source)
+    sections = {"Chosen:": new.choices, "Not carried over:": list(dict.fromkeys(stack.left_out))}
+    return ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines], settled
 
 
 def _write(new: NewConstraints, folder: Path, source: Path) -> Spec:
-    write_atomic(folder / OWN_FILE, HEADER + _text(new.own))
-    if new.pins:
-        write_atomic(folder / PINS_FILE, HEADER + _text({"format": FORMAT, "rules": new.pins}))
+    write_atomic(folder / OWN_FILE, HEADER + tomlkit.dumps(_laid_out(new.tables)))
+    if new.rules:
+        pins = {"format": FORMAT, "rules": new.rules}
+        write_atomic(folder / PINS_FILE, HEADER + tomlkit.dumps(_laid_out(pins)))
     try:
         return load_spec(folder)
     except BadInput as error:
-        raise BadInput(
-            f"{source} does not make a valid project", details=[error.message, *error.details]
-        ) from None
+        details = [error.message, *error.details]
+        raise BadInput(f"{source} does not make a valid project", details=details) from None
 
 
-def _trial(spec: Spec, arch: Arch) -> Trial:
+def _trial(spec: Spec, arch: Arch) -> tuple[Versions, Evidence | None]:
     """Solves as an installer that ignores CUDA would, to see which CUDA and release the file means."""
     free = replace(
         spec,
@@ -91,28 +82,28 @@ def _trial(spec: Spec, arch: Arch) -> Trial:
         cuda={name: each.model_copy(update={"toolkit": ()}) for name, each in spec.cuda.items()},
     )
     target = select_target(spec, Choice(arch=arch, gpu=NO_GPU))
-    indexes = Indexes(free, target)
-    reader = SourceReader(indexes, {})
     try:
-        finder, solution = find_solution(free, target, indexes, Request(any_cuda=True), reader, explain=False)
+        finder = Finder(Policy(free, target), Indexes(free, target), Request(any_cuda=True))
+        solution = find_solution(finder, explain=False).packages
     except GpubakeError as error:
         log.warning("Only the file itself tells CUDA on %s, since a trial failed: %s", arch, error.message)
-        return Trial()
+        return {}, None
     versions = {name: each.dist.version for name, each in solution.items()}
     facts = ((str(each.dist), finder.facts(each.dist)) for each in solution.values())
     majors = {dist: each.majors for dist, each in facts if each and each.majors}
     cuda = detect_cuda(spec, versions, []) or next(((str(max(m)), dist) for dist, m in majors.items()), None)
     if cuda and any(int(cuda[0].partition(".")[0]) not in each for each in majors.values()):
         order = sorted(spec.cuda, key=lambda each: (each != cuda[0], Version(each)))
-        fitting = cuda_with_solution(Indexes(spec, target, client=indexes.client), Request(), reader, order)
+        fitting = cuda_with_solution(spec, finder, Request(), order)
         if fitting and fitting != cuda[0]:
-            return Trial({}, (fitting, "the wheels that there are"))
-    return Trial(versions, cuda)
+            return {}, (fitting, "the wheels that there are")
+    return versions, cuda
 
 
 def _read(stack: ExistingStack, path: Path) -> None:
     name = path.name.lower()
-    stack.python = preferred_python(path.parent)
+    if (preferred := path.parent / ".python-version").is_file():
+        stack.python = ".".join(read_text(preferred, errors="replace").strip().split(".")[:2])
     if not name.endswith((".toml", ".lock")) or name.startswith("requirements"):
         return read_requirements(stack, path)
     data = parse_toml(read_text(path), str(path), FORMAT)
@@ -131,10 +122,6 @@ def _read(stack: ExistingStack, path: Path) -> None:
         raise BadInput(f"{path} is not valid: {error} is missing") from None
     except (PylockValidationError, ValueError, TypeError, AttributeError) as error:
         raise BadInput(f"{path} is not valid: {error}") from None
-
-
-def _text(tables: dict[str, Any]) -> str:
-    return tomlkit.dumps(_laid_out(tables))
 
 
 def _laid_out(value: Any) -> Any:

@@ -11,9 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from builder.address import quotable
-from builder.adopt.stack import SUPPLY_IT, Environment, ExistingStack, Tables, holds, written
+from builder.adopt.stack import SUPPLY_IT, Environment, ExistingStack, Tables, holds, name_in, written
 from builder.errors import BadInput
-from builder.files import read_text
 from builder.resolve.options import parse_date
 from builder.resolve.sources import uv
 from builder.resolve.sources.metadata import read_declared
@@ -61,12 +60,10 @@ def read_project(stack: ExistingStack, data: Tables, path: Path) -> None:
 
     is_built = stack.name and (dynamic or own.get("package", "build-system" in data))
     if is_built:
-        stack.add(
-            stack.requires, written(str(stack.name), stack.extras, " @ ."), folder=folder, optional=True
-        )
+        itself = written(str(stack.name), stack.extras, " @ .")
+        stack.add(stack.requires, itself, folder=folder, optional=True)
     elif stack.name:
-        why = f"uv does not install it; {SUPPLY_IT}"
-        stack.leave_out(f"{stack.name} itself", why, package=stack.name, optional=True)
+        leave_out_itself(stack, stack.name)
     texts = [text for text in read_declared(folder).requires if "extra ==" not in text] if dynamic else []
     texts += [*project.get("dependencies", ()), *(t for each in stack.extras for t in extras.get(each, ()))]
     used = _add_roots(stack, stack.brought if is_built else stack.requires, texts, extras, folder)
@@ -77,15 +74,16 @@ def read_project(stack: ExistingStack, data: Tables, path: Path) -> None:
 
     indexes = [*own.get("index", ()), *(settings.get("index", ()) if workspace != folder else ())]
     _add_indexes(stack, settings, indexes, folder)
-    _add_sources(
-        stack, folder, {each.get("name"): each["url"] for each in indexes}, {*stack.extras, *used}, chosen
-    )
-    add_modifiers(
-        stack, settings.get("override-dependencies", ()), settings.get("exclude-dependencies", ()), workspace
-    )
-    add_metadata(stack, settings.get("dependency-metadata", ()))
-    add_build_settings(stack, settings)
+    urls = {each.get("name"): each["url"] for each in indexes}
+    _add_sources(stack, folder, urls, {"extra": {*stack.extras, *used}, "group": set(chosen)})
+    overrides, excludes = settings.get("override-dependencies", ()), settings.get("exclude-dependencies", ())
+    add_modifiers(stack, overrides, excludes, workspace)
+    add_build_settings(stack, settings, settings.get("dependency-metadata", ()))
     _leave_out_the_rest(stack, settings, data.get("tool", {}), path)
+
+
+def leave_out_itself(stack: ExistingStack, name: str) -> None:
+    stack.leave_out(f"{name} itself", f"uv does not install it; {SUPPLY_IT}", package=name, optional=True)
 
 
 def name_and_version(stack: ExistingStack, table: Tables) -> None:
@@ -101,24 +99,13 @@ def choose(
     listed = settings.get("default-groups", ())
     defaults = {*(groups if listed == "all" else map(canonicalize_name, listed))} & {*groups} - {"dev"}
     asked = {*(("extra", each) for each in stack.extras), *(("group", each) for each in stack.groups)}
+    own = canonicalize_name(stack.name or "")
     for conflict in conflicts:
-        ours = (
-            each
-            for each in conflict
-            if canonicalize_name(each.get("package") or stack.name or "")
-            == canonicalize_name(stack.name or "")
-        )
-        members = {
-            (kind, str(canonicalize_name(each[kind])))
-            for each in ours
-            for kind in ("extra", "group")
-            if kind in each
-        }
-        if len(members & asked) > 1:
-            raise BadInput(
-                " and ".join(f"the {kind} {name}" for kind, name in sorted(members & asked)) + " conflict"
-            )
-        defaults -= {name for kind, name in members if kind == "group" and members & asked}
+        ours = (each.items() for each in conflict if canonicalize_name(each.get("package") or own) == own)
+        members = {(k, str(canonicalize_name(v))) for items in ours for k, v in items if k != "package"}
+        if len(wanted := sorted(members & asked)) > 1:
+            raise BadInput(" and ".join(f"the {kind} {name}" for kind, name in wanted) + " conflict")
+        defaults -= {name for kind, name in members if kind == "group" and wanted}
     stack.choose(extras, groups, defaults)
     return sorted({*stack.groups, *defaults})
 
@@ -136,20 +123,15 @@ def _group(groups: Mapping[str, list[Any]], name: str, within: tuple[str, ...]) 
 
 
 def _add_roots(
-    stack: ExistingStack,
-    to: list[Requirement],
-    texts: list[str],
-    extras: Mapping[str, list[str]],
-    folder: Path,
+    stack: ExistingStack, to: list[Requirement], texts: list[str], extras: Tables, folder: Path
 ) -> set[str]:
     """Adds requirements, following those on the project's own extras. Returns these extras."""
     queue, used = [(text, stack.environments) for text in texts], dict[str, set[Environment]]()
     for text, limit in queue:
-        requirement = stack.add(to, text, folder=folder)
-        if requirement is None:
+        if (requirement := stack.add(to, text, folder=folder)) is None:
             continue
         where = [each for each in limit if holds(requirement.marker, each)]
-        if canonicalize_name(requirement.name) == canonicalize_name(stack.name or "") or not where:
+        if name_in(requirement) == canonicalize_name(stack.name or "") or not where:
             to.pop()
             for extra in map(canonicalize_name, requirement.extras):
                 if new := [each for each in where if each not in used.setdefault(extra, set())]:
@@ -163,43 +145,29 @@ def _add_roots(
 def _add_indexes(stack: ExistingStack, settings: Tables, indexes: list[Tables], folder: Path) -> None:
     strategy = settings.get("index-strategy", "first-index")
     general = [each for each in indexes if not each.get("explicit")]
-    for url in (
-        *(each["url"] for each in general if not each.get("default")),
-        *settings.get("extra-index-url", ()),
-    ):
+    further = [each["url"] for each in general if not each.get("default")]
+    for url in (*further, *settings.get("extra-index-url", ())):
         stack.add_index(url, folder, strategy=strategy)
     if url := next((each["url"] for each in general if each.get("default")), settings.get("index-url")):
         stack.add_index(url, folder)
     if any(each.get("explicit") and each.get("default") for each in indexes):
-        stack.leave_out(
-            "an index that is both explicit and the default", "gpubake cannot do without a main index"
-        )
+        what = "an index that is both explicit and the default"
+        stack.leave_out(what, "gpubake cannot do without a main index")
 
 
-def _add_sources(
-    stack: ExistingStack,
-    folder: Path,
-    urls: Mapping[str, str],
-    extras: Collection[str],
-    groups: Collection[str],
-) -> None:
-    """Adds the sources that hold. One for a chosen extra or group comes before one for any."""
+def _add_sources(stack: ExistingStack, folder: Path, urls: Tables, chosen: Mapping[str, set[str]]) -> None:
+    """Adds the sources that hold. One for a `chosen` extra or group comes before one for any."""
     for name, listed in uv.sources_of(folder).items():
         left = stack.environments
-        for source in sorted(listed, key=lambda each: not each.keys() & {"extra", "group"}):
-            if any(
-                kind in source and canonicalize_name(source[kind]) not in chosen
-                for kind, chosen in (("extra", extras), ("group", groups))
-            ):
+        for source in sorted(listed, key=lambda each: not each.keys() & chosen):
+            if any(canonicalize_name(source[kind]) not in chosen[kind] for kind in source.keys() & chosen):
                 continue
-            where = [
-                each for each in left if holds(Marker(source["marker"]) if "marker" in source else None, each)
-            ]
+            where = [each for each in left if "marker" not in source or holds(Marker(source["marker"]), each)]
             left = [each for each in left if each not in where]
             if "index" in source and source["index"] not in urls:
                 raise ValueError(f"the source of {name} is the undeclared index {source['index']}")
             if where and "index" in source:
-                stack.add_index(urls[source["index"]], folder, name, environments=where)
+                stack.add_index(urls[source["index"]], folder, name, where)
             elif where:
                 text = written(name, (), f" @ {uv.reference(source, folder)}", stack.marker_for(where))
                 stack.add(stack.pins, text, f"the source of {name}", folder)
@@ -219,13 +187,13 @@ def add_modifiers(stack: ExistingStack, overrides: Any, excludes: Any, folder: P
     dropped = [(of, canonicalize_name(name)) for of, name in by_owner(excludes)]
     grouped: dict[tuple[str | None, str], list[Requirement]] = {each: [] for each in dropped}
     for of, entry in by_owner(overrides):
-        text = entry if isinstance(entry, str) else locked_requirement(entry)
-        if parse_requirement(text) is None:
+        if not isinstance(text := entry, str):  # uv.lock has it as a table.
+            wanted, marker = entry.get("specifier", ""), entry.get("marker")
+            text = written(entry["name"], entry.get("extras", ()), wanted, marker)
+        if (requirement := parse_requirement(text)) is None:
             raise ValueError(f"the override {quotable(text)!r} is no requirement")
-        requirement = Requirement(text)
-        name: str = canonicalize_name(requirement.name)
-        if not {(None, name), (of, name)} & {*dropped}:
-            grouped.setdefault((of, name), []).append(requirement)
+        if not {(None, name_in(requirement)), (of, name_in(requirement))} & {*dropped}:
+            grouped.setdefault((of, name_in(requirement)), []).append(requirement)
             if requirement.url:
                 stack.add(stack.pins, str(requirement), "an override", folder)
     for (of, name), listed in grouped.items():
@@ -233,38 +201,22 @@ def add_modifiers(stack: ExistingStack, overrides: Any, excludes: Any, folder: P
         for environment in stack.environments:
             active = [each for each in listed if holds(each.marker, environment)]
             wanted = SpecifierSet(",".join(str(each.specifier) for each in active))
-            text = (
-                written(name, {extra for each in active for extra in each.extras}, str(wanted))
-                if active
-                else ""
-            )
-            outcomes.setdefault(text, []).append(environment)
+            extras = {extra for each in active for extra in each.extras}
+            outcomes.setdefault(written(name, extras, str(wanted)) if active else "", []).append(environment)
         for text, where in outcomes.items():
             action = ("override", {"with": text, "whole": True}) if text else ("drop", {"dependency": name})
             stack.actions.append((where, action[0], action[1] | ({"of": of} if of else {})))
         for roots in () if of or stack.is_lock else (stack.requires, stack.brought):
-            if replaced := [each for each in roots if canonicalize_name(each.name) == name]:
-                roots[:] = [each for each in roots if each not in replaced]
-                roots += [
-                    Requirement(written(t, marker=stack.marker_for(w))) for t, w in outcomes.items() if t
-                ]
+            if name in map(name_in, roots):
+                texts = (written(t, marker=stack.marker_for(where)) for t, where in outcomes.items() if t)
+                roots[:] = [*(each for each in roots if name_in(each) != name), *map(Requirement, texts)]
 
 
-def locked_requirement(entry: Tables) -> str:
-    """Returns the text of a requirement that uv.lock has as a table."""
-    return written(entry["name"], entry.get("extras", ()), entry.get("specifier", ""), entry.get("marker"))
-
-
-def add_metadata(stack: ExistingStack, entries: Any) -> None:
-    for each in entries:
+def add_build_settings(stack: ExistingStack, settings: Tables, metadata: Any) -> None:
+    """Adds uv's dependency-metadata, and the settings that uv.lock does not record."""
+    for each in metadata:
         package = canonicalize_name(each["name"]) + (f"=={each['version']}" if "version" in each else "")
-        stack.actions.append(
-            (stack.environments, "metadata", {"package": package, "requires": each.get("requires-dist", [])})
-        )
-
-
-def add_build_settings(stack: ExistingStack, settings: Tables) -> None:
-    """Adds what uv.lock does not record."""
+        stack.add_actions("metadata", [{"package": package, "requires": each.get("requires-dist", [])}])
     for name, listed in _by_name(settings.get("extra-build-dependencies", {})).items():
         for each in listed:
             text = each if isinstance(each, str) else each["requirement"]
@@ -276,37 +228,24 @@ def add_build_settings(stack: ExistingStack, settings: Tables) -> None:
         stack.builds.setdefault(canonicalize_name(name), {})["env"] = variables
     if pins := settings.get("build-constraint-dependencies"):
         stack.builds["*"] = {"pin": pins}
-    never = ["*"] if settings.get("no-build") else settings.get("no-build-package", ())
-    stack.actions += [(stack.environments, "no-build", each) for each in never]
-    stack.actions += [(stack.environments, "build", each) for each in settings.get("no-binary-package", ())]
+    stack.add_actions("no-build", ["*"] if settings.get("no-build") else settings.get("no-build-package", ()))
+    stack.no_binary += settings.get("no-binary-package", ())
     for key in filter(settings.get, _ABOUT_BUILDS):
-        stack.leave_out(
-            f"tool.uv.{key}", "gpubake has no such setting; a `tree-build` rule can set variables"
-        )
+        why = "gpubake has no such setting; a `tree-build` rule can set variables"
+        stack.leave_out(f"tool.uv.{key}", why)
 
 
 def _leave_out_the_rest(stack: ExistingStack, settings: Tables, tools: Tables, path: Path) -> None:
     rest = settings.keys() - {*_READ.split(), *_ABOUT_BUILDS}
-    if (
-        "exclude-newer" in rest
-        and "exclude-newer-package" not in rest
-        and settings["exclude-newer"][:4].isdigit()
-    ):
+    is_for_all = "exclude-newer" in rest and "exclude-newer-package" not in rest
+    if is_for_all and settings["exclude-newer"][:4].isdigit():
         stack.as_of = parse_date(settings["exclude-newer"])
         rest.remove("exclude-newer")
     for key in sorted(rest):
         report = stack.note if key in _WITHOUT_EFFECT.split() else stack.leave_out
         report(f"tool.uv.{key}", "gpubake has no such setting")
-    unread = [
-        f"tool.{tool}.{k}" for tool, keys in _OTHER_TOOLS.items() for k in keys if k in tools.get(tool, ())
-    ]
+    unread = [f"tool.{t}.{k}" for t, keys in _OTHER_TOOLS.items() for k in keys if k in tools.get(t, ())]
     around = (folder / "uv.toml" for folder in path.parents)
     for what in (*unread, *(os.path.relpath(each, path.parent) for each in around if each.is_file())):
-        stack.leave_out(
-            what, "init does not read it; start from a lock, or declare its indexes under [indexes]"
-        )
-
-
-def preferred_python(folder: Path) -> str:
-    file = folder / ".python-version"
-    return ".".join(read_text(file, errors="replace").strip().split(".")[:2]) if file.is_file() else ""
+        why = "init does not read it; start from a lock, or declare its indexes under [indexes]"
+        stack.leave_out(what, why)

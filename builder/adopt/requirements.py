@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -67,11 +68,11 @@ def _add_build_option(stack: ExistingStack, option: str, value: Any) -> bool:
     """Returns whether the option is one about wheels and sdists that the project can say."""
     names = ",".join(value).split(",") if option in ("only_binary", "no_binary") else []
     if option == "only_binary" and ":none:" not in names:
-        stack.actions += [(stack.environments, "no-build", each.replace(":all:", "*")) for each in names]
+        stack.add_actions("no-build", (each.replace(":all:", "*") for each in names))
     elif option == "no_binary" and not {":all:", ":none:"} & {*names}:
-        stack.actions += [(stack.environments, "build", each) for each in names]
+        stack.no_binary += names
     elif option == "prefer_binary":
-        stack.actions.append((stack.environments, "prefer-wheels", "*"))
+        stack.add_actions("prefer-wheels", ["*"])
     else:
         return option == "require_hashes"
     return True
@@ -118,7 +119,7 @@ def _name_at(url: str, folder: Path) -> str | None:
     try:
         direct = Direct.parse(url)
         if direct.ref:
-            with git.cloned(git.address_of(direct.location), direct.ref, offline=False) as root:
+            with git.cloned(direct.location, direct.ref, offline=False) as (root, _):
                 return read_declared(root / direct.subdirectory).name
         if parts := parse_filename(direct.filename):
             return parts[0]
@@ -127,16 +128,13 @@ def _name_at(url: str, folder: Path) -> str | None:
         return None
 
 
-def _included(stack: ExistingStack, where: str, folder: Path, names: list[str]) -> list[Path]:
-    """Returns the local files among those that -r or -c names."""
-    found = []
+def _included(stack: ExistingStack, where: str, folder: Path, names: list[str]) -> Iterator[Path]:
+    """Yields the local files among those that -r or -c names."""
     for name in names:
         if "://" in name:
-            stack.leave_out(
-                where, "init downloads nothing; save that file, include it and start again", line=name
-            )
+            why = "init downloads nothing; save that file, include it and start again"
+            stack.leave_out(where, why, line=name)
         elif (folder / name).is_file():
-            found.append((folder / name).resolve())
+            yield (folder / name).resolve()
         else:
             raise BadInput(f"{where} includes {name}, and {folder / name} is not a file")
-    return found

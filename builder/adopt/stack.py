@@ -1,16 +1,17 @@
 """What the readers of other tools' files find."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
 from packaging.markers import Marker
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -38,24 +39,32 @@ def holds(marker: Marker | None, environment: Environment) -> bool:
     return marker is None or marker.evaluate(marker_values(MACHINES[environment[0]], environment[1]))
 
 
+def name_in(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
 def written(name: str, extras: Iterable[str] = (), wanted: str = "", marker: object = None) -> str:
     """Returns a requirement's text. `wanted` is a version range, or @ and a URL."""
     listed = ",".join(sorted(extras))
     return name + (f"[{listed}]" if listed else "") + wanted + (f" ; {marker}" if marker else "")
 
 
-def _whole(location: Address | Path) -> str:
-    """Returns a text to compare by. Two indexes may differ only in a part of the path that is not shown."""
-    return location.url if isinstance(location, Address) else str(location)
+def _term(key: str, value: Any) -> str:
+    return f"platform_machine == '{MACHINES[value]}'" if key == "arch" else f"python_version == '{value}'"
 
 
 @dataclass
 class ExistingIndex:
+    key: object
     name: str
     location: Address | Path
     strategy: str | None
     when: Tables
-    packages: list[str] = field(default_factory=list)
+    packages: list[str]
 
 
 @dataclass
@@ -78,12 +87,13 @@ class ExistingStack:
     """Versions, URLs and paths for packages that something else may bring in."""
     actions: list[tuple[Collection[Environment], str, Any]] = field(default_factory=list)
     """Further items for rules: where each holds, its action and its value."""
+    no_binary: list[str] = field(default_factory=list)
     builds: dict[str, Tables] = field(default_factory=dict)
     """The `tree-build` table of each package."""
     as_of: datetime | None = None
     hashes: dict[str, list[str]] = field(default_factory=dict)
-    wheel_tags: list[tuple[Collection[Environment], list[str]]] = field(default_factory=list)
-    """Where each locked package is, and its wheels' tags. They show which Python the lock is for."""
+    without_wheel: Counter[Environment] = field(default_factory=Counter)
+    """How many locked packages lack a wheel in each environment. It shows which Python the lock is for."""
     indexes: list[ExistingIndex] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """A line for each thing that the project cannot say."""
@@ -94,14 +104,9 @@ class ExistingStack:
     def bases(self) -> list[str]:
         """The bases without a toolkit whose Python the file allows, the default first."""
         spec = self.packaged
-        names = dict.fromkeys(
-            [spec.stack.base, *(name for name, base in spec.bases.items() if not base.cuda)]
-        )
-        return [
-            n
-            for n in names
-            if any(f"{spec.bases[n].python}.{patch}" in self.requires_python for patch in range(40))
-        ]
+        names = dict.fromkeys([spec.stack.base, *(n for n, base in spec.bases.items() if not base.cuda)])
+        releases = ((name, f"{spec.bases[name].python}.{patch}") for name in names for patch in range(40))
+        return list(dict.fromkeys(name for name, release in releases if release in self.requires_python))
 
     @cached_property
     def environments(self) -> list[Environment]:
@@ -109,11 +114,11 @@ class ExistingStack:
         return list(product(ARCHES, dict.fromkeys(self.packaged.bases[name].python for name in bases)))
 
     @property
-    def differs_by_arch(self) -> bool:
-        markers = (str(each.marker) for each in (*self.requires, *self.brought, *self.pins))
-        return any("platform_machine" in each for each in markers) or any(
-            "arch" in i.when for i in self.indexes
-        )
+    def requirements(self) -> list[Requirement]:
+        return [*self.requires, *self.brought, *self.pins]
+
+    def is_root(self, name: str) -> bool:
+        return name in map(name_in, (*self.requires, *self.brought))
 
     def where(self, marker: Marker | None) -> list[Environment]:
         return [each for each in self.environments if holds(marker, each)]
@@ -130,29 +135,19 @@ class ExistingStack:
         ]
 
     def marker_for(self, environments: Collection[Environment]) -> str:
-        terms = {
-            "python": "python_version == '{}'".format,
-            "arch": lambda a: f"platform_machine == '{MACHINES[a]}'",
-        }
-        return " or ".join(
-            " and ".join(terms[k](v) for k, v in each.items()) for each in self.scopes(environments)
-        )
+        return " or ".join(" and ".join(starmap(_term, when.items())) for when in self.scopes(environments))
 
-    def has_wheel(self, tags: Iterable[str], environment: Environment) -> bool:
-        glibc, (arch, python) = self.packaged.bases[self.packaged.stack.base].glibc, environment
-        return any(tag_rank(each, MACHINES[arch], python, glibc) is not None for each in tags)
-
-    def choose(
-        self, extras: Collection[str], groups: Collection[str], defaults: Collection[str] = ()
-    ) -> None:
-        """Checks --extra and --group against those that the file has, and lists the others."""
+    def choose(self, extras: Collection[str], groups: Collection[str], usual: Collection[str] = ()) -> None:
+        """Checks --extra and --group against the file's, and lists the others but for the `usual` groups."""
         for kind, asked, known in (("extra", self.extras, extras), ("group", self.groups, groups)):
             for name in (each for each in asked if each not in known):
                 raise BadInput(f"the file has no {kind} {name}; {suggest(name, known)}")
-            for name in (
-                each for each in known if each not in (*asked, *(defaults if kind == "group" else ()))
-            ):
-                self.note(f"the {kind} {name}", f"it is optional; pass --{kind} {name} for it")
+            for name in known:
+                if name not in asked and not (kind == "group" and name in usual):
+                    self.note(f"the {kind} {name}", f"it is optional; pass --{kind} {name} for it")
+
+    def add_actions(self, action: str, values: Iterable[object]) -> None:
+        self.actions += [(self.environments, action, value) for value in values]
 
     def note(self, what: str, why: str) -> None:
         """Lists something whose loss cannot change what is installed."""
@@ -183,7 +178,7 @@ class ExistingStack:
         try:
             requirement = Requirement(text)
             on_linux = self.where(requirement.marker)
-        except (InvalidRequirement, ValueError, KeyError):
+        except (ValueError, KeyError):
             self.leave_out(where, "it is not a valid requirement; add a valid one to `requires`", line=text)
             return None
         if not on_linux:
@@ -192,13 +187,10 @@ class ExistingStack:
         try:
             requirement.url = requirement.url and self._carried(requirement.url, folder)
         except ValueError as error:
-            roots = (canonicalize_name(each.name) for each in (*self.requires, *self.brought))
-            is_root = to is not self.pins or canonicalize_name(requirement.name) in roots
-            settled_by = {
-                "package": requirement.name,
-                "optional": not is_root if optional is None else optional,
-            }
-            self.leave_out(where, f"{error}; {SUPPLY_IT}", line=text, **settled_by)
+            if optional is None:
+                optional = to is self.pins and not self.is_root(name_in(requirement))
+            why = f"{error}; {SUPPLY_IT}"
+            self.leave_out(where, why, line=text, package=requirement.name, optional=optional)
             return None
         to.append(requirement)
         return requirement
@@ -211,7 +203,7 @@ class ExistingStack:
         path = folder / direct.location
         if not (path.is_file() or is_package(path / direct.subdirectory)):
             raise ValueError("its path holds no package, as when a submodule is not checked out")
-        return relative(path, self.root) + "".join(url.partition("#")[1:])
+        return relative(path, self.root, url)
 
     def add_hashes(self, package: str, hashes: Iterable[str]) -> None:
         """Keeps the sha256 hashes among texts of the form ALGORITHM:HEX."""
@@ -223,26 +215,23 @@ class ExistingStack:
         elif hashes:
             self.leave_out(f"the hashes of {package}", "none is a sha256; give one in a `hashes` rule")
 
-    def add_files(
-        self, package: str, environments: Collection[Environment], files: dict[str, list[str]]
-    ) -> list[str]:
-        """Keeps the hashes of a locked package's sdist and Linux wheels. Returns the tags of those wheels."""
-        usable = {
-            n: hashes for n, hashes in files.items() if re.search(r"(linux\w+|-any)\.whl$|(?<!\.whl)$", n)
-        }
+    def add_files(self, package: str, where: Iterable[Environment], files: Tables) -> list[Environment]:
+        """Keeps the hashes of a locked package's sdist and Linux wheels. Returns where it has no wheel."""
+        usable = [name for name in files if re.search(r"(linux\w+|-any)\.whl$|(?<!\.whl)$", name)]
+        self.add_hashes(package, (each for name in usable or files for each in files[name]))
         tags = ["-".join(n.removesuffix(".whl").split("-")[-3:]) for n in usable if n.endswith(".whl")]
-        self.wheel_tags.append((environments, tags))
-        self.add_hashes(package, (each for hashes in (usable or files).values() for each in hashes))
-        return tags
+        glibc = self.packaged.bases[self.packaged.stack.base].glibc
+        lacking = [(a, p) for a, p in where if all(tag_rank(t, MACHINES[a], p, glibc) is None for t in tags)]
+        self.without_wheel.update(lacking if files else ())
+        return lacking
 
     def add_index(
         self,
         url: str,
         folder: Path,
         package: str = EVERY_PACKAGE,
-        *,
+        where: Collection[Environment] | None = None,
         strategy: str | None = None,
-        environments: Collection[Environment] | None = None,
     ) -> None:
         """Ties a package to an index, unless that is the default one. A relative path starts at `folder`."""
         try:
@@ -252,36 +241,29 @@ class ExistingStack:
             if isinstance(found, str) and re.match(r"[\w-]+[.:].*/", found) and not (folder / found).exists():
                 raise BadInput("it is neither a URL nor a folder")
         except BadInput as error:
-            variables = ", ".join(re.findall(r"\$\{\w+\}", url))
-            what, fault = (
-                (f"the index with {variables}", "init reads no variables")
-                if variables
-                else ("an index", error.message)
-            )
+            what, fault = "an index", error.message
+            if variables := ", ".join(re.findall(r"\$\{\w+\}", url)):
+                what, fault = f"the index with {variables}", "init reads no variables"
             why = f"{fault}; declare the index under [indexes], with the packages that it serves"
             self.leave_out(what, why, line=quotable(url) if "://" in url else "")
             return
-        if str(found).rstrip("/") == default_index_url().rstrip("/") and not any(
-            package != EVERY_PACKAGE and each.packages == [EVERY_PACKAGE] for each in self.indexes
-        ):
+        is_general = package == EVERY_PACKAGE
+        is_overruled = not is_general and any(each.packages == [EVERY_PACKAGE] for each in self.indexes)
+        if str(found).rstrip("/") == default_index_url().rstrip("/") and not is_overruled:
             return
         location = found if isinstance(found, Address) else folder / found
-        for when in self.scopes(self.environments if environments is None else environments):
-            wanted = (_whole(location), strategy, when, package == EVERY_PACKAGE)
-            same = (
-                i
-                for i in self.indexes
-                if (_whole(i.location), i.strategy, i.when, EVERY_PACKAGE in i.packages) == wanted
-            )
-            index = next(same, None)
-            if index is None:
-                host = location.host if isinstance(location, Address) else "wheels"
-                self.indexes.append(index := ExistingIndex(self._index_name(host), location, strategy, when))
+        # Two indexes may differ only in a part of the path that is not shown.
+        host, whole = (found.host, found.url) if isinstance(found, Address) else ("wheels", str(location))
+        for when in self.scopes(self.environments if where is None else where):
+            key = (whole, strategy, when, is_general)
+            if not (index := next((each for each in self.indexes if each.key == key), None)):
+                index = ExistingIndex(key, self._index_name(host), location, strategy, when, [])
+                self.indexes.append(index)
             if package not in index.packages:
                 index.packages.append(package)
 
     def _index_name(self, host: str) -> str:
-        stem = re.sub(r"[^a-z0-9]+", "-", host).strip("-") or "index"
+        stem = slug(host) or "index"
         taken = {MAIN_INDEX, *NO_INDEX, *self.packaged.indexes, *(index.name for index in self.indexes)}
         names = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2)))
         return next(name for name in names if name not in taken)

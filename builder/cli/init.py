@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -24,12 +25,7 @@ from builder.spec.project import Project
 )
 @click.option("--schema", is_flag=True, help="Only rewrite an existing project's JSON Schemas.")
 def command(
-    folder: Path,
-    source: Path | None,
-    extras: tuple[str, ...],
-    groups: tuple[str, ...],
-    full: bool,
-    schema: bool,
+    folder: Path, source: Path | None, extras: Sequence[str], groups: Sequence[str], full: bool, schema: bool
 ) -> None:
     """Start a project in FOLDER that extends one of gpubake's stacks."""
     stack = chosen_stack()
@@ -41,17 +37,16 @@ def command(
     if schema:
         write_schemas(Project.find(root).root / "constraints")
         return
+    written, settled = root / "constraints", True
     if source:
         from builder.adopt.adopt import adopt
 
-        adopted = adopt(source, root, extras, groups)
-        for title, lines in (("Chosen:", adopted.choices), ("Not carried over:", adopted.left_out)):
-            if lines:
-                click.echo("\n  ".join([title, *lines]))
-        written = adopted.folder
-        if not adopted.settled:
-            click.echo(f"Wrote {written}. Settle each [[stack.unsettled]] in {OWN_FILE} before you lock.")
-            return
+        paragraphs, settled = adopt(source, root, extras, groups)
+        for paragraph in paragraphs:
+            click.echo(paragraph)
     else:
-        written = init_project(root, stack, full=full)
-    click.echo(f"Wrote {written}. Edit it, then run `gpubake lock` or `gpubake image` beside it.")
+        init_project(root, stack, full=full)
+    if not settled:
+        click.echo(f"Wrote {written}. Settle each [[stack.unsettled]] in {OWN_FILE} before you lock.")
+    else:
+        click.echo(f"Wrote {written}. Edit it, then run `gpubake lock` or `gpubake image` beside it.")

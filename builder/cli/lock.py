@@ -1,4 +1,5 @@
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,6 @@ from builder.resolve.advice import advice, applied_rules, stray_files, unused_ru
 from builder.resolve.locks import LockResult, check_locks, disagreements, ensure_locks
 from builder.resolve.options import LockOptions
 from builder.resolve.targets import all_targets
-from builder.spec.model import Spec
 from builder.spec.select import Choice, select_target
 
 log = logging.getLogger(__name__)
@@ -33,12 +33,7 @@ _EVERYTHING = "*"
 @lock_options
 @json_option
 def command(
-    choice: Choice,
-    everything: bool,
-    check: bool,
-    upgrade: tuple[str, ...],
-    options: LockOptions,
-    as_json: bool,
+    choice: Choice, everything: bool, check: bool, upgrade: Sequence[str], options: LockOptions, as_json: bool
 ) -> None:
     """Resolve a target to a hashed lock. A lock that is fresh stays as it is."""
     if everything and choice != Choice():
@@ -47,40 +42,36 @@ def command(
         raise BadInput("--check changes nothing, so it cannot go with --upgrade or --as-of")
     options = replace(options, follow_gpubake=True, ship_facts=everything and not options.one_off)
     if upgrade:
-        options = replace(options, upgrade=() if _EVERYTHING in upgrade else upgrade)
+        options = replace(options, upgrade=() if _EVERYTHING in upgrade else tuple(upgrade))
     projects = current_project().each_stack() if everything else [current_project()]
-    results: list[tuple[Spec, LockResult]] = []
+    results: list[LockResult] = []
     warnings: list[str] = []
     for project in projects:
         spec = project.spec
         targets = all_targets(project) if everything else [select_target(spec, choice)]
         found = (check_locks if check else ensure_locks)(project, targets, options)
-        results += [(spec, result) for result in found]
+        results += found
         locks = [result.stored for result in found]
         warnings += [*unused_rules(spec, locks), *disagreements(locks)]
         warnings += dict.fromkeys(line for lock in locks for line in stray_files(lock))
     for warning in warnings:
         log.warning("%s", warning)
     if as_json:
-        described = [_describe(spec, result) for spec, result in results]
-        print_json(
-            {"locks": described, "warnings": warnings}
-            if everything
-            else described[0] | {"warnings": warnings}
-        )
+        described = [_describe(result) for result in results]
+        print_json(({"locks": described} if everything else described[0]) | {"warnings": warnings})
         return
-    for spec, result in results:
-        _print(spec, result, brief=everything or check)
+    for result in results:
+        _print(result, brief=everything or check)
 
 
-def _describe(spec: Spec, result: LockResult) -> dict[str, Any]:
-    lock = result.stored
+def _describe(result: LockResult) -> dict[str, Any]:
+    spec, lock = result.project.spec, result.stored
     extra = {"path": str(result.path), "changed": result.changed, "notes": advice(spec, lock)}
     return lock.model_dump(mode="json") | extra | {"applied": applied_rules(spec, lock)}
 
 
-def _print(spec: Spec, result: LockResult, brief: bool) -> None:
-    lock = result.stored
+def _print(result: LockResult, brief: bool) -> None:
+    spec, lock = result.project.spec, result.stored
     size = sum(package.size for package in lock.packages) / 2**30
     state = "written" if result.changed else "up to date"
     click.echo(f"{result.path}: {state}; {len(lock.packages)} packages, {size:.1f} GiB to download")

@@ -13,19 +13,13 @@ def command(as_json: bool) -> None:
     states = list_targets(project)
     if as_json:
         rows = [t.model_dump(mode="json") | {"name": t.name, "lock": state} for t, state in states.items()]
-        print_json(
-            {
-                "targets": rows,
-                "gpus": list(spec.gpus),
-                "features": list(spec.features),
-                "bases": list(spec.bases),
-            }
-        )
+        names = {"gpus": list(spec.gpus), "features": list(spec.features), "bases": list(spec.bases)}
+        print_json({"targets": rows, **names})
         return
     table = [(t.release, t.cuda, t.arch, t.gpu or "any other", state) for t, state in states.items()]
     for row in (("RELEASE", "CUDA", "ARCH", "GPU", "LOCK"), *table):
         click.echo("{:<10} {:<6} {:<7} {:<10} {}".format(*row))
     click.echo()
-    for option, names in (("--gpu", spec.gpus), ("--with", spec.features), ("--base", spec.bases)):
-        if names:
-            click.echo(f"{option:<7} {' '.join(names)}")
+    for option, known in (("--gpu", spec.gpus), ("--with", spec.features), ("--base", spec.bases)):
+        if known:
+            click.echo(f"{option:<7} {' '.join(known)}")

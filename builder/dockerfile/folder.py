@@ -22,7 +22,7 @@ from builder.errors import BadInput, DiskError, GpubakeError, Stale
 from builder.files import exclusive, read_bytes, sha256_of, write_atomic
 from builder.resolve.locks import check_locks, compute_lock, ensure_lock, ensure_locks, lock_paths
 from builder.resolve.options import LockOptions
-from builder.resolve.targets import NoTarget, target_today
+from builder.resolve.targets import target_today
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock, LockedFile, LockedPackage, read_lock
 from builder.spec.model import Spec
@@ -268,7 +268,7 @@ def _other_architectures(
                 found.append(lock_of(project, target, LockOptions(offline=offline)))
             except Stale:
                 raise
-            except (NoTarget, GpubakeError) as error:
+            except GpubakeError as error:
                 log.warning("The Dockerfile leaves out %s, since %s is stale: %s", other.arch, path, error)
     return found
 

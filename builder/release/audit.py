@@ -22,11 +22,10 @@ from builder.index.indexes import Indexes
 from builder.inventory.opening import is_subject_path, open_subject
 from builder.release.contents import Contents, Package, image_contents, lock_contents
 from builder.release.osv import PYPI, Query, Scanner, Vulnerability
-from builder.resolve.inherited import with_inherited
 from builder.resolve.locks import compute_lock, lock_paths
 from builder.resolve.options import LockOptions
 from builder.resolve.relock import relock
-from builder.resolve.request import Request
+from builder.resolve.request import Request, with_inherited
 from builder.resolve.solve import solve
 from builder.spec.environment import parsed
 from builder.spec.load import stacks_in

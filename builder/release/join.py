@@ -89,7 +89,7 @@ def _whole_release(spec: Spec, choice: Choice, parts: Sequence[ReleasePart]) -> 
 
 def _require_project_locks(project: Project, parts: Mapping[Target, ReleasePart]) -> None:
     """Refuses a part unless it has the lock that a release of this project would build now."""
-    locked = compute_locks(project, list(parts), LockOptions()).results
+    locked = compute_locks(project, list(parts), LockOptions())
     for part, ours in zip(parts.values(), locked, strict=True):
         if part.lock != ours.lock.checksum:
             raise Refused(

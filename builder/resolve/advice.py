@@ -11,29 +11,30 @@ from builder.spec.rules import Rule
 def quote_rule(spec: Spec, rule: Rule) -> list[str]:
     """Returns the lines that cite a rule in a message: its place, reason, source and end."""
     lines = [f"rule {rule.id} ({spec.where(rule)}): {rule.reason}"]
-    if rule.source:
-        lines.append(f"  see {rule.source}")
-    if rule.until:
-        lines.append(f"  until {rule.until}")
-    return lines
+    lines += [f"  see {rule.source}"] if rule.source else []
+    return lines + ([f"  until {rule.until}"] if rule.until else [])
+
+
+def _shaping(spec: Spec, lock: Lock) -> Iterator[tuple[Rule, str]]:
+    """Yields each rule that the lock's packages are marked with, and those packages."""
+    for rule in spec.rules_for(lock.target):
+        if shaped := [f"{p.name} {p.version}" for p in lock.packages if rule.id in p.rules]:
+            yield rule, ", ".join(shaped)
 
 
 def advice(spec: Spec, lock: Lock) -> list[str]:
     """Returns a paragraph for each rule in the lock that has a caveat or adds a private runtime."""
     paragraphs = []
-    for rule in spec.rules_for(lock.target):
-        shaped = [f"{p.name} {p.version}" for p in lock.packages if rule.id in p.rules]
+    for rule, shaped in _shaping(spec, lock):
         runtimes = [runtime for runtime in lock.private_runtimes if runtime.rule == rule.id]
-        if not shaped or not (rule.caveat or runtimes):
+        if not (rule.caveat or runtimes):
             continue
-        lines = [f"Rule {rule.id} applies to {lock.target}, and gives it {', '.join(shaped)}."]
+        lines = [f"Rule {rule.id} applies to {lock.target}, and gives it {shaped}."]
         lines.append(f"  why: {rule.reason} ({spec.where(rule)})")
-        lines += [
-            f"  runtime: it gets a private {each.library} from {each.donor.name} {each.donor.version}"
-            for each in runtimes
-        ]
-        if rule.caveat:
-            lines.append(f"  lacks: {rule.caveat}")
+        for each in runtimes:
+            donor = f"{each.donor.name} {each.donor.version}"
+            lines.append(f"  runtime: it gets a private {each.library} from {donor}")
+        lines += [f"  lacks: {rule.caveat}"] if rule.caveat else []
         lines.append(f"  to lift it: {', or '.join(_ways_to_lift(spec, lock, rule))}")
         paragraphs.append("\n".join(lines))
     return paragraphs
@@ -45,16 +46,11 @@ def applied_rules(spec: Spec, lock: Lock) -> list[str]:
     toolkit = [p.name for p in lock.packages if any(each.startswith(f"CUDA {cuda}:") for each in p.why)]
     place = toolkit and spec.place("cuda", cuda, "toolkit")
     lines = [f"The toolkit of CUDA {cuda} adds {', '.join(toolkit)} ({place})"] if toolkit else []
-    for rule in spec.rules_for(lock.target):
-        shaped = [f"{p.name} {p.version}" for p in lock.packages if rule.id in p.rules]
-        if (
-            shaped
-            and (spec.places["rules", rule.id].packaged or not rule.optional)
-            and _has_cause(rule, lock)
-        ):
+    for rule, shaped in _shaping(spec, lock):
+        if (spec.places["rules", rule.id].packaged or not rule.optional) and _has_cause(rule, lock):
             verb = "replaces a requirement, and gives" if rule.override or rule.replace else "applies to"
             verb = "takes a requirement from" if rule.drop and not rule.override else verb
-            lines.append(f"Rule {rule.id} {verb} {', '.join(shaped)}: {rule.reason} ({spec.where(rule)})")
+            lines.append(f"Rule {rule.id} {verb} {shaped}: {rule.reason} ({spec.where(rule)})")
     return lines
 
 
@@ -75,14 +71,10 @@ def stray_files(lock: Lock) -> list[str]:
 
 
 def _ways_to_lift(spec: Spec, lock: Lock, rule: Rule) -> Iterator[str]:
-    if rule.when.gpu:
-        current = spec.gpus[rule.when.gpu[0]].sm
-        others = [
-            n for n, gpu in spec.gpus.items() if lock.target.arch in gpu.arch and n not in rule.when.gpu
-        ]
-        if others:
-            nearest = min(others, key=lambda name: abs(spec.gpus[name].sm - current))
-            yield f"name another GPU (--gpu {nearest}; GPU={nearest} with make)"
+    others = [n for n, gpu in spec.gpus.items() if lock.target.arch in gpu.arch and n not in rule.when.gpu]
+    if rule.when.gpu and others:
+        nearest = min(others, key=lambda name: abs(spec.gpus[name].sm - spec.gpus[rule.when.gpu[0]].sm))
+        yield f"name another GPU (--gpu {nearest}; GPU={nearest} with make)"
     yield f"pass --without-rule {rule.id}"
 
 

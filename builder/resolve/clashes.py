@@ -9,14 +9,13 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import groupby
 
-from packaging.utils import canonicalize_name
-
 from builder.errors import NoSolution
 from builder.index.client import IndexClient
 from builder.index.facts import WheelFacts
 from builder.index.listing import IndexFile
 from builder.resolve.policy import Policy
 from builder.spec.environment import parse_requirement
+from builder.spec.fields import name_of
 from builder.spec.lock import STRAY, LockedClash
 from builder.spec.target import Target
 
@@ -61,9 +60,7 @@ def settle_clashes(policy: Policy, facts: Mapping[str, WheelFacts]) -> tuple[Loc
 
 def _decide(policy: Policy, path: str, owners: tuple[str, ...]) -> tuple[str, str | None] | None:
     """Returns the package whose copy stays and the first rule that says so, or None."""
-    for rule in sorted(
-        (rule for name in owners for rule in policy.rules_about(name)), key=policy.rules.index
-    ):
+    for rule in policy.rules:
         winner = rule.winner
         if winner and winner.package in owners and any(fnmatchcase(path, each) for each in winner.paths):
             return winner.package, rule.id
@@ -80,23 +77,18 @@ def _refusal(
     for owners, paths in unsettled.items():
         more = f" and {len(paths) - 1} more" * (len(paths) > 1)
         details.append(f"{' and '.join(owners)} own {paths[0]}{more} with different bytes")
-        details += [f"  {_describe(name, facts[name])}" for name in owners]
+        for name in owners:
+            majors = " and ".join(map(str, _majors(name, facts[name])))
+            details.append(f"  {facts[name].filename}" + (f", for CUDA {majors}" if majors else ""))
         winner, evidence = _likely_winner(policy.target.cuda_major, {name: facts[name] for name in owners})
         details += [evidence, *(f"  {line}" for line in _rule_lines(policy.target, winner, owners, paths))]
-    return NoSolution(
-        f"wheels for {policy.target} would overwrite each other's files",
-        details=details,
-        ways_out=[
-            "add the above to a .toml file in constraints/",
-            "leave a package out with a drop rule",
-            "move one to a version without the clash with a pin rule",
-        ],
-    )
-
-
-def _describe(name: str, facts: WheelFacts) -> str:
-    majors = " and ".join(map(str, _majors(name, facts)))
-    return facts.filename + (f", for CUDA {majors}" if majors else "")
+    ways_out = [
+        "add the above to a .toml file in constraints/",
+        "leave a package out with a drop rule",
+        "move one to a version without the clash with a pin rule",
+    ]
+    message = f"wheels for {policy.target} would overwrite each other's files"
+    return NoSolution(message, details=details, ways_out=ways_out)
 
 
 def _majors(name: str, facts: WheelFacts) -> tuple[int, ...]:
@@ -107,24 +99,20 @@ def _majors(name: str, facts: WheelFacts) -> tuple[int, ...]:
 def _likely_winner(major: int, owners: Mapping[str, WheelFacts]) -> tuple[str, str]:
     """Returns the package whose copy should probably stay, and a line that gives the evidence."""
     majors = {name: _majors(name, facts) for name, facts in owners.items()}
-    needs = {
-        name: {
-            canonicalize_name(each.name)
-            for each in map(parse_requirement, facts.requires)
-            if each and not each.marker
-        }
-        for name, facts in owners.items()
-    }
     fitting = [name for name in owners if major in majors[name]]
     usable = fitting or [name for name in owners if not majors[name]]
     if len(usable) == 1:
         evidence = f"is the build for CUDA {major}" if fitting else "alone is not for another CUDA"
         return usable[0], f"{usable[0]} {evidence}; this rule keeps its copy:"
-    last = [name for name in usable if needs[name] >= owners.keys() - {name}]
+    last = [name for name in usable if _always_required(owners[name]) >= owners.keys() - {name}]
     if len(last) == 1:
         return last[0], f"{last[0]} requires the rest, so pip installs it last; this rule keeps its copy:"
     first = (usable or list(owners))[0]
     return first, f"nothing shows which copy is right, so compare them; this rule keeps that of {first}:"
+
+
+def _always_required(facts: WheelFacts) -> set[str]:
+    return {name_of(text) for text in facts.requires if (each := parse_requirement(text)) and not each.marker}
 
 
 def _rule_lines(target: Target, winner: str, owners: tuple[str, ...], paths: list[str]) -> list[str]:

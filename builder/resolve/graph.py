@@ -13,11 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from builder.errors import NetworkError
 from builder.index.prefetch import Prefetcher
 from builder.progress import Bar
 from builder.resolve.finder import Distribution, Finder
@@ -58,23 +55,11 @@ class Need:
     _answers: dict[Candidate, bool] = field(default_factory=dict)
 
     def accepts(self, candidate: Candidate) -> bool:
-        answer = self._answers.get(candidate)
-        if answer is None:
-            if self.edge and candidate.dist:
-                answer = self.edge.specifier.contains(candidate.dist.version, prereleases=True)
-            else:
-                answer = candidate == self.only
+        if (answer := self._answers.get(candidate)) is None:
+            edge, dist = self.edge, candidate.dist
+            answer = edge.allows(dist.version) if edge and dist else candidate == self.only
             self._answers[candidate] = answer
         return answer
-
-    @property
-    def exact(self) -> bool:
-        return self.only is not None or bool(self.edge and exact_version(self.edge))
-
-
-def exact_version(edge: Edge) -> Version | None:
-    clauses = (c for c in edge.specifier if c.operator == "==" and not c.version.endswith("*"))
-    return next((Version(clause.version) for clause in clauses), None)
 
 
 class Graph:
@@ -82,15 +67,12 @@ class Graph:
         self, finder: Finder, prefetcher: Prefetcher, bar: Bar, left_out: Collection[str] = ()
     ) -> None:
         """Requirements on the packages `left_out` are ignored, so that a search can find further faults."""
-        self._left_out = left_out
-        self.finder = finder
-        self.policy = finder.policy
-        self._prefetcher = prefetcher
-        self._bar = bar
+        self.finder, self.policy = finder, finder.policy
+        self._prefetcher, self._bar, self._left_out = prefetcher, bar, left_out
         self._expanded: set[str] = set()
         self._needs: dict[Candidate, list[Need]] = {}
         self._prefetched: set[tuple[str, tuple[str, ...]]] = set()
-        self._ranges: dict[str, list[SpecifierSet]] = {}
+        self._ranges: dict[str, list[Edge]] = {}
         self._guesses: dict[str, Version] = {}
         self._second_guesses: Counter[str] = Counter()
         self._first = set(finder.request.first)
@@ -102,7 +84,7 @@ class Graph:
     def priority(self, node: Node, needs: Iterable[Need]) -> tuple[bool, ...]:
         """Returns a sort key, lowest first: exact pins, then upgrades, then versions to keep."""
         return (
-            not any(need.exact for need in needs),
+            not any(need.only or (need.edge and need.edge.exact) for need in needs),
             node.name not in self._first,
             node.kind == "extra",
             node.name not in self.finder.request.prefer,
@@ -112,8 +94,8 @@ class Graph:
         """Yields each candidate that all the needs accept, best first, including unusable ones."""
         forced = next((need.only for need in needs if need.only), None)
         edges = [need.edge for need in needs if need.edge]
-        pins = list(filter(None, map(exact_version, edges)))
-        if pins and not any(all(edge.specifier.contains(pin, True) for edge in edges) for pin in pins):
+        pins = [edge.exact for edge in edges if edge.exact]
+        if pins and not any(all(edge.allows(pin) for edge in edges) for pin in pins):
             return iter(())  # No index can help, so none is asked.
         candidates = [forced] if forced else self._all(node)
         return (each for each in candidates if all(need.accepts(each) for need in needs))
@@ -126,26 +108,21 @@ class Graph:
         if node.kind != "variant":
             return (Candidate(node, dist) for dist in self.finder.distributions(node.name))
 
-        def choices(edge: Edge) -> Iterator[Candidate]:
-            for dist in self.finder.distributions(edge.name):
-                if edge.specifier.contains(dist.version, prereleases=True):
-                    yield Candidate(node, dist, ",".join(edge.extras))
+        def offers(edge: Edge) -> Iterator[tuple[Distribution, Edge]]:
+            return ((d, edge) for d in self.finder.distributions(edge.name) if edge.allows(d.version))
 
-        return heapq.merge(
-            *map(choices, self.choices(node.name)),
-            key=lambda candidate: self.finder.preference(candidate.dist) if candidate.dist else (),
-            reverse=True,
-        )
+        streams = map(offers, self.choices(node.name))
+        merged = heapq.merge(*streams, key=lambda offer: self.finder.preference(offer[0]), reverse=True)
+        return (Candidate(node, dist, ",".join(edge.extras)) for dist, edge in merged)
 
     def choices(self, variant: str) -> list[Edge]:
-        return [Edge.of(Requirement(text)) for text in self.policy.spec.variants[variant]]
+        return list(map(Edge.of, self.policy.spec.variants[variant]))
 
     def implied(self, candidate: Candidate) -> list[Candidate]:
         """Returns the candidates of other nodes that choosing this one forces. It opens no wheel."""
-        dist = candidate.dist
-        if dist is None:
+        if (dist := candidate.dist) is None:
             return []
-        shared_values = self.policy.shared_values(dist.name, dist.version, dist.wheel_index)
+        shared_values = self.policy.shared_values(dist.name, dist.version, dist.wheel)
         found = [Candidate(Node("shared", subject), None, value) for subject, value, _ in shared_values]
         if candidate.node.kind != "package":
             found.insert(0, Candidate(Node("package", dist.name), dist))
@@ -155,30 +132,25 @@ class Graph:
     def needs(self, candidate: Candidate) -> list[Need]:
         if candidate not in self._needs:
             needs = [Need(each.node, candidate, only=each) for each in self.implied(candidate)]
-            for edge in self.edges(candidate):
-                needs += [] if edge.dropped else self._from_edge(edge, candidate)
-            self._needs[candidate] = needs
-            self._prefetch(need.edge for need in needs)
-            if candidate.dist:
-                self._expanded.add(candidate.dist.name)
+            node, dist, _ = candidate
+            if dist:
+                for edge in () if node.kind == "variant" else self.finder.edges(dist, node.extra):
+                    needs += self._from_edge(edge, candidate)
+                self._prefetch(need.edge for need in needs)
+                self._expanded.add(dist.name)
                 self._bar.update(done=len(self._expanded), total=len(self._prefetched), detail=str(candidate))
+            self._needs[candidate] = needs
         return self._needs[candidate]
 
-    def edges(self, candidate: Candidate) -> list[Edge]:
-        dist = candidate.dist
-        if dist is None or candidate.node.kind == "variant":
-            return []
-        return self.finder.edges(dist, candidate.node.extra)
-
     def _from_edge(self, edge: Edge, asker: Candidate | str) -> list[Need]:
-        if edge.name in self._left_out:
+        if edge.dropped or edge.name in self._left_out:
             return []
         self.finder.ranges[edge.name].add(edge.specifier)
         # A variant's name means something only in constraints/. In a wheel's metadata it is a real package.
         is_variant = isinstance(asker, str) and edge.name in self.policy.spec.variants
-        if version := exact_version(edge):
+        if edge.exact:
             names = [choice.name for choice in self.choices(edge.name)] if is_variant else [edge.name]
-            self.finder.pinned_exactly.update((name, version) for name in names)
+            self.finder.pinned_exactly.update((name, edge.exact) for name in names)
         if is_variant:
             return [Need(Node("variant", edge.name), asker, edge)]
         nodes = [Node("package", edge.name), *(Node("extra", edge.name, extra) for extra in edge.extras)]
@@ -189,40 +161,37 @@ class Graph:
         live = [edge for edge in edges if edge and not edge.dropped]
         for edge in live:
             if edge.specifier:
-                self._ranges.setdefault(edge.name, []).append(edge.specifier)
+                self._ranges.setdefault(edge.name, []).append(edge)
         for edge in live:
-            guess = self._guesses.get(edge.name)
-            outdated = guess is not None and not edge.specifier.contains(guess, prereleases=True)
-            if (edge.name, edge.extras) in self._prefetched and not (outdated and self._guess_again(edge)):
+            if (edge.name, edge.extras) in self._prefetched and not self._guess_again(edge):
                 continue
             self._prefetched.add((edge.name, edge.extras))
             if edge.name in self.policy.spec.variants:
                 self._prefetch(self.choices(edge.name))
             else:
                 # Exact pins are decided first, and are mostly the large wheels that take long to read.
-                self._prefetcher.start(partial(self._prefetch_best, edge), urgent=bool(exact_version(edge)))
+                self._prefetcher.start(partial(self._prefetch_best, edge), urgent=bool(edge.exact))
 
     def _guess_again(self, edge: Edge) -> bool:
         """Returns whether to fetch another version. A search that backtracks would ask for ever more."""
+        if (guess := self._guesses.get(edge.name)) is None or edge.allows(guess):
+            return False
         self._second_guesses[edge.name] += 1
         return self._second_guesses[edge.name] <= _MAX_SECOND_GUESSES
 
     def _prefetch_best(self, edge: Edge) -> None:
         """Opens the best wheel in the ranges seen so far or, if those conflict, in this edge's range."""
-        try:
-            listed = self.finder.from_index(self.finder.index_names(edge.name)[0], edge.name)
-        except NetworkError:
-            return
-        for ranges in (self._ranges.get(edge.name, [])[:_MAX_RANGES], [edge.specifier]):
-            fitting = (d for d in listed if all(each.contains(d.version, True) for each in ranges))
+        listed = self.finder.from_index(self.finder.index_names(edge.name)[0], edge.name)
+        for ranges in (self._ranges.get(edge.name, [])[:_MAX_RANGES], [edge]):
+            fitting = (d for d in listed if all(each.allows(d.version) for each in ranges))
             if dist := next((each for each in fitting if not self.finder.quick_rejection(each)), None):
                 self._guesses[edge.name] = dist.version
-                if dist.file and not dist.is_built:
+                if dist.wheel:
                     early = partial(self._prefetch_requires, dist, edge.extras)
-                    self.finder.indexes.client.facts(dist.file, on_requires=early)
+                    self.finder.indexes.client.facts(dist.wheel, on_requires=early)
                 if not self.finder.rejection(dist):
                     for extra in ("", *edge.extras):
-                        self._prefetch(self.edges(Candidate(Node("extra", edge.name, extra), dist)))
+                        self._prefetch(self.finder.edges(dist, extra))
                 return
 
     def _prefetch_requires(self, dist: Distribution, extras: Sequence[str], requires: Sequence[str]) -> None:

@@ -6,8 +6,9 @@ Only `ensure_lock` and `ensure_locks` write. A command that answers a question u
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -16,15 +17,17 @@ from packaging.version import Version
 
 from builder.errors import BadInput, Stale
 from builder.files import write_atomic
-from builder.resolve.inherited import inherited_changes, own_inputs, with_inherited
+from builder.index import settings
+from builder.index.listing import list_folder, local_sha256
 from builder.resolve.options import LockOptions, request_for
-from builder.resolve.request import Request, inputs_checksum
-from builder.resolve.swaps import rebuilt_files
+from builder.resolve.request import Request, inherited_changes, inputs_checksum, own_inputs, with_inherited
+from builder.spec.direct import Direct
 from builder.spec.document import suggest
 from builder.spec.fields import ARCHES
 from builder.spec.lock import Lock, read_lock
 from builder.spec.model import Spec
 from builder.spec.project import Project
+from builder.spec.stack import NO_INDEX
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,12 @@ class LockResult:
     """The file that it was read from or, if it was solved, the file that it belongs in."""
     previous: Lock | None = None
     """The lock that was on disk, if there was one."""
+    fresh: bool = True
+    """Whether it was solved from today's constraints and options."""
+    from_parent: bool = False
+    """Whether the project has no lock of its own, and this is a parent's that fits."""
+    rebuilt: Sequence[Path] = ()
+    """The local files and folders that have changed since they were locked."""
 
     @property
     def changed(self) -> bool:
@@ -53,78 +62,50 @@ class LockResult:
         return with_folders_packed(self.project, self.stored)
 
 
-@dataclass(frozen=True)
-class ComputedLocks:
-    results: list[LockResult]
-    unwritten: dict[Path, str] = field(default_factory=dict)
-    """The text of each file that would bring the project up to date."""
-
-
-@dataclass(frozen=True)
-class StoredLock:
-    lock: Lock
-    path: Path
-    fresh: bool
-    """Whether it was solved from today's constraints and options."""
-    from_parent: bool = False
-    """Whether the project has no lock of its own, and this is a parent's that fits."""
-    rebuilt: Sequence[Path] = ()
-    """The files in folder indexes that have changed since they were locked."""
-
-
-def compute_locks(project: Project, targets: Sequence[Target], options: LockOptions) -> ComputedLocks:
-    """Reads each lock that is fresh, and solves the others. Writes only to the cache."""
-    request = request_for(options)
-    stored = {target: stored_lock(project, target, request) for target in targets}
-    previous = {target: each.lock for target, each in stored.items() if each}
-    _check_upgrades(options, list(previous.values()))
-    solve_all = options.upgrade is not None or options.as_of is not None
-    results: dict[Target, LockResult] = {}
-    unwritten: dict[Path, str] = {}
-
-    def write(target: Target, lock: Lock) -> None:
-        path, lock = lock_paths(project, target, request)[0], with_inherited(project.spec, lock)
-        results[target], unwritten[path] = LockResult(project, lock, path, previous.get(target)), lock.text
-
-    for target, each in stored.items():
-        if solve_all or each is None or not (each.fresh or _is_held(project.spec, target, each, options)):
-            continue
-        if each.from_parent or each.lock.own_inputs != own_inputs(project.spec, each.lock):
-            write(target, each.lock)
-        else:
-            results[target] = LockResult(project, each.lock, each.path, each.lock)
-    due = {
-        target: [previous[target]] if target in previous else _relatives(project, target)
-        for target in stored
-        if target not in results
-    }
+def compute_locks(
+    project: Project, targets: Sequence[Target], options: LockOptions, *, write: bool = False
+) -> list[LockResult]:
+    """Reads each lock that is fresh, and solves the others. It can `write` only if all have a solution."""
+    spec, request = project.spec, request_for(options)
+    stored = {target: each for target in targets if (each := stored_lock(project, target, request))}
+    previous = {target: each.stored for target, each in stored.items()}
+    known = {file.name for lock in previous.values() for file in lock.files}
+    for name in map(canonicalize_name, options.upgrade or ()):
+        if previous and name not in known:
+            raise BadInput(f"--upgrade {name}: the lock has no such package; {suggest(name, known)}")
+    keeps = options.upgrade is None and options.as_of is None
+    results = {t: each for t, each in stored.items() if keeps and (each.fresh or _is_held(t, each, options))}
+    new, texts = {}, {}
+    for target, each in results.items():
+        if each.from_parent or each.stored.own_inputs != own_inputs(spec, each.stored):
+            new[target] = each.stored
+    due = {t: [previous[t]] if t in previous else _relatives(project, t) for t in targets if t not in results}
     if due or request.wheels:
         from builder.index.facts import FILE_NAME
         from builder.index.indexes import new_client
         from builder.resolve.relock import relock, shipped_facts
 
-        client = new_client(project.spec, offline=options.offline, upgrade=options.upgrade)
-        solved = relock(project.spec, client, due, request, options)
-        for target, lock in solved.items():
-            write(target, lock)
+        client = new_client(spec, offline=options.offline, upgrade=options.upgrade)
+        new |= (solved := relock(spec, client, due, request, options))
         if options.ship_facts and solved and not project.packaged:
-            others = [
-                read_lock(p) for p in sorted(project.constraints.glob("locks/*.toml")) if p not in unwritten
-            ]
-            unwritten[project.constraints / FILE_NAME] = shipped_facts(project.spec, client, solved, others)
-    return ComputedLocks([results[target] for target in stored], unwritten)
+            replaced = [lock_paths(project, target, request)[0] for target in new]
+            paths = (p for p in sorted(project.constraints.glob("locks/*.toml")) if p not in replaced)
+            facts = shipped_facts(spec, client, solved, list(map(read_lock, paths)))
+            texts[project.constraints / FILE_NAME] = facts
+    for target, lock in new.items():
+        path, lock = lock_paths(project, target, request)[0], with_inherited(spec, lock)
+        results[target], texts[path] = LockResult(project, lock, path, previous.get(target)), lock.text
+    for path, text in texts.items() if write else ():
+        write_atomic(path, text)
+    return [results[target] for target in dict.fromkeys(targets)]
 
 
 def compute_lock(project: Project, target: Target, options: LockOptions | None = None) -> Lock:
-    return compute_locks(project, [target], options or LockOptions()).results[0].lock
+    return compute_locks(project, [target], options or LockOptions())[0].lock
 
 
 def ensure_locks(project: Project, targets: Sequence[Target], options: LockOptions) -> list[LockResult]:
-    """Computes the locks and writes those that were solved. Writes nothing unless all have a solution."""
-    computed = compute_locks(project, targets, options)
-    for path, text in computed.unwritten.items():
-        write_atomic(path, text)
-    return computed.results
+    return compute_locks(project, targets, options, write=True)
 
 
 def ensure_lock(project: Project, target: Target, options: LockOptions | None = None) -> LockResult:
@@ -133,29 +114,23 @@ def ensure_lock(project: Project, target: Target, options: LockOptions | None = 
 
 def check_locks(project: Project, targets: Sequence[Target], options: LockOptions) -> list[LockResult]:
     """Returns the locks that are on disk. Raises Stale if one is stale or missing."""
-    request = request_for(options)
-    results, problems = [], []
+    request, results, problems = request_for(options), [], []
     for target in targets:
-        stored = stored_lock(project, target, request)
-        if stored is None:
+        if (found := stored_lock(project, target, request)) is None:
             problems.append(f"{lock_paths(project, target, request)[0]} is missing")
-        elif stored.fresh:
-            if stored.from_parent:
-                log.warning("%s is the parent's, and moves with it; `gpubake lock` keeps a copy", stored.path)
-            results.append(LockResult(project, stored.lock, stored.path, stored.lock))
-        else:
-            problems.append(f"{stored.path} is stale")
-            problems += [
-                f"  {path} has other {'requirements' if path.is_dir() else 'bytes'} than the locked ones"
-                for path in stored.rebuilt
-            ]
-            problems += [f"  {line}" for line in inherited_changes(project.spec, stored.lock)]
+            continue
+        results.append(found)
+        if found.from_parent:
+            log.warning("%s is the parent's, and moves with it; `gpubake lock` keeps a copy", found.path)
+        if not found.fresh:
+            problems.append(f"{found.path} is stale")
+            for path in found.rebuilt:
+                what = "requirements" if path.is_dir() else "bytes"
+                problems.append(f"  {path} has other {what} than the locked ones")
+            problems += [f"  {line}" for line in inherited_changes(project.spec, found.stored)]
     if problems:
-        raise Stale(
-            "constraints/ and the locks disagree",
-            details=problems,
-            ways_out=["run `gpubake lock` without --check"],
-        )
+        way_out = "run `gpubake lock` without --check"
+        raise Stale("constraints/ and the locks disagree", details=problems, ways_out=[way_out])
     return results
 
 
@@ -173,17 +148,38 @@ def lock_paths(project: Project, target: Target, request: Request | None = None)
     return paths
 
 
-def stored_lock(project: Project, target: Target, request: Request | None = None) -> StoredLock | None:
+def stored_lock(project: Project, target: Target, request: Request | None = None) -> LockResult | None:
     """Returns the target's lock as it is on disk, or None if there is none."""
     parents = _places(project.spec.parents, [target])
     for path in filter(Path.is_file, [*lock_paths(project, target, request), *parents]):
         lock = read_lock(path)
         inputs = inputs_checksum(project.spec, target, request or Request(), lock.files)
-        rebuilt = rebuilt_files(project.spec, lock)
+        rebuilt = list(_rebuilt(project.spec, lock))
         fresh = lock.inputs == inputs and lock.target == target.as_locked() and not rebuilt
         if fresh or path not in parents:
-            return StoredLock(lock, path, fresh, from_parent=path in parents, rebuilt=rebuilt)
+            return LockResult(project, lock, path, lock, fresh, from_parent=path in parents, rebuilt=rebuilt)
     return None
+
+
+def _rebuilt(spec: Spec, lock: Lock) -> Iterator[Path]:
+    """Yields the local files that have other bytes than the locked ones, and folders with other metadata."""
+    for file in lock.files:
+        if file.url and (direct := Direct.parse(file.url)).is_path:
+            from builder.resolve.sources.reader import folder_checksum  # Slow to import.
+
+            path, found = spec.folder.parent / direct.location, None
+            with suppress(BadInput):
+                found = folder_checksum(path / direct.subdirectory) if file.is_folder else local_sha256(path)
+            if found != file.sha256:
+                yield path
+    for index in sorted({file.index for file in lock.files} - {*NO_INDEX}):
+        with suppress(BadInput):  # A lock can be read on a machine that does not have its indexes.
+            if isinstance(folder := settings.location(spec, lock.target, index), Path):
+                listed = list_folder(index, folder)
+                for file in (each for each in lock.files if each.index == index):
+                    named = (each for each in listed.get(file.name, ()) if each.filename == file.filename)
+                    paths = [Path(each.location) for each in named]
+                    yield from [] if file.sha256 in map(local_sha256, paths) else paths[-1:]
 
 
 def _places(folders: Sequence[Path], targets: Sequence[Target]) -> list[Path]:
@@ -192,15 +188,15 @@ def _places(folders: Sequence[Path], targets: Sequence[Target]) -> list[Path]:
     return [folder / "locks" / f"{name}.toml" for folder in folders for name in names]
 
 
-def _is_held(spec: Spec, target: Target, stored: StoredLock, options: LockOptions) -> bool:
+def _is_held(target: Target, found: LockResult, options: LockOptions) -> bool:
     """Returns whether a stale lock is used as it is, because only an upgrade of gpubake made it stale."""
-    lock = stored.lock
-    if options.follow_gpubake or options.one_off or stored.rebuilt:
+    spec, lock = found.project.spec, found.stored
+    if options.follow_gpubake or options.one_off or found.rebuilt:
         return False
     if lock.target != target.as_locked() or lock.own_inputs != own_inputs(spec, lock):
         return False
     if changes := inherited_changes(spec, lock):
-        log.warning("%s stays as it is until you run `gpubake lock`: %s", stored.path, "; ".join(changes))
+        log.warning("%s stays as it is until you run `gpubake lock`: %s", found.path, "; ".join(changes))
     return bool(changes)
 
 
@@ -216,13 +212,6 @@ def disagreements(locks: Sequence[Lock]) -> list[str]:
         for (family, name), by_arch in versions.items()
         if len(set(by_arch.values())) > 1 and (family, name) not in ruled
     ]
-
-
-def _check_upgrades(options: LockOptions, locks: list[Lock]) -> None:
-    known = {file.name for lock in locks for file in lock.files}
-    for name in map(canonicalize_name, options.upgrade or ()):
-        if locks and name not in known:
-            raise BadInput(f"--upgrade {name}: the lock has no such package; {suggest(name, known)}")
 
 
 def _relatives(project: Project, target: Target) -> list[Lock]:

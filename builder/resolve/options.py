@@ -1,6 +1,6 @@
 """The options that shape a lock, besides its target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 
@@ -53,17 +53,9 @@ def request_for(options: LockOptions) -> Request:
             raise BadInput(f"--require {quotable(text)!r} is not a requirement such as 'name==1.2'")
     wheels: list[Path] = []
     for path in options.wheels:
-        inside = (
-            sorted(each for each in path.rglob("*.whl") if each.name[0] != ".") if path.is_dir() else [path]
-        )
+        inside = sorted(path.rglob("[!.]*.whl")) if path.is_dir() else [path]
         if not inside:
             raise BadInput(f"--wheel {path} holds no wheel")
         wheels += inside
-    hashes = {path: sha256_of(path) for path in wheels}
-    return Request(
-        require=options.require,
-        wheels=hashes,
-        sources=options.sources,
-        as_of=options.as_of,
-        ask_backend=options.ask_backend,
-    )
+    request = Request(require=options.require, sources=options.sources, ask_backend=options.ask_backend)
+    return replace(request, as_of=options.as_of, wheels={path: sha256_of(path) for path in wheels})

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -17,18 +17,20 @@ from builder.address import public_url
 from builder.binary.cuda import cuda_major, is_renamed
 from builder.errors import BadInput
 from builder.index.facts import CudaEvidence, WheelFacts
-from builder.resolve.sources.tree import SourceTree
+from builder.index.listing import IndexFile, local_file
+from builder.resolve.request import Request, declared_roots
+from builder.resolve.sources.tree import holds
 from builder.resolve.sources.uv import relative
 from builder.spec.direct import Direct
-from builder.spec.environment import marker_values, parse_requirement
+from builder.spec.environment import parse_requirement
 from builder.spec.fields import covers, name_of
 from builder.spec.model import Spec
-from builder.spec.rules import Override, PrivateRuntime, Rule, StatedMetadata
-from builder.spec.stack import MAIN_INDEX
+from builder.spec.rules import Override, Rule, SourceBuild, StatedMetadata
+from builder.spec.stack import MAIN_INDEX, SUPPLIED
 from builder.spec.target import Target
 
-_FOR_ONE_EXTRA = re.compile(r"""[^;]*;\s*extra\s*==\s*["']([\w.-]+)["']\s*""")
 EXTRA = re.compile(r"""\bextra\s*==\s*["']([\w.-]+)["']""")
+_FOR_ONE_EXTRA = re.compile(rf"[^;]*;\s*{EXTRA.pattern}\s*")
 _CUDA_TAG = re.compile(r"\bcu\d{3}")
 _UNTAGGED = "the untagged one"
 
@@ -45,9 +47,19 @@ class Edge:
     url: str | None = None
 
     @classmethod
-    def of(cls, requirement: Requirement) -> "Edge":
+    def of(cls, text: str) -> "Edge":
+        if (requirement := parse_requirement(text)) is None:
+            raise ValueError(f"its requirement {public_url(text)!r} cannot be parsed")
         extras = tuple(sorted(map(canonicalize_name, requirement.extras)))
         return cls(canonicalize_name(requirement.name), requirement.specifier, extras, url=requirement.url)
+
+    def allows(self, version: Version) -> bool:
+        return self.specifier.contains(version, prereleases=True)
+
+    @cached_property
+    def exact(self) -> Version | None:
+        clauses = (c for c in self.specifier if c.operator == "==" and not c.version.endswith("*"))
+        return next((Version(clause.version) for clause in clauses), None)
 
     def __str__(self) -> str:
         return f"{self.name}{'[' + ','.join(self.extras) + ']' if self.extras else ''}{self.specifier}"
@@ -58,87 +70,93 @@ class Rejection:
     """Why a file cannot be used."""
 
     text: str
-    rule: Rule | None = field(default=None, hash=False)
     way_out: str = ""
+    rule: Rule | None = field(default=None, hash=False)
     cuda: CudaEvidence | None = field(default=None, hash=False)
     """What shows that the wheel is for another CUDA."""
 
 
+def supplied_files(request: Request) -> dict[str, list[IndexFile]]:
+    """Returns the wheels of --wheel, by package name."""
+    found: dict[str, list[IndexFile]] = {}
+    for path in request.wheels:
+        file = local_file(SUPPLIED, path)
+        if file is None or file.tags is None:
+            raise BadInput(f"{path} is not named as a wheel is: NAME-VERSION-PYTHON-ABI-PLATFORM.whl")
+        found.setdefault(file.name, []).append(file)
+    return found
+
+
 class Policy:
-    def __init__(
-        self,
-        spec: Spec,
-        target: Target,
-        require: Collection[str] = (),
-        supplied: Collection[str] = (),
-        trees: Collection[SourceTree] = (),
-    ) -> None:
-        self.spec = spec
-        self.target = target
+    is_for_build = False
+    _given: Collection[str] = ()
+
+    def __init__(self, spec: Spec, target: Target, request: Request | None = None) -> None:
+        request = request or Request()
+        self.spec, self.target = spec, target
         self.rules = spec.rules_for(target)
         self.as_found = spec.stack.as_found
-        self._adding = [each.with_ for r in self.rules for each in r.override if each.whole and each.of]
-        self._require = require
-        self._trees = trees
-        self._supplied = dict.fromkeys(supplied, "--wheel") | {tree.name: "--source" for tree in trees}
+        self.wheels, self.trees = supplied_files(request), {tree.name: tree for tree in request.sources}
+        if both := self.trees.keys() & self.wheels.keys():
+            raise BadInput(f"{min(both)} is given with both --wheel and --source")
+        self.supplied = dict.fromkeys(self.wheels, "--wheel") | dict.fromkeys(self.trees, "--source")
+        self.supplied_groups = set(map(self.group, self.supplied))
+        self.hashes = {each for rule in self.rules for listed in rule.hashes.values() for each in listed}
+        self.hashes.update(self.as_found.hashes.values() if self.as_found else ())
+        self._adding = [name_of(o.with_) for r in self.rules for o in r.override if o.whole and o.of]
         self._about: dict[str, list[Rule]] = defaultdict(list)
         for rule in self.rules:
-            for name in dict.fromkeys(_subjects(rule)):
+            for name in set(_subjects(rule)):
                 self._about[name].append(rule)
-        self._release_versions = {name_of(text): text for text in self._effective_release_versions()}
-        self._build_roots: list[tuple[str, str]] | None = None
-        self._given: Collection[str] = ()
+        self._release_versions = {name_of(text): text for text in self._uncontested_versions(request)}
         self.direct = dict(self._direct_references())
         """The URL or path of each package that comes from no index."""
-        self.copied_pins = (
-            {edge.name for _, edge in self.roots() if edge.specifier} if self.as_found else set()
-        )
+        without_toolkit = target.base_toolkit or self.as_found
+        asked = [(a, t) for a, t, k in declared_roots(spec, target) if k[0] != "cuda" or not without_toolkit]
+        asked += [("--require", text) for text in request.require]
+        asked += sorted({(option, self.group(name)) for name, option in self.supplied.items()})
+        self.roots = list(self._root_edges(asked))
+        """Each root requirement, with a label for what asks for it."""
+        self.copied_pins = {edge.name for _, edge in self.roots if self.as_found and edge.specifier}
 
     def for_build(
-        self,
-        package: str,
-        requires: Iterable[str],
-        pins: Iterable[Rule],
-        given: Collection[str],
-        free: Collection[str],
+        self, build: list[tuple[str, str]], rules: Iterable[Rule], given: set[str], free: Collection[str]
     ) -> "Policy":
-        """Returns the policy of a build. It already has the `given` packages, and no rule binds `free`."""
+        """Returns the policy of a build with these roots and `tree-build` rules.
+
+        The build already has the `given` packages, and none of the image's rules binds those in `free`.
+        """
         policy = copy.copy(self)
-        policy._build_roots = [(f"{package} (to build it)", text) for text in requires]
-        policy._about = defaultdict(
-            list, {n: list(rules) for n, rules in self._about.items() if n not in free}
-        )
-        for rule in pins:
-            for name in map(name_of, rule.pin):
-                policy._about[name].append(rule)
+        policy._about = defaultdict(list, {n: [*about] for n, about in self._about.items() if n not in free})
+        for rule in rules:
+            pins = rule.tree_build.pin if rule.tree_build else ()
+            for name in map(name_of, pins):
+                policy._about[name].append(rule.model_copy(update={"pin": pins}))
         policy._given, policy._release_versions, policy.as_found, policy.copied_pins = given, {}, None, set()
+        policy.roots, policy.is_for_build = list(policy._root_edges(build)), True
         return policy
 
-    @property
-    def is_for_build(self) -> bool:
-        return self._build_roots is not None
+    def _root_edges(self, asked: Iterable[tuple[str, str]]) -> Iterator[tuple[str, Edge]]:
+        for asker, written in asked:
+            edge = Edge.of(text := written.replace("{release}", self.target.release))
+            if text != written and edge.name in self.supplied:
+                edge = replace(edge, specifier=SpecifierSet())  # A nightly has a version of its own.
+            if holds(text, self.target) and edge.name not in self._given:
+                yield asker, self._replaced(edge)
 
     def _direct_references(self) -> Iterator[tuple[str, str]]:
         spec, found = self.spec, dict[str, str]()
-        stated = [(t, spec.place("stack", "requires", n).project) for n, t in enumerate(spec.stack.requires)]
-        for feature in self.target.features:
-            texts = spec.features[feature].requires
-            stated += [
-                (t, spec.place("features", feature, "requires", n).project) for n, t in enumerate(texts)
-            ]
-        stated += [(pin, spec.places["rules", rule.id].project) for rule in self.rules for pin in rule.pin]
-        for text, project in (each for each in stated if "@" in each[0]):
-            requirement = Requirement(text.replace("{release}", self.target.release))
-            name, url = canonicalize_name(requirement.name), requirement.url
-            if not url or name in self._supplied or not self._applies(requirement, ""):
+        stated = [(text, spec.place(*keys)) for _, text, keys in declared_roots(spec, self.target)]
+        stated += [(pin, spec.places["rules", rule.id]) for rule in self.rules for pin in rule.pin]
+        for written, place in (each for each in stated if "@" in each[0]):
+            edge = Edge.of(text := written.replace("{release}", self.target.release))
+            if not (url := edge.url) or edge.name in self.supplied or not holds(text, self.target):
                 continue
             if (direct := Direct.parse(url)).is_path:
-                url = relative(Path(project, direct.location), spec.folder.parent) + "".join(
-                    url.partition("#")[1:]
-                )
-            if Direct.parse(found.setdefault(name, url)) != Direct.parse(url):
-                raise BadInput(f"{name} is required from two places: {found[name]} and {url}")
-            yield name, url
+                url = relative(Path(place.project, direct.location), spec.folder.parent, url)
+            if Direct.parse(found.setdefault(edge.name, url)) != Direct.parse(url):
+                raise BadInput(f"{edge.name} is required from two places: {found[edge.name]} and {url}")
+            yield edge.name, url
 
     def group(self, name: str) -> str:
         """Returns the name that a package shares with its variants, or else its own."""
@@ -146,22 +164,6 @@ class Policy:
 
     def rules_about(self, name: str) -> list[Rule]:
         return self._about.get(name, [])
-
-    def roots(self) -> Iterator[tuple[str, Edge]]:
-        """Yields each root requirement, with a label for what asks for it."""
-        spec, target = self.spec, self.target
-        asked = [("the stack", text) for text in spec.stack.requires]
-        if not (target.base_toolkit or self.as_found):
-            asked += [(f"CUDA {target.cuda}", text) for text in spec.cuda[target.cuda].toolkit]
-        asked += [(f"--with {n}", text) for n in target.features for text in spec.features[n].requires]
-        asked += [("--require", text) for text in self._require]
-        asked += sorted({(option, self.group(name)) for name, option in self._supplied.items()})
-        for asker, text in asked if self._build_roots is None else self._build_roots:
-            requirement = Requirement(text.replace("{release}", target.release))
-            if "{release}" in text and canonicalize_name(requirement.name) in self._supplied:
-                requirement.specifier = SpecifierSet()  # A nightly has a version of its own.
-            if self._applies(requirement, "") and canonicalize_name(requirement.name) not in self._given:
-                yield asker, self._replaced(Edge.of(requirement))
 
     def edges(self, name: str, version: Version, requires: Collection[str], extra: str = "") -> list[Edge]:
         """Returns a package's dependencies, or those that one extra adds. Raises ValueError on a bad line."""
@@ -173,15 +175,13 @@ class Policy:
             only_for = _FOR_ONE_EXTRA.fullmatch(text)
             if only_for and canonicalize_name(only_for[1]) != extra:
                 continue
-            requirement = parse_requirement(text)
-            if requirement is None:
-                raise ValueError(f"its requirement {public_url(text)!r} cannot be parsed")
-            if self._whole_override(canonicalize_name(requirement.name), name, version):
+            edge = Edge.of(text)
+            if self._whole_override(edge.name, name, version):
                 applies = any(extra == canonicalize_name(each) for each in EXTRA.findall(text) or [""])
             else:
-                applies = self._applies(requirement, extra) and not (extra and self._applies(requirement, ""))
-            edges += [self._rewritten(Edge.of(requirement), name, version)] if applies else []
-        for added in () if extra else dict.fromkeys(map(name_of, self._adding)):
+                applies = holds(text, self.target, extra) and not (extra and holds(text, self.target))
+            edges += [self._rewritten(edge, name, version)] if applies else []
+        for added in () if extra else dict.fromkeys(self._adding):
             found = self._whole_override(added, name, version)
             if found and found[1].of and all(edge.name != added for edge in edges):
                 edges.append(self._rewritten(Edge(added), name, version))
@@ -189,17 +189,9 @@ class Policy:
 
     def _whole_override(self, name: str, owner: str, version: Version) -> tuple[Rule, Override] | None:
         """Returns the most specific one that replaces the owner's requirements on `name`."""
-        found = (
-            (rule, each)
-            for rule in self.rules_about(name)
-            for each in rule.override
-            if each.whole and name_of(each.with_) == name and (not each.of or covers(each.of, owner, version))
-        )
+        listed = ((rule, each) for rule in self.rules_about(name) for each in rule.override if each.whole)
+        found = ((rule, each) for rule, each in listed if _overrides(each, name, owner, version))
         return max(found, key=lambda entry: len(entry[1].of or ""), default=None)
-
-    def _applies(self, requirement: Requirement, extra: str) -> bool:
-        values = marker_values(self.target.machine, self.target.python, extra)
-        return requirement.marker is None or requirement.marker.evaluate(values)
 
     def _rewritten(self, edge: Edge, owner: str, version: Version) -> Edge:
         if edge.name in self._given:
@@ -210,13 +202,11 @@ class Policy:
             for drop in (each for each in rule.drop if each.dependency == edge.name):
                 if covers(drop.of, owner, version) if drop.of else not (whole and whole[1].of):
                     return replace(edge, rules=rules, dropped=True)
-            for override in () if whole else (each for each in rule.override if not each.whole):
-                new = Edge.of(Requirement(override.with_))
-                if new.name == edge.name and (not override.of or covers(override.of, owner, version)):
+            for override in () if whole else rule.override:
+                if _overrides(override, edge.name, owner, version):
+                    new = Edge.of(override.with_)
                     edge = Edge(new.name, new.specifier, new.extras or edge.extras, rules)
-        if whole:
-            edge = replace(Edge.of(Requirement(whole[1].with_)), rules=(whole[0].id,))
-        edge = self._replaced(edge)
+        edge = self._replaced(replace(Edge.of(whole[1].with_), rules=(whole[0].id,)) if whole else edge)
         return replace(edge, specifier=SpecifierSet()) if edge.name in self.copied_pins else edge
 
     def _replaced(self, edge: Edge) -> Edge:
@@ -225,28 +215,26 @@ class Policy:
                 return Edge(rule.replace.with_, edge.specifier, edge.extras, (*edge.rules, rule.id))
         return edge
 
-    def _effective_release_versions(self) -> Iterator[str]:
+    def _uncontested_versions(self, request: Request) -> Iterator[str]:
         """Yields the release file's versions, less those that a pin or the command line overrules."""
         release = self.spec.releases.get(self.target.release)
-        demands = [Requirement(text) for text in (*self._require, *(p for r in self.rules for p in r.pin))]
-        of_trees = (Requirement(text) for tree in self._trees for text in tree.declared.requires)
-        demands += [each for each in of_trees if self._applies(each, "")]
+        texts = [*request.require, *(pin for rule in self.rules for pin in rule.pin)]
+        texts += [t for tree in request.sources for t in tree.declared.requires if holds(t, self.target)]
+        demands = list(map(Edge.of, texts))
         for text in release.versions if release and not self.as_found else ():
-            group = self.group(name_of(text))
-            exact = [
-                c.version for c in Requirement(text).specifier if c.operator == "==" and "*" not in str(c)
-            ]
-            contested = any(
-                self.group(canonicalize_name(demand.name)) == group
-                and not (exact and demand.specifier.contains(exact[0], prereleases=True))
-                for demand in demands
-            )
-            if not contested and group not in map(self.group, self._supplied):
+            group, exact = self.group(name_of(text)), Edge.of(text).exact
+            agreed = all(exact and each.allows(exact) for each in demands if self.group(each.name) == group)
+            if agreed and group not in self.supplied_groups:
                 yield text
 
     def release_version(self, name: str) -> str | None:
         """Returns the release file's requirement on a package, or None if it has none in effect."""
         return self._release_versions.get(name) or self._release_versions.get(self.group(name))
+
+    def made_with(self, wanted: str) -> str:
+        """Returns the line that cites a `release_version`."""
+        place = self.spec.place("releases", self.target.release, "versions")
+        return f"release {self.target.release} was made with {wanted} ({place})"
 
     def limiting_rules(self, name: str) -> list[Rule]:
         """Returns the rules that pin or forbid a package, or one of its variants."""
@@ -263,27 +251,22 @@ class Policy:
 
     def version_rejection(self, name: str, version: Version) -> Rejection | None:
         """Returns why a rule or the release file refuses this version, or None."""
-        if self.as_found:
-            return None
         group = self.group(name)
 
         def describes(text: str) -> bool:
             return covers(text, name, version) or covers(text, group, version)
 
-        for rule in self.limiting_rules(name):
+        for rule in () if self.as_found else self.limiting_rules(name):
             # A pin on one variant chooses that variant.
             pins = [pin for pin in rule.pin if self.group(name_of(pin)) == group]
             own = [pin for pin in pins if name_of(pin) in (name, group)]
             if pins and not (own and all(map(describes, own))):
-                return Rejection(f"rule {rule.id} pins {', '.join(own or pins)}", rule)
+                return Rejection(f"rule {rule.id} pins {', '.join(own or pins)}", rule=rule)
             for forbidden in filter(describes, rule.forbid):
-                return Rejection(f"rule {rule.id} forbids {forbidden}", rule)
+                return Rejection(f"rule {rule.id} forbids {forbidden}", rule=rule)
         if (wanted := self.release_version(name)) and not describes(wanted):
-            place = self.spec.place("releases", self.target.release, "versions")
-            return Rejection(
-                f"release {self.target.release} was made with {wanted} ({place})",
-                way_out=f"ask for another version with --require '{group}==VERSION'",
-            )
+            way_out = f"ask for another version with --require '{group}==VERSION'"
+            return Rejection(self.made_with(wanted), way_out)
         return None
 
     def cuda_rejection(self, name: str, facts: WheelFacts) -> Rejection | None:
@@ -291,74 +274,52 @@ class Policy:
         major = self.target.cuda_major
         if self.as_found or major in facts.majors or self.private_runtime(name, facts):
             return None
-        if facts.cuda:
-            way_out = f"pass a CUDA {major} build with --wheel"
-            if is_renamed(facts.cuda[0].library):
-                way_out = "accept its renamed copy with a private-runtime rule"
-            elif pinning := next((r for r in self.limiting_rules(name) if len(r.pin) == 1), None):
-                way_out = f"give it a private runtime in rule {pinning.id}"
-            return Rejection(
-                f"{facts.cuda[0]}, and this target provides libcudart.so.{major}",
-                None,
-                way_out,
-                facts.cuda[0],
-            )
-        if name in self.spec.needs_cuda:
-            return Rejection(
-                "a CPU-only build; neither its requirements nor its binaries name libcudart",
-                way_out=f"pass a CUDA {major} build with --wheel",
-            )
-        return None
+        way_out = f"pass a CUDA {major} build with --wheel"
+        if not facts.cuda:
+            text = "a CPU-only build; neither its requirements nor its binaries name libcudart"
+            return Rejection(text, way_out) if name in self.spec.needs_cuda else None
+        if is_renamed((found := facts.cuda[0]).library):
+            way_out = "accept its renamed copy with a private-runtime rule"
+        elif pinning := next((r for r in self.limiting_rules(name) if len(r.pin) == 1), None):
+            way_out = f"give it a private runtime in rule {pinning.id}"
+        return Rejection(f"{found}, and this target provides libcudart.so.{major}", way_out, cuda=found)
 
     def private_runtime(self, name: str, facts: WheelFacts) -> Rule | None:
         """Returns the rule that gives this wheel a runtime of its own, or None if it needs or has none."""
-        if self.target.cuda_major in facts.majors:
-            return None
-        for rule in self.rules_about(name):
-            declared = rule.private_runtime
-            if (
-                declared
-                and declared.package == name
-                and any(_covers_runtime(declared, each) for each in facts.cuda)
-            ):
-                return rule
+        for rule in () if self.target.cuda_major in facts.majors else self.rules_about(name):
+            if (declared := rule.private_runtime) and declared.package == name:
+                links = declared.library in (each.library for each in facts.cuda)
+                renamed = {each.major for each in facts.cuda if is_renamed(each.library)}
+                if links if declared.donor else cuda_major(declared.library) in renamed:
+                    return rule
         return None
 
     def stated(self, name: str, version: Version | None) -> tuple[Rule, StatedMetadata] | None:
         """Returns the `metadata` entry for this version or, if that is unknown, one that states a version."""
-        entries = ((rule, each) for rule in self.rules_about(name) for each in rule.metadata)
-        fitting = (
-            (rule, each)
-            for rule, each in entries
-            if (covers(each.package, name, version) if version else each.package.startswith(f"{name}=="))
-        )
-        return max(fitting, key=lambda entry: len(entry[1].package), default=None)
+
+        def fits(text: str) -> bool:
+            return covers(text, name, version) if version else text.startswith(f"{name}==")
+
+        found = ((r, each) for r in self.rules_about(name) for each in r.metadata if fits(each.package))
+        return max(found, key=lambda entry: len(entry[1].package), default=None)
 
     def sdist_rejection(self, name: str) -> Rejection | None:
         """Returns why the package's sdists are not built unless a `build` rule says so, or None."""
         start = "it has no wheel for this target, and"
         if rule := next((r for r in self.rules if any(fnmatchcase(name, glob) for glob in r.no_build)), None):
-            return Rejection(f"{start} rule {rule.id} forbids building it", rule)
+            return Rejection(f"{start} rule {rule.id} forbids building it", rule=rule)
         if name in self.spec.needs_cuda:
             way_out = "pass a wheel with --wheel, or declare a source build in a rule"
-            return Rejection(f"{start} a part of the GPU stack is not built unasked", way_out=way_out)
+            return Rejection(f"{start} a part of the GPU stack is not built unasked", way_out)
         return None
 
-    def prefers_wheels(self, name: str) -> bool:
-        return any(fnmatchcase(name, glob) for rule in self.rules for glob in rule.prefer_wheels)
-
-    def source_build(self, name: str, version: Version) -> Rule | None:
-        return next(
-            (r for r in self.rules_about(name) if r.build and covers(r.build.package, name, version)), None
-        )
+    def builds(self, name: str) -> list[tuple[Rule, SourceBuild]]:
+        return [(r, r.build) for r in self.rules_about(name) if r.build and name_of(r.build.package) == name]
 
     def shared_values(
-        self, name: str, version: Version, index: str | None
+        self, name: str, version: Version, wheel: IndexFile | None
     ) -> Iterator[tuple[str, str, Rule | None]]:
-        """Yields each value that the package must share with others, as (subject, value, rule).
-
-        `index` is that of its wheel, and None if it is built from source.
-        """
+        """Yields each value that the package must share with others, as (subject, value, rule)."""
         if self.as_found:
             return
         if name in self.spec.groups:
@@ -366,39 +327,34 @@ class Policy:
         for rule in self.rules_about(name):
             if name in rule.together:
                 yield f"version of {', '.join(rule.together)}", version.public, rule
-            if name in rule.same_build and index and (build := self._build_of(version, index)):
+            if name in rule.same_build and wheel and (build := self._build_of(wheel)):
                 # The main index's build is the usual one, so its packages are not marked with the rule.
                 yield f"build of {', '.join(rule.same_build)}", build, None if build == _UNTAGGED else rule
             for pair in rule.pair:
                 subject = f"{name_of(pair.with_)} for {pair.of}"
-                if covers(pair.of, name, version) and name not in self._supplied:
-                    yield subject, str(Requirement(pair.with_).specifier), rule
+                if covers(pair.of, name, version) and name not in self.supplied:
+                    yield subject, str(Edge.of(pair.with_).specifier), rule
                 elif name == name_of(pair.with_) and not covers(pair.with_, name, version):
                     yield subject, version.public, rule
 
-    def _build_of(self, version: Version, index: str) -> str | None:
+    def _build_of(self, wheel: IndexFile) -> str | None:
         """Returns a wheel's CUDA tag, or that of its index. None for a private build that does not tell."""
-        if version.local:
-            return tag[0] if (tag := _CUDA_TAG.search(version.local)) else None
-        if index == MAIN_INDEX:
+        if wheel.index == MAIN_INDEX and not wheel.version.local:
             return _UNTAGGED
-        url = self.spec.indexes[index].url if index in self.spec.indexes else ""
-        return tag[0] if (tag := _CUDA_TAG.search(url.replace("{cuda}", self.target.cuda_tag))) else None
+        url = self.spec.indexes[wheel.index].url if wheel.index in self.spec.indexes else ""
+        tag = _CUDA_TAG.search(wheel.version.local or url.replace("{cuda}", self.target.cuda_tag))
+        return tag[0] if tag else None
 
 
-def _covers_runtime(declared: PrivateRuntime, evidence: CudaEvidence) -> bool:
-    if declared.donor:
-        return evidence.library == declared.library
-    return is_renamed(evidence.library) and evidence.major == cuda_major(declared.library)
+def _overrides(override: Override, name: str, owner: str, version: Version) -> bool:
+    return name_of(override.with_) == name and (not override.of or covers(override.of, owner, version))
 
 
 def _subjects(rule: Rule) -> Iterator[str]:
     yield from map(name_of, (*rule.pin, *rule.forbid, *(each.with_ for each in rule.override)))
     yield from (*rule.hashes, *rule.together, *rule.same_build, *(each.dependency for each in rule.drop))
-    yield from (name_of(each.package) for each in rule.metadata)
     yield from (name_of(text) for pair in rule.pair for text in (pair.of, pair.with_))
+    about_one = (*rule.metadata, rule.build, rule.private_runtime, rule.winner)
+    yield from (name_of(each.package) for each in about_one if each)
     if rule.replace:
         yield rule.replace.name
-    if rule.build:
-        yield name_of(rule.build.package)
-    yield from (each.package for each in (rule.private_runtime, rule.winner) if each)

@@ -1,4 +1,4 @@
-"""Solves several targets, keeping locked versions where possible and making architectures agree."""
+"""Solves several targets, keeping locked versions and bytes where possible and making architectures agree."""
 
 import logging
 from collections import defaultdict
@@ -6,26 +6,25 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from builder.errors import GpubakeError
+from builder.errors import GpubakeError, Refused
 from builder.http import CONNECTIONS
 from builder.index.client import IndexClient
 from builder.index.facts import WheelFacts, shipped_text
 from builder.index.indexes import Indexes
 from builder.index.listing import IndexFile
 from builder.resolve.clashes import with_shared_files
-from builder.resolve.finder import supplied_files
 from builder.resolve.options import LockOptions
+from builder.resolve.policy import Policy, supplied_files
 from builder.resolve.request import Request
 from builder.resolve.solve import solve
-from builder.resolve.swaps import refuse_swaps
 from builder.spec.lock import Lock, LockedFile
 from builder.spec.model import Spec
-from builder.spec.stack import NO_INDEX
+from builder.spec.stack import GIT, NO_INDEX, SUPPLIED
 from builder.spec.target import Target
 
 log = logging.getLogger(__name__)
@@ -34,32 +33,77 @@ _AGREEMENT_ROUNDS = 3
 
 
 def relock(
-    spec: Spec,
-    client: IndexClient,
-    due: Mapping[Target, Sequence[Lock]],
-    request: Request,
-    options: LockOptions,
+    spec: Spec, client: IndexClient, due: Mapping[Target, list[Lock]], request: Request, options: LockOptions
 ) -> dict[Target, Lock]:
     """Returns a new lock for each target. `due` gives the locks whose versions it keeps; the last wins."""
-    for files in supplied_files(request).values():
-        for file in files:
-            client.download(file, client.identify(file)[0])  # A build finds it by its hash.
-
+    for file in chain.from_iterable(supplied_files(request).values()):
+        client.download(file, client.identify(file)[0])  # A build finds it by its hash.
     requests = {target: _with_preferences(due[target], request, options) for target in due}
-    locks = {}
+    indexes, locks = {target: Indexes(spec, target, client=client) for target in due}, {}
     for target in due:
         log.info("Resolving %s", target)
-        locks[target] = solve(spec, target, Indexes(spec, target, client=client), requests[target])
+        locks[target] = solve(spec, target, indexes[target], requests[target])
     for _ in range(_AGREEMENT_ROUNDS):
         for target, lower in _newer_than_other_arches(locks).items():
             asked = requests[target]
             requests[target] = replace(asked, prefer={**asked.prefer, **lower}, first=(*asked.first, *lower))
             if requests[target].prefer != asked.prefer:
-                locks[target] = solve(spec, target, Indexes(spec, target, client=client), requests[target])
+                locks[target] = solve(spec, target, indexes[target], requests[target])
     for target, lock in locks.items():
-        indexes = Indexes(spec, target, client=client)
-        refuse_swaps(spec, lock, due[target], partial(_may_replace, indexes, options))
+        _refuse_swaps(indexes[target], lock, due[target], Policy(spec, target, request).hashes, options)
     return locks
+
+
+def _with_preferences(relatives: Sequence[Lock], request: Request, options: LockOptions) -> Request:
+    moving = tuple(map(canonicalize_name, options.upgrade or ()))
+    listed = [p for lock in relatives[-1:] for p in lock.packages if p.index not in NO_INDEX]
+    # A package with a wheel for each platform has a long page, so those are fetched first.
+    listed.sort(key=lambda package: package.filename.endswith("-any.whl"))
+    request = replace(request, expected=tuple(package.name for package in listed))
+    if options.upgrade == () or options.as_of:
+        return request
+    files = [file for lock in relatives for file in lock.files if file.name not in moving]
+    kept = {p.name: p for lock in relatives for p in lock.packages if p.name not in moving}
+    prefer = {file.name: file.version for file in (*files, *kept.values())}
+    hashes = frozenset(file.sha256 for file in files)
+    return replace(request, prefer=prefer, kept=kept, prefer_hashes=hashes, first=moving)
+
+
+def _newer_than_other_arches(locks: Mapping[Target, Lock]) -> dict[Target, dict[str, str]]:
+    """Returns, for each target, the older versions that another architecture had to take."""
+    packages = [(target, p, Version(p.version)) for target, lock in locks.items() for p in lock.packages]
+    unruled = defaultdict(list)
+    for target, package, version in packages:
+        if not package.rules:
+            unruled[target.family, package.name].append(version)
+    newer: dict[Target, dict[str, str]] = defaultdict(dict)
+    for target, package, version in packages:
+        if (oldest := min(unruled[target.family, package.name], default=version)) < version:
+            newer[target][package.name] = str(oldest)
+    return newer
+
+
+def _refuse_swaps(
+    indexes: Indexes, lock: Lock, earlier: Sequence[Lock], stated: set[str], options: LockOptions
+) -> None:
+    """Raises if `lock` has another hash for a file than earlier locks, unless --upgrade accepts that."""
+    known: dict[tuple[str, str], list[LockedFile]] = defaultdict(list)
+    for file in (file for each in earlier for file in each.files if file.index not in (SUPPLIED, GIT)):
+        known[file.url or file.index, file.filename] += [] if file.is_folder else [file]
+    refused = {}
+    for file in lock.files:
+        before = known[file.url or file.index, file.filename]
+        if before and file.sha256 not in stated.union(each.sha256 for each in before):
+            hashes = f"was {before[-1].sha256}, and is now {file.sha256}"
+            line = f"{file.filename} from {file.url or f'the index {file.index}'} {hashes}"
+            if _may_replace(indexes, options, before[-1]):
+                log.warning("%s", line)
+            else:
+                refused[line] = f"--upgrade {file.name}"
+    if refused:
+        accept = f"accept the new one with `gpubake lock {' '.join(dict.fromkeys(refused.values()))}`"
+        message = f"an index serves other bytes under the name of a file that is locked for {lock.target}"
+        raise Refused(message, details=refused, ways_out=["restore the file on the index", accept])
 
 
 def _may_replace(indexes: Indexes, options: LockOptions, old: LockedFile) -> bool:
@@ -67,45 +111,6 @@ def _may_replace(indexes: Indexes, options: LockOptions, old: LockedFile) -> boo
     if options.upgrade != ():
         return any(canonicalize_name(name) == old.name for name in options.upgrade or ())
     return not old.url and any(file.sha256 == old.sha256 for file in indexes.listing(old.index, old.name))
-
-
-def _with_preferences(relatives: Sequence[Lock], request: Request, options: LockOptions) -> Request:
-    moving = tuple(map(canonicalize_name, options.upgrade or ()))
-    # A package with a wheel for each platform has a long page, so those are fetched first.
-    expected = sorted(
-        relatives[-1].packages if relatives else (), key=lambda p: p.filename.endswith("-any.whl")
-    )
-    request = replace(
-        request, expected=tuple(package.name for package in expected if package.index not in NO_INDEX)
-    )
-    if options.upgrade == () or options.as_of:
-        return request
-    files = [file for lock in relatives for file in lock.files if file.name not in moving]
-    kept = {p.name: p for lock in relatives for p in lock.packages if p.name not in moving}
-    return replace(
-        request,
-        prefer={file.name: file.version for file in (*files, *kept.values())},
-        kept=kept,
-        prefer_hashes=frozenset(file.sha256 for file in files),
-        first=moving,
-    )
-
-
-def _newer_than_other_arches(locks: Mapping[Target, Lock]) -> dict[Target, dict[str, str]]:
-    """Returns, for each target, the older versions that another architecture had to take."""
-    oldest: dict[tuple[str, str], Version] = {}
-    for target, lock in locks.items():
-        for package in lock.packages:
-            if not package.rules:
-                key, version = (target.family, package.name), Version(package.version)
-                oldest[key] = min(oldest.get(key, version), version)
-    newer: dict[Target, dict[str, str]] = defaultdict(dict)
-    for target, lock in locks.items():
-        for package in lock.packages:
-            version = oldest.get((target.family, package.name), Version(package.version))
-            if version < Version(package.version):
-                newer[target][package.name] = str(version)
-    return newer
 
 
 def shipped_facts(spec: Spec, client: IndexClient, new: Mapping[Target, Lock], others: Sequence[Lock]) -> str:

@@ -1,30 +1,121 @@
-"""The complete search, with conflict-directed backjumping. Its failure proves that no solution exists."""
+"""The two searches, and the check of their answer.
+
+resolvelib searches first. If it fails, a complete search with conflict-directed backjumping decides, and a
+failure of that one proves that no solution exists.
+"""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import resolvelib
+from resolvelib.resolvers import ResolverException
+from resolvelib.structs import RequirementInformation
 
 from builder.errors import CannotRun
+from builder.resolve.finder import Distribution, Finder
 from builder.resolve.graph import Candidate, Graph, Need, Node
+from builder.resolve.policy import Edge
 
+# Past this, resolvelib tries versions blindly, at a request each. The complete search backjumps instead.
+_MAX_BACKTRACKS = 25
+# Each round of resolvelib scans and copies every node. The complete search is linear in their number.
+_MAX_NODES = 500
+_MAX_ROUNDS = 1_000_000
 MAX_ATTEMPTS = 500_000
 
 
-@dataclass(frozen=True)
-class DeadEnd:
+def quick_search(graph: Graph) -> dict[Node, Candidate] | None:
+    """Returns an unverified solution, or None if resolvelib found none within its limits."""
+    resolver = resolvelib.Resolver(_Provider(graph), _BacktrackLimit())
+    try:
+        return dict(resolver.resolve(graph.roots, _MAX_ROUNDS).mapping)
+    except (ResolverException, RecursionError):
+        return None
+
+
+class _BacktrackLimit(resolvelib.BaseReporter[Need, Candidate, Node]):
+    """Stops a search that keeps backtracking, or that keeps pinning the same candidates in a cycle."""
+
+    def __init__(self) -> None:
+        self._backtracks = self._repeats = 0
+        self._pinned: set[Candidate] = set()
+
+    def resolving_conflicts(self, causes: object) -> None:
+        self._backtracks += 1
+        if self._backtracks > _MAX_BACKTRACKS:
+            raise ResolverException
+
+    def pinning(self, candidate: Candidate) -> None:
+        self._repeats += candidate in self._pinned
+        self._pinned.add(candidate)
+        if self._repeats > _MAX_BACKTRACKS * len(self._pinned):
+            raise ResolverException
+
+
+class _Provider(resolvelib.AbstractProvider[Need, Candidate, Node]):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._order: dict[Node, tuple[tuple[bool, ...], int]] = {}
+        self._satisfied: dict[Need, Candidate] = {}
+
+    def identify(self, requirement_or_candidate: Need | Candidate) -> Node:
+        return requirement_or_candidate.node
+
+    def narrow_requirement_selection(
+        self,
+        identifiers: Iterable[Node],
+        resolutions: object,
+        candidates: object,
+        information: object,
+        backtrack_causes: Sequence[RequirementInformation[Need, Candidate]],
+    ) -> list[Node]:
+        """Picks the next node outright, so resolvelib never calls get_preference."""
+        conflicting = {cause.requirement.node for cause in backtrack_causes}
+        open_nodes = list(identifiers)
+        return [min(conflicting.intersection(open_nodes) or open_nodes, key=self._order.__getitem__)]
+
+    def find_matches(
+        self,
+        identifier: Node,
+        requirements: Mapping[Node, Iterator[Need]],
+        incompatibilities: Mapping[Node, Iterator[Candidate]],
+    ) -> Callable[[], Iterator[Candidate]]:
+        if len(self._order) > _MAX_NODES:
+            raise ResolverException
+        graph, needs, excluded = self._graph, [*requirements[identifier]], {*incompatibilities[identifier]}
+        _, position = self._order.get(identifier, ((), len(self._order)))
+        self._order[identifier] = graph.priority(identifier, needs), position
+
+        def fits(candidate: Candidate) -> bool:
+            implied = [each for each in graph.implied(candidate) if each.node in requirements]
+            agrees = all(need.accepts(each) for each in implied for need in requirements[each.node])
+            return agrees and candidate not in excluded and graph.usable(candidate)
+
+        return lambda: filter(fits, graph.domain(identifier, needs))
+
+    def is_satisfied_by(self, requirement: Need, candidate: Candidate) -> bool:
+        # resolvelib asks this of every requirement twice a round, and nearly always about the same pin.
+        if self._satisfied.get(requirement) is candidate:
+            return True
+        if accepted := requirement.accepts(candidate):
+            self._satisfied[requirement] = candidate
+        return accepted
+
+    def get_dependencies(self, candidate: Candidate) -> list[Need]:
+        return self._graph.needs(candidate)
+
+
+@dataclass(eq=False)
+class DeadEnd(Exception):
     """Needs that no candidate meets. `context` holds all needs at that moment, to trace them to a root."""
 
     node: Node
-    needs: tuple[Need, ...]
+    needs: Sequence[Need]
     context: Mapping[Node, tuple[Need, ...]]
     chosen: Candidate | None = None
     """Set when something would meet them, but an earlier choice stands in the way."""
-
-
-class Unsatisfiable(Exception):
-    def __init__(self, dead_end: DeadEnd) -> None:
-        self.dead_end = dead_end
 
 
 @dataclass
@@ -36,20 +127,20 @@ class _Frame:
     dead_end: DeadEnd | None = None
     added: Sequence[Need] = ()
 
-    def note(self, blame: set[Node], dead_end: DeadEnd | None) -> None:
+    def note(self, blame: set[Node], dead_end: DeadEnd) -> None:
         """Adds to the blame. Keeps the first dead end, unless a later one fails whatever else was chosen."""
         self.blame |= blame
-        if self.dead_end is None or (self.dead_end.chosen and dead_end and not dead_end.chosen):
+        if self.dead_end is None or (self.dead_end.chosen and not dead_end.chosen):
             self.dead_end = dead_end
 
 
 def complete_search(graph: Graph) -> dict[Node, Candidate]:
-    """Returns a solution. Raises Unsatisfiable if there is none."""
+    """Returns a solution. Raises DeadEnd if there is none."""
     while True:
         admitted = graph.finder.admissions
         try:
             return _Search(graph).run()
-        except Unsatisfiable:
+        except DeadEnd:
             # A requirement that was met late may admit a yanked file or an sdist that was passed over early.
             if admitted == graph.finder.admissions:
                 raise
@@ -100,10 +191,8 @@ class _Search:
     def _attempt(self, frame: _Frame, candidate: Candidate) -> bool:
         self._attempts += 1
         if self._attempts > MAX_ATTEMPTS:
-            raise CannotRun(
-                f"gave up after trying {MAX_ATTEMPTS} candidates, with neither a solution nor a refusal",
-                ways_out=[f"narrow the search with a pin on {frame.node.name}"],
-            )
+            message = f"gave up after trying {MAX_ATTEMPTS} candidates, with neither a solution nor a refusal"
+            raise CannotRun(message, ways_out=[f"narrow the search with a pin on {frame.node.name}"])
         graph = self._graph
         if candidate.dist and graph.finder.quick_rejection(candidate.dist):
             return False
@@ -118,18 +207,12 @@ class _Search:
         frame.added = graph.needs(candidate)
         self._add(frame.added)
         for need in frame.added:
-            needs = self._needs[need.node]
-            if need.node in self._chosen and need.accepts(self._chosen[need.node]):
-                continue
-            if not self._can_meet(needs):
+            needs, chosen = self._needs[need.node], self._chosen.get(need.node)
+            if not (need.accepts(chosen) if chosen else self._can_meet(needs)):
                 dead_end = self._dead_end(needs)
-                frame.note(_askers(dead_end.needs), dead_end)
-            elif need.node in self._chosen:
-                frame.note({need.node}, self._dead_end(needs))
-            else:
-                continue
-            self._undo(frame)
-            return False
+                frame.note({need.node} if dead_end.chosen else _askers(dead_end.needs), dead_end)
+                self._undo(frame)
+                return False
         return True
 
     def _can_meet(self, needs: Sequence[Need]) -> bool:
@@ -140,13 +223,13 @@ class _Search:
         node = needs[0].node
         context = {each: tuple(asked) for each, asked in self._needs.items()}
         if self._can_meet(needs):
-            return DeadEnd(node, (needs[-1],), context, self._chosen[node])
+            return DeadEnd(node, needs[-1:], context, self._chosen[node])
         kept = list(needs)
         for need in reversed(needs):
             rest = [other for other in kept if other is not need]
             if rest and not self._can_meet(rest):
                 kept = rest
-        return DeadEnd(node, tuple(kept), context)
+        return DeadEnd(node, kept, context)
 
     def _backjump(self) -> None:
         failed = self._frames.pop()
@@ -159,7 +242,7 @@ class _Search:
                 frame.note(blame, dead_end)
                 return
             self._frames.pop()
-        raise Unsatisfiable(dead_end)
+        raise dead_end
 
     def _narrowing(self, needs: Sequence[Need]) -> list[Need]:
         """Returns the first need, which brought the node in, and each later one that removed a candidate."""
@@ -181,3 +264,58 @@ class _Search:
 
 def _askers(needs: Sequence[Need]) -> set[Node]:
     return {need.asker.node for need in needs if isinstance(need.asker, Candidate)}
+
+
+class InvalidSolution(Exception):
+    pass
+
+
+@dataclass
+class SolvedPackage:
+    """A package of a solution, with the requirements and rules that put it there."""
+
+    dist: Distribution
+    asked: list[tuple[str, Edge]] = field(default_factory=list)
+    rules: set[str] = field(default_factory=set)
+    requires: set[str] = field(default_factory=set)
+
+
+def verify(finder: Finder, chosen: Mapping[Node, Candidate]) -> dict[str, SolvedPackage]:
+    """Returns the packages that the roots reach. Raises InvalidSolution if a requirement is unmet.
+
+    It goes by the wheels' own requirements, and shares no state with the search that found the solution.
+    """
+    policy, solution, queue = finder.policy, dict[str, SolvedPackage](), []
+    dists = {node: each.dist for node, each in chosen.items() if each.dist}
+    for asker, edge in finder.roots():
+        if edge.name in policy.spec.variants:
+            if (node := Node("variant", edge.name)) not in dists:
+                raise InvalidSolution(f"no variant of {edge.name} was chosen")
+            extras = tuple(filter(None, chosen[node].detail.split(",")))
+            edge = replace(edge, name=dists[node].name, extras=extras)
+        queue.append((asker, edge))
+
+    expanded: set[tuple[str, str]] = set()
+    for asker, edge in queue:
+        dist = dists.get(Node("package", edge.name))
+        if dist is None or not edge.allows(dist.version) or finder.rejection(dist):
+            raise InvalidSolution(f"{asker} requires {edge}, and got {dist}")
+        solved = solution.setdefault(edge.name, SolvedPackage(dist))
+        solved.asked.append((asker, edge))
+        solved.rules.update(edge.rules)
+        for extra in (each for each in ("", *edge.extras) if (dist.name, each) not in expanded):
+            expanded.add((dist.name, extra))
+            for onward in finder.edges(dist, extra):
+                if onward.dropped:
+                    solved.rules.update(onward.rules)
+                else:
+                    solved.requires.add(onward.name)
+                    queue.append((f"{dist.name}[{extra}]" if extra else dist.name, onward))
+
+    values: dict[str, str] = {}
+    for name, solved in solution.items():
+        for subject, value, rule in policy.shared_values(name, solved.dist.version, solved.dist.wheel):
+            if values.setdefault(subject, value) != value:
+                raise InvalidSolution(f"more than one {subject}")
+            solved.rules.update([rule.id] if rule else [])
+    return solution

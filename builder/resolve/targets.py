@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from typing import Literal
 
 from builder.errors import BadInput
@@ -29,10 +30,11 @@ def all_targets(project: Project) -> list[Target]:
         # A name with a + is that of a lock made with --require or --wheel.
         if owner != prefix or name in targets or "+" in name:
             continue
+        locked = read_lock(path).target
         try:
-            targets[name] = target_today(project.spec, read_lock(path).target, name)
-        except NoTarget as reason:
-            log.warning("%s is left out, and can be deleted: %s", path, reason)
+            targets[name] = target_today(project.spec, locked, name)
+        except BadInput as error:
+            log.warning("%s is left out, and can be deleted: %s", path, error.message)
     return list(targets.values())
 
 
@@ -45,45 +47,26 @@ def renderable_targets(project: Project) -> list[Target]:
     return [target for target in targets if target not in probed]
 
 
-class NoTarget(Exception):
-    """No options lead to a lock's file any more."""
-
-
 def target_today(spec: Spec, locked: Target, name: str) -> Target:
-    """Returns the target that the options behind a lock select now, which must have this name."""
-    choice = Choice(
-        release=locked.release,
-        arch=locked.arch,
-        cuda=locked.cuda,
-        gpu=locked.gpu or NO_GPU,
-        features=locked.features,
-        without_rules=locked.without_rules,
-    )
+    """Returns the target that the options behind a lock select now, or raises if that has another name."""
+    choice = Choice(release=locked.release, arch=locked.arch, cuda=locked.cuda, gpu=locked.gpu or NO_GPU)
+    choice = replace(choice, features=locked.features, without_rules=locked.without_rules)
     cuda = locked.cuda if locked.base_toolkit else None
     base = Base(reference="its base", glibc=locked.glibc, python=locked.python, cuda=cuda)
-    try:
-        target = select_target(spec, choice, base)
-    except BadInput as error:
-        raise NoTarget(error.message) from None
-    if target.name != name:
-        raise NoTarget(f"the lock of its target is named {spec.prefix}{target.name}.toml")
+    if (target := select_target(spec, choice, base)).name != name:
+        raise BadInput(f"the lock of its target is named {spec.prefix}{target.name}.toml")
     return target
 
 
 def list_targets(project: Project) -> dict[Target, State]:
     spec = project.spec
-    published = {
-        target.as_locked(): None
+    published = (
+        select_target(spec, Choice(release=version, arch=arch, cuda=cuda, gpu=gpu))
         for version, release in reversed(list(spec.releases.items()))
         for cuda in release.cuda or (spec.stack.cuda,)
         for arch in ARCHES
         for gpu in (NO_GPU, *(name for name, gpu in spec.gpus.items() if gpu.fits(arch, cuda)))
-        for target in [select_target(spec, Choice(release=version, arch=arch, cuda=cuda, gpu=gpu))]
-    }
-    covered = map(Target.as_locked, all_targets(project))
-    return {target: _state(project, target) for target in (*published, *covered)}
-
-
-def _state(project: Project, target: Target) -> State:
-    stored = stored_lock(project, target)
-    return "none" if stored is None else "locked" if stored.fresh else "stale"
+    )
+    targets = dict.fromkeys(map(Target.as_locked, (*published, *all_targets(project))))
+    stored = {target: stored_lock(project, target) for target in targets}
+    return {t: "none" if not each else "locked" if each.fresh else "stale" for t, each in stored.items()}

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from builder.errors import NoSolution
 from builder.index.indexes import Indexes
-from builder.resolve import provider
+from builder.resolve import search
 from builder.resolve import solve as solver
 from builder.spec.project import Project
 from builder.spec.select import Choice, select_target
@@ -108,5 +108,5 @@ def test_a_graph_too_large_for_resolvelib_gets_the_same_lock(project, index, mon
     monkeypatch.setattr(solver, "complete_search", lambda graph: searched.append(1) or complete_search(graph))
     expected = solver.solve(spec, target, Indexes(spec, target))
     assert not searched and [p.version for p in expected.packages] == ["1", "1", "2", "1"]
-    monkeypatch.setattr(provider, "_MAX_NODES", 2)
+    monkeypatch.setattr(search, "_MAX_NODES", 2)
     assert solver.solve(spec, target, Indexes(spec, target)) == expected and searched

@@ -5,7 +5,7 @@ import posixpath
 import stat
 import tarfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
 
 from builder.cache import scratch
@@ -19,41 +19,28 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 2 * 2**30
 
 
-@dataclass(frozen=True)
-class Archive:
-    path: Path
-    """In the cache, where a build finds it by its hash."""
-    sha256: str
-    size: int
-
-
-def pack(root: Path, names: Sequence[str]) -> Archive:
-    """Returns the archive of these files and links under `root`."""
+def pack(root: Path, names: Sequence[str]) -> tuple[Path, str]:
+    """Returns the archive of these files and links, and the sha256 by which a build finds it."""
     try:
         members = [_member(root, name) for name in names]
         if sum(member.size for member in members) > MAX_BYTES:
             largest = sorted(members, key=lambda member: -member.size)[:3]
-            raise BadInput(
-                f"{root} is larger than the limit of {MAX_BYTES // 2**30} GiB",
-                details=[f"{member.name} has {member.size / 2**20:,.0f} MiB" for member in largest],
-                ways_out=["list what the build does not need in .dockerignore"],
-            )
+            details = [f"{member.name} has {member.size / 2**20:,.0f} MiB" for member in largest]
+            message = f"{root} is larger than the limit of {MAX_BYTES // 2**30} GiB"
+            way_out = "list what the build does not need in .dockerignore"
+            raise BadInput(message, details=details, ways_out=[way_out])
         with scratch(index_cache_dir) as folder:
             draft = folder / "source.tar"
             with tarfile.open(draft, "w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
                 for member in members:
-                    if member.issym():
-                        archive.addfile(member)
-                    else:
-                        with (root / member.name).open("rb") as stream:
-                            archive.addfile(member, stream)
+                    with nullcontext() if member.issym() else (root / member.name).open("rb") as stream:
+                        archive.addfile(member, stream)
             sha256 = sha256_of(draft)
-            path = keep(sha256, draft.rename(folder / f"source-{sha256[:12]}.tar"))
+            return keep(sha256, draft.rename(folder / f"source-{sha256[:12]}.tar")), sha256
     except OSError as error:
         if str(error.filename).startswith(f"{root}/"):
             raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None
         raise DiskError(f"cannot copy {root} into the cache: {error.strerror or error}") from None
-    return Archive(path, sha256, path.stat().st_size)
 
 
 def _member(root: Path, name: str) -> tarfile.TarInfo:

@@ -4,12 +4,12 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, CompletedProcess, run
 
 from packaging.version import Version
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _CLONES = Cache("clones", str)
 # What Python leaves in a folder, for one that has no .gitignore to say so.
-_LITTER = ("__pycache__/", "*.egg-info/", ".venv/")
+_LITTER = ("--exclude=__pycache__/", "--exclude=*.egg-info/", "--exclude=.venv/")
 # A git hook that runs gpubake has these set, and they would point every command at its repository.
 _OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 
@@ -42,25 +42,16 @@ class Head:
     """The number of commits since that tag."""
 
 
-def _run(
-    folder: Path, *arguments: str, env: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[bytes]:
+def _run(folder: Path, *arguments: str, env: Mapping[str, str] | None = None) -> CompletedProcess[bytes]:
     inherited = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY}
-    settings = {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", **(env or {})}
+    env = {**inherited, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", **(env or {})}
     try:
-        return subprocess.run(
-            ["git", *arguments],
-            cwd=folder,
-            env=inherited | settings,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
+        return run(["git", *arguments], cwd=folder, env=env, stdin=DEVNULL, capture_output=True)
     except OSError as error:
         if shutil.which("git"):
             raise BadInput(f"cannot read {folder}: {error.strerror}") from None
-        raise CannotRun(
-            f"reading {folder} needs git, which is not on PATH", ways_out=["install git"]
-        ) from None
+        message = f"reading {folder} needs git, which is not on PATH"
+        raise CannotRun(message, ways_out=["install git"]) from None
 
 
 def _git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None, doing: str = "") -> str:
@@ -76,6 +67,10 @@ def _answer(folder: Path, *arguments: str) -> str | None:
     return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
 
+def commit_of(folder: Path, name: str) -> str | None:
+    return _answer(folder, "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
+
+
 def checkout_of(folder: Path) -> Path | None:
     """Returns the root of the checkout that tracks `folder`, or None if none does."""
     if (folder / ".git").exists():
@@ -87,7 +82,7 @@ def checkout_of(folder: Path) -> Path | None:
 
 def listed_files(root: Path) -> list[str]:
     """Returns the paths of the files and links that are tracked or not ignored, submodules included."""
-    others = ("ls-files", "-z", "--others", "--exclude-standard", *(f"--exclude={each}" for each in _LITTER))
+    others = ("ls-files", "-z", "--others", "--exclude-standard", *_LITTER)
     if (root / ".git").exists():
         listed = _git(root, *others, "--cached")
     else:
@@ -124,20 +119,14 @@ def ignored_paths(folder: Path, project: Path) -> set[Path]:
         return {folder / name for name in _git(folder, *tree, *listing).split("\0") if name}
 
 
-def head_commit(checkout: Path) -> str:
-    return _git(checkout, "rev-parse", "HEAD").strip()
-
-
 def head_of(root: Path, left_out: Sequence[str]) -> Head | None:
     """Returns None before the first commit. Changes under the folders `left_out` do not count."""
-    commit = _answer(root, "rev-parse", "--verify", "HEAD^{commit}")
-    if commit is None:
+    if (commit := commit_of(root, "HEAD")) is None:
         return None
     paths = ["--", ".", *(f":(exclude,literal){each}" for each in left_out)]
-    litter = [f"--exclude={each}" for each in _LITTER]
     dirty = bool(
         _git(root, "status", "--porcelain", "--untracked-files=no", "--ignore-submodules=none", *paths)
-        or _git(root, "ls-files", "--others", "--exclude-standard", *litter, *paths)
+        or _git(root, "ls-files", "--others", "--exclude-standard", *_LITTER, *paths)
         # Git does not look at files that are marked skip-worktree or assume-unchanged.
         or re.search(r"(?m)^[Sa-z] ", _git(root, "ls-files", "-v", *paths))
     )
@@ -146,16 +135,12 @@ def head_of(root: Path, left_out: Sequence[str]) -> Head | None:
     return Head(commit, dirty, parsed(tag), int(distance))
 
 
-def address_of(url: str) -> Address:
-    """Returns the address of a repository that a lock or a requirement names."""
-    address = Address.parse(url, "a repository's URL", GIT)
-    address.public = True
-    return address
-
-
 @contextmanager
-def cloned(address: Address, ref: str, *, offline: bool) -> Iterator[Path]:
-    """Yields a checkout of `ref`, with its submodules. Other runs wait until the block ends."""
+def cloned(address: Address | str, ref: str, *, offline: bool) -> Iterator[tuple[Path, str]]:
+    """Yields a checkout of `ref` with submodules, and the commit. Other runs wait for the block to end."""
+    if isinstance(address, str):  # A lock or a requirement names it, so it holds no token.
+        address = Address.parse(address, "a repository's URL", GIT)
+        address.public = True
     if ref.startswith(("-", "+")) or re.search(r"[\s:*]", ref):
         raise BadInput(f"{ref!r} is not the name of a branch, a tag or a commit")
     url = str(address)
@@ -174,21 +159,18 @@ def cloned(address: Address, ref: str, *, offline: bool) -> Iterator[Path]:
         _git(folder, "clean", "-ffdxq", doing=doing)
         if (folder / ".gitmodules").is_file():
             _git(folder, "submodule", "update", "--init", "--recursive", "--force", env=env, doing=doing)
-        yield folder
+        yield folder.resolve(), commit
 
 
 def _clone_settings(address: Address, offline: bool) -> dict[str, str]:
     """Returns git's settings as variables, so that a login reaches neither the disk nor an argument."""
     settings = {"core.autocrlf": "false", "gc.auto": "0", "maintenance.auto": "false"}
     if address.query or (address.has_credentials and address.scheme not in WEB):
-        raise BadInput(
-            f"git cannot be given these credentials for {address}",
-            ways_out=["use https://USER:TOKEN@HOST/PATH", "leave them to git's credential helper or to ssh"],
-        )
+        ways_out = ["use https://USER:TOKEN@HOST/PATH", "leave them to git's credential helper or to ssh"]
+        raise BadInput(f"git cannot be given these credentials for {address}", ways_out=ways_out)
     if address.has_credentials and address.login:
-        settings[f"http.{address}.extraHeader"] = (
-            f"Authorization: Basic {b64encode(b':'.join(address.login)).decode()}"
-        )
+        login = b64encode(b":".join(address.login)).decode()
+        settings[f"http.{address}.extraHeader"] = f"Authorization: Basic {login}"
         settings["http.followRedirects"] = "false"  # Git would send that header on to the other host.
     first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
     env = {"GIT_CONFIG_COUNT": str(first + len(settings))} | ({"GIT_ALLOW_PROTOCOL": ""} if offline else {})
@@ -201,25 +183,22 @@ def _fetched(folder: Path, url: str, ref: str, env: Mapping[str, str], offline: 
     """Returns the commit that `ref` names now or, offline, when it was last fetched."""
     kept = f"refs/gpubake/{ref.encode().hex()[:200]}"
 
-    def commit_of(name: str) -> str | None:
-        return _answer(folder, "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
-
-    def fetch(*refspecs: str) -> subprocess.CompletedProcess[bytes]:
+    def fetch(*refspecs: str) -> CompletedProcess[bytes]:
         options = ("--quiet", "--force", "--tags", "--no-recurse-submodules")
         return _run(folder, "fetch", *options, "origin", *refspecs, env=env)
 
     is_commit = re.fullmatch("[0-9a-f]{40}", ref)
-    if (offline or is_commit) and (commit := commit_of(ref if is_commit else kept)):
+    if (offline or is_commit) and (commit := commit_of(folder, ref if is_commit else kept)):
         return commit
     if offline:
         raise NetworkError(f"{ref} of {url} is not in the cache", ways_out=["drop --offline"])
     log.info("Fetching %s of %s", ref, url)
-    if fetch(f"{ref}:{kept}").returncode == 0 and (commit := commit_of(kept)):
+    if fetch(f"{ref}:{kept}").returncode == 0 and (commit := commit_of(folder, kept)):
         return commit
     # A server does not look up a shortened hash, and may refuse a whole one.
     if (done := fetch("refs/heads/*:refs/remotes/origin/*")).returncode:
         raise failure(f"fetch {url}", os.fsdecode(done.stderr), NetworkError)
-    if not (re.fullmatch("[0-9a-fA-F]{4,64}", ref) and (commit := commit_of(ref))):
+    if not (re.fullmatch("[0-9a-fA-F]{4,64}", ref) and (commit := commit_of(folder, ref))):
         raise BadInput(f"{url} has no branch, tag or commit {ref}")
     _git(folder, "update-ref", kept, commit)
     return commit

@@ -4,8 +4,9 @@ import ast
 import configparser
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -128,11 +129,10 @@ def read_declared(folder: Path, *, released: bool = False) -> Declared:
         "stub": released and _is_stub(folder, script, build_requires),
     }
     # From version 2.2 of the format, PKG-INFO marks each field that a build may change.
-    sure = released and info.get("metadata_version", "1.0") not in ("1.0", "1.1", "1.2", "2.0", "2.1")
-    sure = sure and not {"requires-dist", "provides-extra"} & {
-        each.lower() for each in info.get("dynamic", ())
-    }
-    if not sure and (metadata := _static_metadata(folder, pyproject)):
+    dynamic = {"requires-dist", "provides-extra"} & {each.lower() for each in info.get("dynamic", ())}
+    is_old = info.get("metadata_version", "1.0") in ("1.0", "1.1", "1.2", "2.0", "2.1")
+    sure = released and not (is_old or dynamic)
+    if not sure and (metadata := _static_metadata(folder, pyproject, info.get("version"))):
         return Declared(**dict(metadata), static=True, **traits)
     project, version = pyproject.project, parsed(info.get("version", ""))
     name = project.name if project else info.get("name") or keywords.get("name") or _configured_name(folder)
@@ -187,56 +187,50 @@ def _is_stub(folder: Path, script: str, build_requires: Sequence[str]) -> bool:
     return bool(re.search(r"\b(raise|exit)\b", script)) and not any(code)
 
 
-def _static_metadata(folder: Path, pyproject: Pyproject) -> Metadata | None:
-    """Returns None if only the build back end can tell."""
-    project, released = pyproject.project, parse_email(_text(folder / "PKG-INFO"))[0].get("version")
+def _static_metadata(folder: Path, pyproject: Pyproject, released: str | None) -> Metadata | None:
+    """Returns None if only the build back end can tell. `released` is the version in PKG-INFO."""
+    project = pyproject.project
     if project is None or "requires-python" in project.dynamic:
         return None
-    lines, extras = project.dependencies, project.extras
+    dynamic = partial(pyproject.setting, "setuptools", "dynamic")
+    lists: dict[str | None, Sequence[str] | None] = {None: project.dependencies}
     if "dependencies" in project.dynamic:
-        listed = _listed_in_files(folder, pyproject.setting("setuptools", "dynamic", "dependencies"))
-        if listed is None:
-            return None
-        lines = listed
-    if "optional-dependencies" in project.dynamic:
-        table = pyproject.setting("setuptools", "dynamic", "optional-dependencies")
-        read = {k: _listed_in_files(folder, v) for k, v in table.items()} if isinstance(table, dict) else {}
-        if not read or None in read.values():
-            return None
-        extras = {name: each or () for name, each in read.items()}
+        lists[None] = _listed_in_files(folder, dynamic("dependencies"))
+    if "optional-dependencies" not in project.dynamic:
+        lists.update(project.extras.items())
+    elif (table := dynamic("optional-dependencies")) and isinstance(table, dict):
+        lists |= {extra: _listed_in_files(folder, setting) for extra, setting in table.items()}
+    else:
+        return None
+    if None in lists.values():
+        return None
     version = project.version or released or _version_in_files(folder, pyproject)
     if version is None and not VERSIONS_FROM_GIT & set(map(name_of, pyproject.build_system.requires)):
         return None
     try:
-        requires = tuple(_requires_dist(lines, extras))
-        return Metadata(
-            name=project.name, version=version, requires=requires, requires_python=project.requires_python
-        )
+        requires = tuple(_requires_dist(line, extra) for extra in lists for line in lists[extra] or ())
+        python = project.requires_python
+        return Metadata(name=project.name, version=version, requires=requires, requires_python=python)
     except InvalidRequirement as error:
-        raise BadInput(
-            f"{folder / 'pyproject.toml'} has a dependency that is no requirement",
-            details=str(error).splitlines(),
-        ) from None
+        message = f"{folder / 'pyproject.toml'} has a dependency that is no requirement"
+        raise BadInput(message, details=str(error).splitlines()) from None
     except ValidationError:
         return None
 
 
-def _requires_dist(lines: Sequence[str], extras: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    yield from (str(Requirement(line)) for line in lines)
-    for extra, listed in extras.items():
-        for requirement in map(Requirement, listed):
-            own = f"({requirement.marker}) and " if requirement.marker else ""
-            requirement.marker = Marker(f"{own}extra == {extra!r}")
-            yield str(requirement)
+def _requires_dist(line: str, extra: str | None) -> str:
+    requirement = Requirement(line)
+    if extra:
+        own = f"({requirement.marker}) and " if requirement.marker else ""
+        requirement.marker = Marker(f"{own}extra == {extra!r}")
+    return str(requirement)
 
 
 def _file_texts(folder: Path, setting: Any) -> list[str] | None:
     """Returns the texts that setuptools' `{ file = ... }` names, or None if `setting` is something else."""
     names = setting.get("file") if isinstance(setting, dict) else None
-    if not isinstance(names, str | list):
-        return None
-    listed = [names] if isinstance(names, str) else names
-    return [read_text(folder / str(name), errors="replace") for name in listed]
+    names = [names] if isinstance(names, str) else names
+    return [read_text(folder / str(n), errors="replace") for n in names] if isinstance(names, list) else None
 
 
 def _listed_in_files(folder: Path, setting: Any) -> tuple[str, ...] | None:
@@ -250,9 +244,7 @@ def _version_in_files(folder: Path, pyproject: Pyproject) -> str | None:
     hatch = pyproject.setting("hatch", "version")
     if isinstance(hatch, dict) and "path" in hatch and hatch.get("source", "regex") == "regex":
         with suppress(re.error, IndexError, TypeError):
-            found = re.search(
-                hatch.get("pattern", _HATCH_VERSION), _text(folder / hatch["path"]), re.MULTILINE
-            )
+            found = re.search(hatch.get("pattern", _HATCH_VERSION), _text(folder / hatch["path"]), re.M)
             return found and found["version"]
     setting = pyproject.setting("setuptools", "dynamic", "version")
     if texts := _file_texts(folder, setting):

@@ -4,7 +4,7 @@ import logging
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
@@ -14,7 +14,7 @@ from packaging.version import Version
 from builder.address import Address, public_url
 from builder.errors import BadInput
 from builder.resolve.sources import git
-from builder.resolve.sources.archive import Archive, pack
+from builder.resolve.sources.archive import pack
 from builder.resolve.sources.dockerignore import DockerIgnore
 from builder.resolve.sources.metadata import PROJECT_FILES, is_package, read_declared, read_pyproject
 from builder.resolve.sources.tree import PRETEND_VERSION, SourceTree
@@ -33,15 +33,6 @@ _UNNAMED = "source-tree"
 _FORMS = "write --source PATH, or --source git+URL@REF[#subdirectory=DIR]"
 
 
-@dataclass(frozen=True)
-class _Location:
-    root: Path
-    """The tree that the build sees: the whole checkout, since a package may use files beside its folder."""
-    named: Path
-    """The folder in it that was asked for."""
-    url: str | None = None
-
-
 def read_sources(
     project: Project,
     choice: Choice,
@@ -54,8 +45,10 @@ def read_sources(
     """Returns the trees, and `choice` with the release that the stack's own tree descends from."""
     trees: dict[str, SourceTree] = {}
     for text in texts:
-        with _located(text, offline) as location:
-            tree = _read(project, choice, location, ask_backend, editable)
+        with _located(text, offline) as (root, named, url):
+            tree = _read(project, choice, root, _package_folder(named, url, project.spec.stack.name), url)
+            tree = tree if tree.declared.static else ask_backend(tree)
+        tree = replace(tree, locked=tree.locked.model_copy(update={"editable": editable}))
         if trees.setdefault(tree.name, tree) != tree:
             raise BadInput(f"--source gives {tree.name} twice: {trees[tree.name].origin} and {tree.origin}")
         log.info("%s %s is built from %s", tree.name, tree.version, tree.locked.describe(tree.file.sha256))
@@ -65,18 +58,22 @@ def read_sources(
 
 
 @contextmanager
-def _located(text: str, offline: bool) -> Iterator[_Location]:
+def _located(text: str, offline: bool) -> Iterator[tuple[Path, Path, str | None]]:
+    """Yields the tree that the build sees, the folder in it that was asked for, and its repository.
+
+    The tree is the whole checkout, since a package may use files beside its folder.
+    """
     if text.strip().startswith("git+"):
         address, ref = Address.parse_with_ref(text.strip().removeprefix("git+"), "--source")
         options = parse_qs(address.fragment, keep_blank_values=True)
         if options.keys() - {"subdirectory", "egg"}:
             raise BadInput("--source takes only subdirectory=DIR after the #", ways_out=[_FORMS])
         inner = options.get("subdirectory", [""])[-1].strip("/")
-        with git.cloned(address, ref or "HEAD", offline=offline) as root:
-            root, named = root.resolve(), (root / inner).resolve()
+        with git.cloned(address, ref or "HEAD", offline=offline) as (root, _):
+            named = (root / inner).resolve()
             if not (named.is_relative_to(root) and named.is_dir()):
                 raise BadInput(f"{address} has no folder {inner} at {ref or 'HEAD'}")
-            yield _Location(root, named, str(address))
+            yield root, named, str(address)
         return
     if "://" in text or text.startswith("git@"):
         raise BadInput(f"--source {public_url(text)} is neither a folder nor a git+URL", ways_out=[_FORMS])
@@ -87,36 +84,27 @@ def _located(text: str, offline: bool) -> Iterator[_Location]:
         advice = "pass it with --wheel" if path.suffix == ".whl" else "unpack it, and pass the folder"
         raise BadInput(f"--source {text} is not a folder", ways_out=[advice if path.is_file() else _FORMS])
     path = path.resolve()
-    yield _Location(git.checkout_of(path) or path, path)
+    yield git.checkout_of(path) or path, path, None
 
 
-def _read(
-    project: Project, choice: Choice, location: _Location, ask_backend: AskBackend, editable: bool
-) -> SourceTree:
-    folder = _package_folder(location, project.spec.stack.name)
+def _read(project: Project, choice: Choice, root: Path, folder: Path, url: str | None) -> SourceTree:
     declared = read_declared(folder)
-    archive, head, origin = _pack(project, location.root, folder)
-    name, version, git_version = (
-        declared.name or _UNNAMED,
-        declared.version if declared.static else None,
-        None,
-    )
-    if version is None:
+    file, head, origin = _pack(project, root, folder)
+    name, version, git_version = declared.name or _UNNAMED, declared.version, None
+    if not (version and declared.static):
         start = head.tag if head else None
         if start is None and name == project.spec.stack.name:
             start = Version(parse_release(choice.release or project.spec.stack.release))
             if declared.static and not choice.release:
                 log.warning("No tag gives the tree's version, so it counts as %s; see --release", start)
-        version = git_version = _version_from_git(start or Version("0"), head, archive)
-    tree = SourceTree(
-        origin=f"{location.url}#{origin.subdirectory}".rstrip("#") if location.url else str(folder),
-        file=LockedFile(name=name, version=str(Version(version)), **_as_supplied(archive)),
-        locked=origin.model_copy(update={"url": location.url}),
+        version = git_version = _version_from_git(start or Version("0"), head, file["sha256"])
+    return SourceTree(
+        origin=f"{url}#{origin.subdirectory}".rstrip("#") if url else str(folder),
+        file=LockedFile(name=name, version=str(Version(version)), **file),
+        locked=origin.model_copy(update={"url": url}),
         declared=declared,
         git_version=git_version,
     )
-    tree = tree if declared.static else ask_backend(tree)
-    return replace(tree, locked=tree.locked.model_copy(update={"editable": editable}))
 
 
 def with_folders_packed(project: Project, lock: Lock) -> Lock:
@@ -127,11 +115,11 @@ def with_folders_packed(project: Project, lock: Lock) -> Lock:
             return package
         direct = Direct.parse(package.url)
         folder = (project.root / direct.location / direct.subdirectory).resolve()
-        archive, head, origin = _pack(project, git.checkout_of(folder) or folder, folder)
-        changes: dict[str, object] = {"url": None, **_as_supplied(archive)}
+        changes, head, origin = _pack(project, git.checkout_of(folder) or folder, folder)
         changes["tree"] = package.tree.model_copy(update=origin.model_dump(exclude_defaults=True))
         if PRETEND_VERSION in package.source.env:
-            version = _version_from_git((head and head.tag) or Version(package.version), head, archive)
+            start = (head and head.tag) or Version(package.version)
+            version = _version_from_git(start, head, changes["sha256"])
             env = package.source.env | {PRETEND_VERSION: version}
             changes |= {"version": version, "source": package.source.model_copy(update={"env": env})}
         return package.model_copy(update=changes)
@@ -139,8 +127,8 @@ def with_folders_packed(project: Project, lock: Lock) -> Lock:
     return lock.model_copy(update={"packages": tuple(map(packed, lock.packages))})
 
 
-def _pack(project: Project, root: Path, folder: Path) -> tuple[Archive, git.Head | None, LockedTree]:
-    """Packs the tree at `root` for the package in `folder`, and says which commit that is."""
+def _pack(project: Project, root: Path, folder: Path) -> tuple[dict[str, Any], git.Head | None, LockedTree]:
+    """Packs the tree at `root` for the package in `folder`, and says which file and commit that is."""
     outputs = (each.resolve() for each in project.outputs)
     left_out = [each.relative_to(root).as_posix() for each in outputs if each.parent.is_relative_to(root)]
     subdirectory = "" if folder == root else folder.relative_to(root).as_posix()
@@ -150,21 +138,14 @@ def _pack(project: Project, root: Path, folder: Path) -> tuple[Archive, git.Head
     if not {posixpath.join(subdirectory, each) for each in PROJECT_FILES} & set(names):
         raise BadInput(f".dockerignore or git ignores the package in {folder}, so a build would not see it")
     head = git.head_of(root, left_out) if (root / ".git").exists() else None
-    origin = LockedTree(
-        commit=head.commit if head and not head.dirty else None,
-        changed_from=head.commit if head and head.dirty else None,
-        subdirectory=subdirectory,
-    )
-    return pack(root, names), head, origin
+    commit = {"changed_from" if head.dirty else "commit": head.commit} if head else {}
+    path, sha256 = pack(root, names)
+    file = {"index": SUPPLIED, "filename": path.name, "sha256": sha256, "size": path.stat().st_size}
+    return file | {"url": None}, head, LockedTree.model_validate({"subdirectory": subdirectory, **commit})
 
 
-def _as_supplied(archive: Archive) -> dict[str, Any]:
-    return {"index": SUPPLIED, "filename": archive.path.name, "sha256": archive.sha256, "size": archive.size}
-
-
-def _package_folder(location: _Location, stack: str) -> Path:
+def _package_folder(named: Path, url: str | None, stack: str) -> Path:
     """Returns the folder itself or its one subfolder with a package. Among several, the stack's wins."""
-    named = location.named
     if is_package(named):
         return named
     try:
@@ -175,21 +156,19 @@ def _package_folder(location: _Location, stack: str) -> Path:
     own = [each for each in packages if (table := read_pyproject(each).project) and table.name == stack]
     if len(own or packages) == 1:
         return (own or packages)[0]
-    where, how = (location.url, "add #subdirectory=DIR") if location.url else (named, "pass one's folder")
     if packages:
-        listed = ", ".join(each.name for each in packages)
-        raise BadInput(f"{where} holds several packages: {listed}", ways_out=[how])
-    raise BadInput(
-        f"{where} holds no package: neither it nor a folder directly in it has a pyproject.toml or setup.py",
-        ways_out=["add #subdirectory=DIR" if location.url else "pass the package's own folder"],
-    )
+        message = f"{url or named} holds several packages: {', '.join(each.name for each in packages)}"
+        raise BadInput(message, ways_out=["add #subdirectory=DIR" if url else "pass one's folder"])
+    lack = "neither it nor a folder directly in it has a pyproject.toml or setup.py"
+    way_out = "add #subdirectory=DIR" if url else "pass the package's own folder"
+    raise BadInput(f"{url or named} holds no package: {lack}", ways_out=[way_out])
 
 
-def _version_from_git(start: Version, head: git.Head | None, archive: Archive) -> str:
+def _version_from_git(start: Version, head: git.Head | None, sha256: str) -> str:
     """Returns TAG+DISTANCE.gCOMMIT, which the rules for the tag's release still match."""
     if head and head.tag and not (head.distance or head.dirty):
         return str(start)
     local = [str(head.distance)] if head and head.tag else []
     local += [f"g{head.commit[:9]}"] if head else []
-    local += [] if head and not head.dirty else ["dirty" if head else "tree", f"h{archive.sha256[:8]}"]
+    local += [] if head and not head.dirty else ["dirty" if head else "tree", f"h{sha256[:8]}"]
     return f"{start.public}+{'.'.join(local)}"

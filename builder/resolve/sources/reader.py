@@ -5,7 +5,6 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from packaging.markers import Marker
@@ -18,13 +17,7 @@ from builder.index.listing import IndexFile
 from builder.index.settings import default_index_url, index_cache_dir
 from builder.resolve.sources import git, uv
 from builder.resolve.sources.archive import MAX_BYTES, pack
-from builder.resolve.sources.metadata import (
-    Answer,
-    Declared,
-    Metadata,
-    is_package,
-    read_declared,
-)
+from builder.resolve.sources.metadata import Answer, Declared, Metadata, is_package, read_declared
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.direct import Direct
 from builder.spec.environment import marker_values
@@ -39,9 +32,7 @@ class SourceReader:
     """Reads each source once. `kept` has an earlier lock's packages, whose commits and answers stay."""
 
     def __init__(self, indexes: Indexes, kept: Mapping[str, LockedPackage]) -> None:
-        self._indexes = indexes
-        self._root = indexes.spec.folder.parent
-        self._kept = kept
+        self._indexes, self._root, self._kept = indexes, indexes.spec.folder.parent, kept
         self._once = OncePerKey()
         self.answers = {
             each.sha256: Answer(
@@ -68,36 +59,28 @@ class SourceReader:
             if file.tags:
                 return file
             tree = self.sdist(file, direct.subdirectory)
-        return replace(tree, file=tree.file.model_copy(update={"url": url}))
+        return tree.with_file(url=url)
+
+    def locked(self, file: IndexFile, url: str | None = None) -> LockedFile:
+        """Returns a file's entry for a lock. The `url` counts only for a file that comes from no index."""
+        sha256, size = self._indexes.client.identify(file)
+        named = {"name": file.name, "version": str(file.version), "filename": file.filename}
+        url = url if file.index == DIRECT else None
+        return LockedFile(**named, index=file.index, sha256=sha256, size=size, url=url)
 
     def sdist(self, file: IndexFile, subdirectory: str = "") -> SourceTree:
-        client = self._indexes.client
-        sha256, size = client.identify(file)
-        key = key_of(sha256, subdirectory)
-        if (declared := _SDISTS.get(key)) is None:
-            declared = _read_archive(client.download(file, sha256), subdirectory)
+        locked, inner = self.locked(file), LockedTree(subdirectory=subdirectory)
+        if (declared := _SDISTS.get(key := key_of(locked.sha256, subdirectory))) is None:
+            declared = _read_archive(self._indexes.client.download(file, locked.sha256), subdirectory)
             _SDISTS.put(key, declared)
-        version = declared.version if file.index == DIRECT else str(file.version)
-        return SourceTree(
-            origin=file.filename,
-            file=LockedFile(
-                name=file.name,
-                version=version or "0",
-                index=file.index,
-                filename=file.filename,
-                sha256=sha256,
-                size=size,
-            ),
-            locked=LockedTree(subdirectory=subdirectory),
-            declared=declared.model_copy(
-                update={"version": version, "static": declared.static and bool(version)}
-            ),
-        )
+        version = declared.version if file.index == DIRECT else locked.version
+        tree = SourceTree(origin=file.filename, file=locked, locked=inner, declared=declared)
+        tree = tree.with_declared(version=version, static=declared.static and bool(version))
+        return tree.with_file(version=version or "0")
 
     def commit(self, name: str, url: str, ref: str, subdirectory: str = "") -> SourceTree:
         def read() -> SourceTree:
-            with git.cloned(git.address_of(url), ref, offline=self._indexes.client.offline) as checkout:
-                root, commit = checkout.resolve(), git.head_commit(checkout)
+            with git.cloned(url, ref, offline=self._indexes.client.offline) as (root, commit):
                 folder = (root / subdirectory).resolve()
                 if not (folder.is_relative_to(root) and is_package(folder)):
                     where = f"{url} has no package in {subdirectory or 'its root'} at {ref}"
@@ -124,12 +107,10 @@ class SourceReader:
         if declared.version_from_git:
             head = git.head_of(root, ()) if (root := git.checkout_of(folder)) else None
             git_version = head.tag.public if head and head.tag else "0"
-        version, sha256 = declared.version or git_version or "0", folder_checksum(folder)
+        named = {"name": name, "version": declared.version or git_version or "0", "filename": name + FOLDER}
         return SourceTree(
             origin=str(folder),
-            file=LockedFile(
-                name=name, version=version, index=DIRECT, filename=name + FOLDER, sha256=sha256, size=0
-            ),
+            file=LockedFile(**named, index=DIRECT, sha256=folder_checksum(folder), size=0),
             declared=declared,
             git_version=git_version,
             links=self._links(folder, None),
@@ -154,20 +135,16 @@ class SourceReader:
 
 def commit_file(name: str, version: str, url: str, commit: str, subdirectory: str = "") -> LockedFile:
     sha256 = hashlib.sha256(f"{url}@{commit}{subdirectory and '#'}{subdirectory}".encode()).hexdigest()
-    return LockedFile(
-        name=name, version=version, index=GIT, filename=f"{name}-{commit}", sha256=sha256, size=0
-    )
+    filename = f"{name}-{commit}"
+    return LockedFile(name=name, version=version, index=GIT, filename=filename, sha256=sha256, size=0)
 
 
 def folder_checksum(folder: Path) -> str:
     """Returns a checksum of what a folder declares or, if that is not static, of the files that may tell."""
-    declared = read_declared(folder)
+    declared = read_declared(folder := folder.resolve())
     paths = () if declared.static else (path for glob in _METADATA_FILES for path in folder.glob(glob))
     files = {path.relative_to(folder).as_posix(): sha256_of(path) for path in paths if path.is_file()}
-    sources = {
-        name: [uv.reference(each, folder) for each in listed]
-        for name, listed in uv.sources_of(folder).items()
-    }
+    sources = {n: [uv.reference(each, folder) for each in some] for n, some in uv.sources_of(folder).items()}
     return key_of(declared.model_dump(), files, sources)
 
 
@@ -175,10 +152,9 @@ def fetch(indexes: Indexes, file: LockedFile) -> Path:
     """Returns the path of a locked file. A commit becomes an archive of its checkout, with the repository."""
     if not (file.index == GIT and isinstance(file, LockedPackage) and file.repository):
         return indexes.fetch(file)
-    url, commit = file.repository
-    with git.cloned(git.address_of(url), commit, offline=indexes.client.offline) as root:
+    with git.cloned(*file.repository, offline=indexes.client.offline) as (root, _):
         paths = (path for path in root.rglob("*") if path.is_file() or path.is_symlink())
-        return pack(root, sorted(path.relative_to(root).as_posix() for path in paths)).path
+        return pack(root, sorted(path.relative_to(root).as_posix() for path in paths))[0]
 
 
 def _read_archive(path: Path, subdirectory: str) -> Declared:
@@ -201,9 +177,8 @@ def _read_archive(path: Path, subdirectory: str) -> Declared:
                 raise BadInput("it holds no pyproject.toml or setup.py")
             return read_declared(folder, released=True)
         except BadInput as error:
-            raise BadInput(
-                f"{path.name} cannot be built: {error.message.replace(f'{folder}/', '')}"
-            ) from None
+            problem = error.message.replace(f"{folder}/", "")
+            raise BadInput(f"{path.name} cannot be built: {problem}") from None
 
 
 def _require_small(path: Path, size: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -44,23 +45,21 @@ class SourceTree:
     def version(self) -> Version:
         return Version(self.file.version)
 
+    def with_file(self, **changes: object) -> "SourceTree":
+        return replace(self, file=self.file.model_copy(update=changes))
+
+    def with_declared(self, **changes: object) -> "SourceTree":
+        return replace(self, declared=self.declared.model_copy(update=changes))
+
     def with_metadata(self, version: str | None, **declared: object) -> "SourceTree":
         """Returns the tree with metadata that is sure."""
         version = str(Version(version or self.file.version))
-        return replace(
-            self,
-            file=self.file.model_copy(update={"version": version}),
-            declared=self.declared.model_copy(update={"static": True, "version": version, **declared}),
-            git_version=version if self.declared.version_from_git else self.git_version,
-        )
+        tree = replace(self, git_version=version) if self.declared.version_from_git else self
+        return tree.with_file(version=version).with_declared(static=True, version=version, **declared)
 
     def with_answer(self, answer: Answer) -> "SourceTree":
-        tree, said = replace(self, answer=answer), answer.metadata
-        if said is None:
-            return tree
-        return tree.with_metadata(
-            said.version, name=said.name, requires=said.requires, requires_python=said.requires_python
-        )
+        tree = replace(self, answer=answer)
+        return tree.with_metadata(**dict(answer.metadata)) if answer.metadata else tree
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,15 @@ class TreeRecipe:
     build: LockedSource
     tree: LockedTree
     rules: tuple[Rule, ...]
-    actions: tuple[TreeBuild, ...]
-    imports: frozenset[str]
+    given: set[str]
+    """The packages that the build gets as the image has them."""
+    imports: set[str]
+
+
+def holds(text: str, target: Target, extra: str = "") -> bool:
+    """Returns whether a requirement's marker holds on the target."""
+    marker = (parse_requirement(text) or Requirement(text)).marker
+    return marker is None or marker.evaluate(marker_values(target.machine, target.python, extra))
 
 
 def recipe_for(
@@ -81,13 +87,8 @@ def recipe_for(
 
     The rules that name the package apply first, and those with a * then see their result.
     """
-    values, answer = marker_values(target.machine, target.python, ""), source.answer or Answer()
-
-    def holds(text: str) -> bool:
-        marker = Requirement(text).marker
-        return marker is None or marker.evaluate(values)
-
-    requires = list(filter(holds, (*source.declared.build_requires, *answer.build_requires)))
+    answer, holds_here = source.answer or Answer(), partial(holds, target=target)
+    requires = list(filter(holds_here, (*source.declared.build_requires, *answer.build_requires)))
     imports = set(source.declared.imports)
     applied: list[tuple[Rule, TreeBuild]] = []
     for general in (False, True):
@@ -101,7 +102,7 @@ def recipe_for(
         dropped = {name for _, action in chosen for name in action.drop_requires}
         requires, imports = [each for each in requires if name_of(each) not in dropped], imports - dropped
         for rule, action in chosen:
-            added = filter(holds, action.build_requires)
+            added = filter(holds_here, action.build_requires)
             requires += [each for each in added if not rule.optional or available(name_of(each))]
         applied = chosen + applied
     actions = tuple(action for _, action in applied)
@@ -121,8 +122,8 @@ def recipe_for(
         asked=answer.metadata is not None,
         asked_requires=answer.build_requires,
     )
-    rules = tuple(rule for rule, _ in applied)
-    return TreeRecipe(build, source.locked.model_copy(update=additions), rules, actions, frozenset(imports))
+    rules, given = tuple(rule for rule, _ in applied), {name for each in actions for name in each.locked}
+    return TreeRecipe(build, source.locked.model_copy(update=additions), rules, given, imports)
 
 
 def _without_credentials(text: str) -> str:

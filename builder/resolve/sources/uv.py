@@ -81,7 +81,7 @@ def reference(source: Source, start: Path) -> str:
     return f"{source['url']}{inner}" if "url" in source else ""
 
 
-def relative(path: Path, start: Path) -> str:
-    """Returns a path as it is written after the @ in a requirement."""
+def relative(path: Path, start: Path, url: str = "") -> str:
+    """Returns a path as it is written after the @ in a requirement, with the fragment of `url`."""
     text = quote(os.path.relpath(path.resolve(), start.resolve()), safe="/+")
-    return text if text.startswith(".") else f"./{text}"
+    return (text if text.startswith(".") else f"./{text}") + "".join(url.partition("#")[1:])

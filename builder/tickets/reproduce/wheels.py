@@ -11,8 +11,8 @@ from builder.index.downloads import cached_file
 from builder.index.listing import IndexFile, PageEntry, parse_filename
 from builder.inventory.builds import with_version
 from builder.inventory.model import Installed
-from builder.resolve.finder import supplied_files
 from builder.resolve.options import LockOptions, request_for
+from builder.resolve.policy import supplied_files
 from builder.spec.environment import parsed
 from builder.spec.fields import covers
 from builder.spec.stack import MAIN_INDEX
