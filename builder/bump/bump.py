@@ -9,7 +9,7 @@ from builder.bump.diff import compare_sides
 from builder.bump.report import Report
 from builder.bump.sides import Side, Wheels, image_side
 from builder.deploy.pins.image_files import read_files
-from builder.deploy.pins.pin import UNCHANGED, Lookup, PinReport, plan
+from builder.deploy.pins.pin import UNCHANGED, Pinner, PinReport
 from builder.deploy.reader.formats import read_recipe
 from builder.deploy.recipes.recipe import Recipe, finding
 from builder.errors import Refused
@@ -28,22 +28,19 @@ Move = tuple[Reference, Reference]
 def bump(
     spec: Spec,
     paths: Sequence[Path],
-    to: Reference,
+    pinner: Pinner,
     *,
-    replacing: Reference | None = None,
     keys: Sequence[str] = (),
     arch: Arch | None = None,
-    enroot_version: int | None = None,
     force: bool = False,
     write: bool = True,
 ) -> Report:
     """Tries each recipe against the digest that will be written. All files are changed, or none."""
     keys, paths = (*spec.publish.image_keys, *keys), list({path.resolve(): path for path in paths}.values())
-    files, lookup = read_files([path for path in paths if path.suffix != ".py"], keys), Lookup()
-    pins = plan(files, lookup, to, replacing, enroot_version)
+    pins = pinner.plan(read_files([path for path in paths if path.suffix != ".py"], keys))
     recipes = [read_recipe(path, spec.support.recipe, keys) for path in paths]
     moved = [each for each in pins.pins if each.old]
-    images = [to, *(each.old for each in moved if each.old)]
+    images = list(filter(None, [pinner.to, *(each.old for each in moved)]))
     report = Report([], [each for each in pins.findings if _concerns(each, images)], moved)
     wheels = Wheels(spec)
 
@@ -56,7 +53,7 @@ def bump(
         try:
             before = side(old, (after.subject.arch if after.subject else None) or host_arch())
             if old.tag and old.digest:
-                lookup.digest(old.tagged(old.tag))
+                pinner.digest(old.tagged(old.tag))
         except (NotFound, Denied) as error:
             outcome = "it was read by its digest" if before else "the new one is judged alone"
             name = old.tagged(old.tag) if before and old.tag else old

@@ -172,9 +172,8 @@ class SkimmedImage(ImageOrFolder):
 
 def _starts_venv(layer: Layer, prefix: str | None) -> bool:
     """Returns whether a layer made the environment, which sees no packages from below."""
-    config = next(
-        (getattr(node, "data", None) for path, node in layer if path == f"{prefix}/pyvenv.cfg"), None
-    )
+    configs = (getattr(node, "data", None) for path, node in layer if path == f"{prefix}/pyvenv.cfg")
+    config = next(configs, None)
     return config is not None and b"system-site-packages = true" not in config
 
 

@@ -9,6 +9,7 @@ from builder.bump.bump import bump
 from builder.cli.diff import arch_option, print_report, spec_for
 from builder.cli.options import json_option
 from builder.cli.pin import enroot_version_option, from_option, key_option
+from builder.deploy.pins.pin import Pinner
 from builder.errors import BadInput
 from builder.findings import has_errors
 from builder.registry.reference import Reference
@@ -41,16 +42,8 @@ def command(
     """Try recipes against a new image, say what will break and change, and edit their pins."""
     if markdown and as_json:
         raise BadInput("--markdown and --json cannot go together")
-    report = bump(
-        spec_for(to),
-        files,
-        Reference.parse(to),
-        replacing=None if replacing is None else Reference.parse(replacing),
-        keys=keys,
-        arch=parse_arch(arch) if arch else None,
-        enroot_version=enroot_version,
-        force=force,
-        write=not dry_run,
-    )
+    spec, new, chosen = spec_for(to), Reference.parse(to), parse_arch(arch) if arch else None
+    pinner = Pinner(new, None if replacing is None else Reference.parse(replacing), enroot_version)
+    report = bump(spec, files, pinner, keys=keys, arch=chosen, force=force, write=not dry_run)
     print_report(report, markdown=markdown, as_json=as_json)
     sys.exit(has_errors(report.all_findings) and not force)

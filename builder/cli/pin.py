@@ -8,7 +8,7 @@ import click
 from builder.cli.options import current_project, json_option, print_json
 from builder.cli.report import print_findings
 from builder.deploy.pins.image_files import read_files
-from builder.deploy.pins.pin import check_pins, pin
+from builder.deploy.pins.pin import Pinner, check_pins
 from builder.findings import has_errors
 from builder.registry.reference import Reference
 from builder.spec.target import parse_arch
@@ -68,10 +68,7 @@ def command(
         result = check_pins(read_files(files, keys), gpu_arches, needed)
     else:
         new, old = (None if text is None else Reference.parse(text) for text in (to, replacing))
-        write = not (enroot or dry_run)
-        result = pin(
-            files, keys, to=new, replacing=old, update=update, enroot_version=enroot_version, write=write
-        )
+        result = Pinner(new, old, enroot_version, update).pin(files, keys, write=not (enroot or dry_run))
 
     changed = [each for each in result.pins if each.before != each.after]
     if as_json:

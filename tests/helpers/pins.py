@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from builder.deploy.pins.image_files import ImageFile, find_images
-from builder.deploy.pins.mentions import LeftAlone, rewrite
+from builder.deploy.pins.image_files import ImageFile, find_images, rewrite
 from builder.deploy.pins.pin import plan_bump, plan_moves, plan_pins
+from builder.deploy.reader.images import LeftAlone
 from builder.registry.reference import Reference
 
 DIGEST = "sha256:" + "ab" * 32

@@ -2,13 +2,13 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from builder.deploy.pins.mentions import Found, LeftAlone, Mention, WholeMention
 from builder.deploy.reader.formats import read_file
+from builder.deploy.reader.images import Edits, Found, LeftAlone, Mention, WholeMention
 from builder.deploy.reader.nodes import Chart
 from builder.deploy.reader.reading import Reading
 from builder.deploy.reader.tables import SplitMention
@@ -42,11 +42,8 @@ class ImageFile:
         return [each for each in self.found if isinstance(each, Mention)]
 
     @functools.cached_property
-    def _source(self) -> Source:
-        return Source(str(self.path), self.text)
-
-    def place(self, start: int) -> Location:
-        return self._source.place(start)
+    def place(self) -> Callable[[int], Location]:
+        return Source(str(self.path), self.text).place
 
     def finding(self, start: int | None, severity: Severity, message: str, **more: Any) -> Finding:
         finding = Finding(check="pin", severity=severity, message=message, files=(str(self.path),), **more)
@@ -135,3 +132,12 @@ def _ignored(found: Found, text: str) -> Found:
     if on_line.match(text, start) or alone.match(text, previous):
         return LeftAlone(found.start, found.written or "this value", "a comment says to ignore it", "exempt")
     return found
+
+
+def rewrite(text: str, edits: Edits) -> str:
+    parts, done = [], 0
+    for span, new in sorted(edits.items()):
+        if span.start >= done:
+            parts += [text[done : span.start], new]
+            done = span.end
+    return "".join([*parts, text[done:]])

@@ -1,14 +1,15 @@
 """`gpubake pin`: tags in other files become digests, and `--check` says whether those are still true."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from builder.deploy.pins.image_files import IGNORE, ImageFile, read_files
-from builder.deploy.pins.mentions import Edits, LeftAlone, Mention, WholeMention, find_obstacles, rewrite
-from builder.deploy.reader.text import Location
+from builder.deploy.pins.image_files import IGNORE, ImageFile, read_files, rewrite
+from builder.deploy.reader.images import CannotEdit, Edits, Found, LeftAlone, Mention, WholeMention
+from builder.deploy.reader.text import Location, Span
 from builder.errors import BadInput, Refused
 from builder.files import read_bytes, write_atomic
 from builder.findings import Finding, Severity
@@ -81,18 +82,41 @@ class PinReport:
 def plan_pins(file: ImageFile, *, update: bool = False) -> tuple[Changes, Obstacles]:
     """Returns the tag to look up for each image that can be pinned, and the reason for each that cannot."""
     open_ones = [m for m in file.mentions if not m.reference.digest or (update and m.reference.tag)]
-    wanted = {m: m.reference.tagged(m.reference.tag or "latest") for m in open_ones if not m.no_tag}
-    obstacles = {m: m.no_tag for m in open_ones if m.no_tag} | find_obstacles(file.mentions, wanted)
-    return {mention: new for mention, new in wanted.items() if mention not in obstacles}, obstacles
+    wanted = {m: m.reference.tagged(m.reference.tag or "latest") for m in open_ones}
+    return _editable(file, wanted, {m: m.no_tag for m in wanted if m.no_tag})
 
 
 def plan_bump(file: ImageFile, moves: Mapping[Reference, Reference]) -> tuple[Changes, Obstacles]:
     """Returns the same as `plan_pins`, for a move of each image in `moves`."""
     wanted = {m: moves[m.reference] for m in file.mentions if m.reference in moves}
     # A tag written into a bare name would clash with the one that another key holds.
-    obstacles: Obstacles = {m: m.no_tag for m in wanted if m.no_tag and isinstance(m, WholeMention)}
-    obstacles |= find_obstacles(file.mentions, {m: new for m, new in wanted.items() if m not in obstacles})
-    return {mention: new for mention, new in wanted.items() if mention not in obstacles}, obstacles
+    return _editable(file, wanted, {m: m.no_tag for m in wanted if m.no_tag and isinstance(m, WholeMention)})
+
+
+def _editable(file: ImageFile, wanted: Changes, obstacles: Obstacles) -> tuple[Changes, Obstacles]:
+    """Returns the changes that the file can hold, and adds to `obstacles`. It needs no digest yet."""
+    edits: dict[Mention, Edits] = {}
+    for mention, new in wanted.items():
+        stand_in = hashlib.sha256(f"{new.full_name}:{new.version}".encode()).hexdigest()
+        try:
+            if mention not in obstacles:
+                edits[mention] = mention.edits(new.pinned(new.digest or f"sha256:{stand_in}"))
+        except CannotEdit as error:
+            obstacles[mention] = str(error)
+    users: dict[Span, list[Mention]] = {}
+    for mention in file.mentions:
+        for span in (*mention.spans, *mention.anchors(edits.get(mention, {}))):
+            users.setdefault(span, []).append(mention)
+    while clashing := {
+        mention: "another image shares the part that would change"
+        for span, group in users.items()
+        if len(group) > 1 and len({edits.get(each, {}).get(span) for each in group}) > 1
+        for mention in group
+        if span in edits.get(mention, {})
+    }:
+        obstacles |= clashing
+        edits = {mention: each for mention, each in edits.items() if mention not in clashing}
+    return {mention: wanted[mention] for mention in edits}, obstacles
 
 
 class TagParts:
@@ -168,85 +192,78 @@ def plan_moves(
     return {image: to if tag == to.tag else to.tagged(tag) for image, tag in tags_now.items()}
 
 
-def pin(
-    paths: Sequence[Path],
-    keys: Sequence[str],
-    *,
-    to: Reference | None = None,
-    replacing: Reference | None = None,
-    update: bool = False,
-    enroot_version: int | None = None,
-    write: bool = True,
-) -> PinReport:
-    """Every digest is looked up before any file is written. With `to`, only that image's mentions change.
+@dataclass
+class Pinner:
+    """With `to`, only that image's mentions change. The registry is asked about each reference once."""
 
-    If a file is saved while the registry answers, the files are read and planned again.
-    """
-    lookup = Lookup()
-    for _ in range(_ATTEMPTS):
-        report = plan(read_files(paths, keys), lookup, to, replacing, enroot_version, update=update)
-        if not (saved := write and report.write()):
-            return report
-    raise Refused(f"{saved} keeps changing", details=[UNCHANGED], ways_out=["run it again"])
+    to: Reference | None = None
+    replacing: Reference | None = None
+    enroot_version: int | None = None
+    update: bool = False
 
-
-class Lookup:
-    """Asks the registry about each reference once."""
-
-    def __init__(self) -> None:
+    def __post_init__(self) -> None:
         registry = Registry()
         self.digest = functools.cache(registry.digest)
         self._manifest, self._tags = functools.cache(registry.manifest), functools.cache(registry.tags)
 
-    def tags_of(self, image: Reference) -> list[str]:
+    def pin(self, paths: Sequence[Path], keys: Sequence[str], *, write: bool) -> PinReport:
+        """Looks every digest up before it writes any file, and starts again if one is saved meanwhile."""
+        for _ in range(_ATTEMPTS):
+            report = self.plan(read_files(paths, keys))
+            if not (saved := write and report.write()):
+                return report
+        raise Refused(f"{saved} keeps changing", details=[UNCHANGED], ways_out=["run it again"])
+
+    def plan(self, files: list[ImageFile]) -> PinReport:
+        if self.enroot_version == 3:
+            files = [replace(file, found=tuple(map(_for_enroot_3, file.found))) for file in files]
+        plans = self._bumps(files, self.to) if self.to else [plan_pins(f, update=self.update) for f in files]
+        report = PinReport(files)
+        for file, (wanted, obstacles) in zip(files, plans, strict=True):
+            changes = {mention: self._resolved(file, mention, new) for mention, new in wanted.items()}
+            if self.enroot_version == 3 and not self.to:
+                pinned = [m for m in file.mentions if m.consumer == "enroot" and m.reference.digest]
+                changes |= _editable(file, {m: m.reference for m in pinned if m not in changes}, {})[0]
+            report.add(file, changes, obstacles, "warning")
+            report.findings += _left_behind(file, changes) if self.to else ()
+            report.findings += _needs_enroot_4(file, changes) if self.enroot_version is None else ()
+        report.findings += _disagreements(report.pins)
+        return report
+
+    def _bumps(self, files: list[ImageFile], to: Reference) -> list[tuple[Changes, Obstacles]]:
+        old = self.replacing or Reference(to.host, to.path)
+        moves = plan_moves(files, to, old, self._tags_of)
+        plans = [plan_bump(file, moves) for file in files]
+        if any(wanted for wanted, _ in plans):
+            return plans
+        if reasons := [
+            f"{file.place(mention.start)}: {reason}"
+            for file, (_, obstacles) in zip(files, plans, strict=True)
+            for mention, reason in obstacles.items()
+        ]:
+            raise BadInput(f"no mention of {old} can be bumped", details=reasons)
+        named = ", ".join(sorted({mention.reference.name for file in files for mention in file.mentions}))
+        details, way_out = [f"they name {named or 'no image'}"], "say which image to replace with --from"
+        raise BadInput(f"no file mentions {old}", details=details, ways_out=[way_out])
+
+    def _tags_of(self, image: Reference) -> list[str]:
         """Returns the tags that point to a digest, or nothing if the repository has too many to ask about."""
         tags = self._tags(Reference(image.host, image.path))
         found = {tag: self._manifest(image.tagged(tag)) for tag in tags if len(tags) <= _MOST_TAGS_SEARCHED}
         return [t for t, m in found.items() if image.digest in (m.digest, *(e.digest for e in m.manifests))]
 
-
-def plan(
-    files: list[ImageFile],
-    lookup: Lookup,
-    to: Reference | None,
-    replacing: Reference | None,
-    enroot_version: int | None,
-    *,
-    update: bool = False,
-) -> PinReport:
-    def resolved(file: ImageFile, mention: Mention, reference: Reference) -> Reference:
+    def _resolved(self, file: ImageFile, mention: Mention, reference: Reference) -> Reference:
         try:
-            return reference.pinned(lookup.digest(reference))
+            return reference.pinned(self.digest(reference))
         except NotFound as error:
-            if to and reference.version == to.version:
+            if self.to and reference.version == self.to.version:
                 raise NotFound(error.message, details=[UNCHANGED]) from None
             way_out = f"move one image at a time, as in --from {_selector(mention.reference)} --to REF"
             raise NotFound(
                 f"{file.place(mention.start)}: {error.message}",
-                details=[f"{mention.written} keeps its variant", UNCHANGED] if to else [UNCHANGED],
-                ways_out=[way_out] if to else [],
+                details=[f"{mention.written} keeps its variant", UNCHANGED] if self.to else [UNCHANGED],
+                ways_out=[way_out] if self.to else [],
             ) from None
-
-    files = [_for_enroot_3(file) for file in files] if enroot_version == 3 else files
-    if to:
-        moves = plan_moves(files, to, replacing or Reference(to.host, to.path), lookup.tags_of)
-        plans = [plan_bump(file, moves) for file in files]
-        if not any(wanted for wanted, _ in plans):
-            raise _nothing_to_bump(files, plans, str(replacing or to.name))
-    else:
-        plans = [plan_pins(file, update=update) for file in files]
-    report = PinReport(files)
-    for file, (wanted, obstacles) in zip(files, plans, strict=True):
-        changes = {mention: resolved(file, mention, new) for mention, new in wanted.items()}
-        if enroot_version == 3 and not to:
-            pinned = [m for m in file.mentions if m.consumer == "enroot" and m.reference.digest]
-            respelt = {m: m.reference for m in pinned if m not in changes}
-            changes |= {m: respelt[m] for m in respelt.keys() - find_obstacles(file.mentions, respelt)}
-        report.add(file, changes, obstacles, "warning")
-        report.findings.extend(_left_behind(file, changes) if to else ())
-        report.findings.extend(_needs_enroot_4(file, changes) if enroot_version is None else ())
-    report.findings.extend(_disagreements(report.pins))
-    return report
 
 
 def _selector(image: Reference) -> Reference:
@@ -254,14 +271,10 @@ def _selector(image: Reference) -> Reference:
     return image if image.digest and not image.tag else image.tagged(image.tag or "latest")
 
 
-def _for_enroot_3(file: ImageFile) -> ImageFile:
-    found = (
-        replace(each, digest_as_tag=True)
-        if isinstance(each, WholeMention) and each.consumer == "enroot"
-        else each
-        for each in file.found
-    )
-    return replace(file, found=tuple(found))
+def _for_enroot_3(found: Found) -> Found:
+    if isinstance(found, WholeMention) and found.consumer == "enroot":
+        return replace(found, digest_as_tag=True)
+    return found
 
 
 def _needs_enroot_4(file: ImageFile, changes: Changes) -> Iterator[Finding]:
@@ -270,22 +283,6 @@ def _needs_enroot_4(file: ImageFile, changes: Changes) -> Iterator[Finding]:
             fix = "for enroot 3, run again with --enroot-version 3"
             yield file.finding(mention.start, "warning", "TAG@DIGEST needs enroot 4 or later", fix=fix)
             return
-
-
-def _nothing_to_bump(files: list[ImageFile], plans: list[tuple[Changes, Obstacles]], name: str) -> BadInput:
-    reasons = [
-        f"{file.place(mention.start)}: {reason}"
-        for file, (_, blocked) in zip(files, plans, strict=True)
-        for mention, reason in blocked.items()
-    ]
-    if reasons:
-        return BadInput(f"no mention of {name} can be bumped", details=reasons)
-    named = sorted({mention.reference.name for file in files for mention in file.mentions})
-    return BadInput(
-        f"no file mentions {name}",
-        details=[f"they name {', '.join(named) or 'no image'}"],
-        ways_out=["say which image to replace with --from"],
-    )
 
 
 def _left_behind(file: ImageFile, changes: Changes) -> Iterator[Finding]:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from builder.deploy.pins.mentions import Consumer
-from builder.deploy.reader.images import is_tagged
+from builder.deploy.reader.images import Consumer, is_tagged
 from builder.deploy.reader.reading import Context, Reading
 from builder.deploy.reader.text import UNKNOWN, LocatedText
 from builder.inventory.builds import matches_any

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from builder.deploy.pins.mentions import Found, Mention
-from builder.deploy.reader.images import BUILT, has_host, plain_key
+from builder.deploy.reader.images import BUILT, Found, Mention, has_host, plain_key
 from builder.deploy.reader.nodes import Chart, KeyPath, Node, Pair
 from builder.deploy.reader.shell import Shell
 from builder.deploy.reader.tables import find_tables, read_kustomize_image

@@ -6,8 +6,18 @@ from dataclasses import dataclass
 
 import yaml
 
-from builder.deploy.pins.mentions import SHARED, CannotEdit, Edits, Found, LeftAlone, Mention
-from builder.deploy.reader.images import Images, has_host, is_tagged, plain_key
+from builder.deploy.reader.images import (
+    SHARED,
+    CannotEdit,
+    Edits,
+    Found,
+    Images,
+    LeftAlone,
+    Mention,
+    has_host,
+    is_tagged,
+    plain_key,
+)
 from builder.deploy.reader.nodes import Chart, KeyPath, Node, Pair
 from builder.deploy.reader.text import UNKNOWN, Span
 from builder.errors import BadInput
