@@ -239,7 +239,7 @@ class Images:
         consumers = {each.start: each.consumer for each in mentions if each.consumer != "docker"}
         found: list[Found] = []
         for _, each in read:
-            consumer = consumers.get(each.start, "docker")
+            consumer: Consumer = consumers.get(each.start, "docker")
             found += [replace(each, shared=shared, consumer=consumer) if isinstance(each, Mention) else each]
         found += self.found
         taken = {span.end for each in found if isinstance(each, Mention) for span in each.spans}

@@ -18,6 +18,8 @@ def read(tmp_path, shipped, monkeypatch):
         for path, content in {name: text, **(beside or {})}.items():
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_text(content.replace("SERVE", "python3 -m sglang.launch_server"))
-        return read_recipe((tmp_path / name).relative_to(tmp_path), shipped.support.recipe, shipped.publish.image_keys)
+        return read_recipe(
+            (tmp_path / name).relative_to(tmp_path), shipped.support.recipe, shipped.publish.image_keys
+        )
 
     return run
