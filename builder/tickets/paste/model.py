@@ -61,7 +61,7 @@ class Paste:
                 check="rules",
                 severity="warning",
                 message="some packages are listed at more than one version, and the last was judged: "
-                + listed,
+                f"{listed}",
                 packages=tuple(self.repeated),
                 why="the paste may hold two environments, or one before and after a change",
                 fix="give each list to `gpubake diagnose` by itself, or compare them with `gpubake diff`",

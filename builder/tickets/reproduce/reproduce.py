@@ -26,10 +26,9 @@ from builder.spec.select import NO_GPU, Choice, select_target
 from builder.spec.stack import SUPPLIED
 from builder.tickets.environment import as_paste, open_environment
 from builder.tickets.paste.model import Paste
-from builder.tickets.reproduce.plan import ALLOW_URLS, Plan, ReproduceOptions
+from builder.tickets.reproduce.plan import ALLOW_URLS, Plan, ReproduceOptions, WheelSelector
 from builder.tickets.reproduce.project import choose_folder, recording, write_project
 from builder.tickets.reproduce.repair import Repair, smallest_repair
-from builder.tickets.reproduce.wheels import WheelSelector
 from builder.tickets.wheel_finder import locked_packages, stated_or_default_target
 
 log = logging.getLogger(__name__)
