@@ -16,8 +16,8 @@ from builder.index.downloads import cached_file
 from builder.index.listing import IndexFile, PageEntry, parse_filename
 from builder.inventory.builds import base_name, environment_cuda, with_version
 from builder.inventory.model import Installed, Inventory
-from builder.resolve.finder import supplied_files
 from builder.resolve.options import LockOptions, request_for
+from builder.resolve.policy import supplied_files
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.environment import parsed
 from builder.spec.fields import Arch, covers
