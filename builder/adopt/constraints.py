@@ -157,7 +157,9 @@ class NewConstraints:
             table = {"driver": driver_floor(cuda, spec) or 0} | table | root
         elif toolkit != list(inherited):
             self._remove.setdefault("cuda", {})[cuda] = ["toolkit"]
-        if table and (cuda != like or toolkit != list(inherited)):
+        else:
+            table = {}
+        if table:
             self.tables.setdefault("cuda", {})[cuda] = table
         if toolkit:
             self.choices.append(f"CUDA's compiler is added, since {compiling} compiles kernels at run time")
@@ -170,9 +172,9 @@ class NewConstraints:
 
         Where CUDA's minor version is a guess, the rule that holds the runtime to it is removed too.
         """
-        spec = self._parent
-        own: Tables = {"release": self._own["release"], "python": self._python}
-        targets = {arch: spec.defaults(arch) | own | {"cuda": cuda} for arch, cuda in self._cudas.items()}
+        spec, targets = self._parent, {arch: self._parent.defaults(arch) for arch in ARCHES}
+        for arch, target in targets.items():
+            target.update(release=self._own["release"], python=self._python, cuda=self._cudas[arch])
         for rule in spec.rules:
             file = spec.places["rules", rule.id].file
             if "/stacks/" in file and self.tables["extends"] == PACKAGED + NO_STACK:

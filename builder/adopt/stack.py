@@ -60,6 +60,7 @@ def _term(key: str, value: Any) -> str:
 @dataclass
 class ExistingIndex:
     key: object
+    """What makes two mentions of an index the same one."""
     name: str
     location: Address | Path
     strategy: str | None

@@ -159,20 +159,14 @@ class _Search:
         self._add(graph.roots)
 
     def run(self) -> dict[Node, Candidate]:
-        while node := self._next_open():
-            needs = tuple(self._needs[node])
-            self._frames.append(_Frame(node, needs, self._graph.domain(node, needs)))
-            while not any(self._attempt(self._frames[-1], each) for each in self._frames[-1].options):
-                self._backjump()
-        return self._chosen
-
-    def _next_open(self) -> Node | None:
         while self._open_nodes:
-            priority, _, node = self._open_nodes[0]
-            if self._is_open(node) and priority == self._graph.priority(node, self._needs[node]):
-                return node
-            heapq.heappop(self._open_nodes)
-        return None
+            priority, _, node = heapq.heappop(self._open_nodes)
+            needs = tuple(self._needs[node])
+            if self._is_open(node) and priority == self._graph.priority(node, needs):
+                self._frames.append(_Frame(node, needs, self._graph.domain(node, needs)))
+                while not any(self._attempt(self._frames[-1], each) for each in self._frames[-1].options):
+                    self._backjump()
+        return self._chosen
 
     def _is_open(self, node: Node) -> bool:
         return bool(self._needs[node]) and node not in self._chosen
@@ -233,6 +227,7 @@ class _Search:
 
     def _backjump(self) -> None:
         failed = self._frames.pop()
+        self._schedule(failed.node)
         dead_end = failed.dead_end or self._dead_end(failed.needs)
         blame = (failed.blame | _askers(self._narrowing(failed.needs))) - {failed.node}
         while self._frames:

@@ -16,8 +16,8 @@ from builder.index.indexes import Indexes
 from builder.index.listing import IndexFile
 from builder.index.settings import default_index_url, index_cache_dir
 from builder.resolve.sources import git, uv
-from builder.resolve.sources.archive import MAX_BYTES, pack
 from builder.resolve.sources.metadata import Answer, Declared, Metadata, is_package, read_declared
+from builder.resolve.sources.read import MAX_BYTES, pack
 from builder.resolve.sources.tree import SourceTree
 from builder.spec.direct import Direct
 from builder.spec.environment import marker_values

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from builder.index.downloads import cached_file
-from builder.resolve.sources import archive
+from builder.resolve.sources.read import MAX_BYTES
 from tests.helpers.trees import Tree, pyproject
 
 
@@ -151,5 +151,5 @@ def test_a_source_that_cannot_be_used_is_refused(tree, project, source, said):
 
 def test_a_tree_past_the_limit_names_its_largest_file(tree, project):
     with (tree.root / "weights.bin").open("wb") as sparse:
-        sparse.truncate(archive.MAX_BYTES)
+        sparse.truncate(MAX_BYTES)
     assert "weights.bin has 2,048 MiB" in project.refusal("--source", tree.root, status=2)
