@@ -182,12 +182,16 @@ class PrivateEngine:
         write_script(self.client, f'#!/bin/sh\n{environment}\nexec {client} "$@"\n')
 
     def _launch(self) -> None:
-        path = os.pathsep.join([str(docker_programs().resolve()), "/usr/sbin:/usr/bin:/sbin:/bin"])
+        programs = str(docker_programs().resolve())
         inherited = {k: v for k, v in os.environ.items() if k.lower().endswith("_proxy") or "SSL_CERT" in k}
         with self.log_file.open("wb") as output:
             process = subprocess.Popen(
                 [*_ISOLATE, "tini-static", "--", "sh", "-ec", _LAUNCH, self._config],
-                env={**inherited, "PATH": path},
+                env={
+                    **inherited,
+                    "PATH": f"{programs}:/usr/sbin:/usr/bin:/sbin:/bin",
+                    "LD_LIBRARY_PATH": programs,
+                },
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=output,

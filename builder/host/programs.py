@@ -27,6 +27,8 @@ _DOCKER = {
     "containerd": ("containerd", "containerd-shim-runc-v2"),
     "runc": ("runc",),
     "tini": ("tini-static",),
+    "isal": ("igzip",),  # containerd inflates layers with it, if it is there.
+    "libisal2": ("libisal.so.2",),
 }
 
 # The client looks for plugins in fixed folders only, and buildx also runs by itself.
@@ -76,8 +78,9 @@ def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
         with draft_of(folder) as draft, tempfile.TemporaryDirectory(dir=draft) as scratch:
             _fetch(list(packages), tree := Path(scratch))
             for program in wanted:
-                # Completion scripts and links have the programs' names too.
-                found = [path for path in tree.rglob(program) if path.is_file() and not path.is_symlink()]
+                # Completion scripts have the programs' names too, and a link may lead to the host's files.
+                found = [path.resolve() for path in tree.rglob(program) if path.is_file()]
+                found = [path for path in found if path.is_relative_to(tree.resolve())]
                 if not found:
                     raise EngineError(f"the mirror's {', '.join(packages)} has no program named {program}")
                 shutil.move(max(found, key=lambda path: path.stat().st_size), draft / program)
