@@ -73,9 +73,12 @@ class Building:
             if seen.lacks("cold", "cold disk", "size") or {"bump", "static", "baked", "source"} & {*once}:
                 with attempt("the cold build"), self._workspace(self.lock) as space:
                     self._with_engine(space, once)
-            if seen.lacks("writer", "writer memory", "push disk"):
-                with attempt("the build with no engine"), self._workspace(self.lock, engine=False) as space:
-                    self._without_engine(space)
+            if seen.lacks("push", "push disk"):
+                with attempt("the build into a registry"), self._workspace(self.lock, engine=False) as space:
+                    self._into_registry(space)
+            if seen.lacks("writer", "writer memory"):
+                with attempt("the writer"), self._workspace(self.lock, engine=False) as space:
+                    self._writer(space)
                     if seen.lacks("squashfs"):
                         seen.add("squashfs", squashfs.ours(space, self.lock))
             if seen.lacks("peer", "peer push", "peer size", "peer bump", "peer bump size", "peer squashfs"):
@@ -122,20 +125,19 @@ class Building:
             with attempt("static"):
                 self._static(space, built.digest)
 
-    def _without_engine(self, space: Workspace) -> None:
-        """Times the writer, and then `image --push`, which finds the image built, checks it and pushes it."""
-        seen = self.seen
-        with space.repository() as (repository, storage), measured(space.folder, storage) as whole:
-            writer = run(space.unchecked("cache"), space.without_engine, shown=True)
-            seen.add("writer", writer.seconds)
-            seen.add("writer processor", writer.cpu)
-            seen.add("writer memory", writer.memory / 1e9)
-            if len(os.sched_getaffinity(0)) == 2:
-                seen.add("two cores", writer.seconds)
-            if not seen.lacks("push", "push disk"):
-                return
-            seen.add("push", run(space.image("--push", repository), space.without_engine, shown=True).seconds)
-        seen.add("push disk", whole.disk / 1e9)
+    def _into_registry(self, space: Workspace) -> None:
+        with space.repository() as (repository, storage), measured(space.folder, storage) as usage:
+            run(space.image("--push", repository), space.without_engine, shown=True)
+        self.seen.add("push", usage.seconds)
+        self.seen.add("push disk", usage.disk / 1e9)
+
+    def _writer(self, space: Workspace) -> None:
+        usage = run(space.unchecked("cache"), space.without_engine, shown=True)
+        self.seen.add("writer", usage.seconds)
+        self.seen.add("writer processor", usage.cpu)
+        self.seen.add("writer memory", usage.memory / 1e9)
+        if len(os.sched_getaffinity(0)) == 2:
+            self.seen.add("two cores", usage.seconds)
 
     def _peer(self, space: Workspace) -> None:
         seen, engine = self.seen, space.engine

@@ -35,9 +35,7 @@ _COMPARISONS = (
     Comparison("cold", "Cold build, until the image can run", _COLD, _PEER, 0.4),
     Comparison("gate", "Cold build and the whole gate", ("cold", "gate"), _PEER, 0.65),
     Comparison("gate", "The gate alone", ("gate",), _COLD, peer_name=_OWN),
-    Comparison(
-        "push", "Cold build into a registry, no engine", ("writer", "push"), ("peer", "peer push"), 0.25
-    ),
+    Comparison("push", "Cold build into a registry, no engine", ("push",), ("peer", "peer push"), 0.25),
     Comparison("squashfs", "Cold build to a .sqsh", ("writer", "squashfs"), ("peer", "peer squashfs"), 0.5),
     Comparison("disk", "Peak disk with an engine", ("cold disk",), limit=23, unit="GB"),
     Comparison("disk", "Peak disk with no engine", ("push disk",), limit=8, unit="GB"),

@@ -3,6 +3,7 @@
 All that `image` does before its checks, in a process of its own, whose memory and cores can be told apart.
 """
 
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from builder.spec.project import Project
 from builder.spec.select import NO_GPU, Choice, select_target
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # As the command line does.
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", level=logging.INFO)
     folder, arch, base, system, into = sys.argv[1:]
     project = Project(Path(folder))

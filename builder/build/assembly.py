@@ -7,7 +7,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ from builder.dockerfile.layers import BUILT, METADATA, source_stage_name
 from builder.dockerfile.model import Copy, Env, Exec, Instruction, Label, Run, Stage, User, Workdir
 from builder.dockerfile.render import BAKED
 from builder.dockerfile.shell import Text, Var, parts
-from builder.engine.engine import Engine
 from builder.errors import BadInput, DiskError, EngineError
 from builder.files import sha256_of
 from builder.images import blob_cache, transfer
@@ -41,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CACHE_PER_WHEEL_BYTE = 1.6
-_LOADED_EARLY_ABOVE_BYTES = 64 * 2**20
+_SENT_EARLY_ABOVE_BYTES = 64 * 2**20
 _BELOW = "gpubake-below"
 
 
@@ -66,24 +65,23 @@ class Assembly:
     """BuildKit's version, once a layer has come from it."""
     _patched: dict[str, tuple[dict[str, str], ...]] = field(default_factory=dict)
 
-    def image(self, name: str, engine: Engine | None = None, cleanup: ExitStack | None = None) -> StoredImage:
-        """Returns a stage that runs nothing as an image.
-
-        An `engine` unpacks the lower layers while the upper ones are written, and has them until `cleanup`.
-        """
+    def image(self, name: str, send: Callable[[StoredImage], object] | None = None) -> StoredImage:
+        """Returns a stage that runs nothing as an image. `send` gets the lower layers as they are ready."""
         if name in self.systems:
             return self.systems[name]()
         stage = self._stage(name)
         image = self.image(str(stage.parent))
         names = _layer_names(stage)
-        started = self._start(names, engine)
-        for layer in names:
+        started = self._start(names, loaded=bool(send) and self.jobs.options.load)
+        unsent = 0
+        for layer, above in zip(names, [*names[1:], ""], strict=False):
             written = started[layer].result() if layer in started else self._late(layer)
             self._patched[layer] = written.patched
             image = image.with_layer(written.layer, f"{embedded.WRITTEN_LAYER} {layer}")
-            large = written.layer.blob.size > _LOADED_EARLY_ABOVE_BYTES
-            if engine and cleanup and large and not all(each.done() for each in started.values()):
-                cleanup.enter_context(transfer.loaded(engine, image))
+            unsent += written.layer.blob.size
+            if send and unsent > _SENT_EARLY_ABOVE_BYTES and above in started and not started[above].done():
+                send(image)
+                unsent = 0
         for instruction in () if _runs(stage) else stage.instructions:
             image = image.with_settings(_settings(image, instruction))
         return image
@@ -101,7 +99,7 @@ class Assembly:
     def _stage(self, name: str) -> Stage:
         return next(each for each in self.jobs.context.dockerfile.stages if each.name == name)
 
-    def _start(self, names: Sequence[str], engine: Engine | None) -> dict[str, Future[WrittenLayer]]:
+    def _start(self, names: Sequence[str], *, loaded: bool) -> dict[str, Future[WrittenLayer]]:
         """Starts the layers that depend on nothing but locked wheels, if there is room for them."""
         recipes = {name: self.jobs.context.recipes.get(name) for name in names if name != METADATA}
         plain = {
@@ -116,8 +114,8 @@ class Assembly:
                 f"this needs about {needed / 1e9:.1f} GB in {store()}, and {free / 1e9:.1f} GB is free",
                 ways_out=["run `gpubake clean --images`", "set GPUBAKE_CACHE_DIR to a larger disk"],
             )
-        if engine and size:
-            engine.require_disk(int(size * (transfer.ROOM_PER_LOADED_BYTE + 1)))
+        if loaded and size:
+            self.jobs.connection.engine.require_disk(int(size * (transfer.ROOM_PER_LOADED_BYTE + 1)))
         return {name: self.writer.start(recipe) for name, recipe in plain.items()}
 
     def _late(self, name: str) -> WrittenLayer:

@@ -32,6 +32,7 @@ from builder.layers.recipe import PATCHER
 from builder.layers.tools import tools_of
 from builder.layers.writer import Writer
 from builder.registry.manifest import Descriptor
+from builder.registry.reference import Reference
 from builder.spec import embedded
 from builder.spec.fields import Table
 from builder.spec.lock import Lock, LockedPackage
@@ -195,9 +196,16 @@ class _Build:
         has_steps = any(stage.name == STACK for stage in self.context.dockerfile.stages)
         if has_steps:
             self.jobs.buildkit("[[image.steps]]")  # A missing engine shows now, and not after the layers.
+
+        def send(lower: StoredImage) -> None:
+            """An engine holds the layers until `cleanup`. In a registry, no manifest names them yet."""
+            if self.options.load:
+                cleanup.enter_context(transfer.loaded(self.connection.engine, lower))
+            elif self.options.repository:
+                transfer.push_blobs(lower.blobs, Reference.parse(self.options.repository))
+
         with self.assembly() as assembly:
-            engine = self.connection.engine if self.options.load else None
-            image = assembly.image(STACK if has_steps else IMAGE, engine, cleanup)
+            image = assembly.image(STACK if has_steps else IMAGE, send)
         if has_steps:
             return self._on_builder({STACK: image}, image, whole=False)
         image = image.with_settings({"Labels": image.labels | self.labels})

@@ -17,7 +17,7 @@ from builder.spec.fields import Table
 LAYER = "application/vnd.oci.image.layer.v1.tar"
 
 # The host's zlib may be zlib-ng, and ISA-L's output depends on the CPU. libdeflate's is the same everywhere.
-_GZIP_LEVEL = 2
+_GZIP_LEVEL = 1
 _MEMBER_BYTES = 2**21
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 VERSIONS = (deflate.__version__, zstandard.ZSTD_VERSION)

@@ -23,7 +23,7 @@ from builder.images.layer import Layer, merge_layers
 from builder.images.layer_cache import read_layer
 from builder.images.layout import SQUASHFS_MAGIC
 from builder.images.stored import StoredImage, pack
-from builder.images.stream import ForwardStream, members, reading, unpacked
+from builder.images.stream import ForwardStream, members, reading, tar_header, unpacked
 from builder.images.tree import MAX_FILES, FileNode
 from builder.registry.manifest import variables
 
@@ -122,7 +122,7 @@ def _start_files(image: StoredImage) -> dict[str, bytes]:
 def _header(path: str, kind: bytes, mode: int, *, mtime: int = 0, size: int = 0, link: str = "") -> bytes:
     member = tarfile.TarInfo(path.lstrip("/") or ".")
     member.type, member.mode, member.mtime, member.size, member.linkname = kind, mode, mtime, size, link
-    return member.tobuf(tarfile.GNU_FORMAT, "utf-8")
+    return tar_header(member)
 
 
 def _file(

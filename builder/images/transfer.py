@@ -66,12 +66,13 @@ def from_layout(folder: Path) -> Manifest:
 def push(top: Manifest, repository: Reference) -> None:
     """Pushes an image or an index from the cache, by digest."""
     registry, parts = Registry(), {each.digest: each for each in parts_of(top)}.values()
-    registry.put_files(
-        repository,
-        [(each, blob_cache.path_of(each)) for each in parts if each.media_type not in MANIFEST_TYPES],
-    )
+    push_blobs([each for each in parts if each.media_type not in MANIFEST_TYPES], repository)
     for each in (each for each in parts if each.media_type in MANIFEST_TYPES):
         registry.put_manifest(repository.at(each.digest), cached_manifest(each))
+
+
+def push_blobs(blobs: Collection[Descriptor], repository: Reference) -> None:
+    Registry().put_files(repository, [(each, blob_cache.path_of(each)) for each in blobs])
 
 
 def id_in(engine: Engine, image: StoredImage) -> str:

@@ -14,7 +14,7 @@ from builder.engine.uploads import END_OF_TAR
 from builder.images.layer import Layer, scan_file
 from builder.images.layer_cache import keep_layer
 from builder.images.packing import Packer, StoredLayer, packing
-from builder.images.stream import ForwardStream
+from builder.images.stream import ForwardStream, tar_header
 from builder.images.tree import FileNode
 from builder.layers import finish
 from builder.layers.recipe import Recipe
@@ -24,7 +24,7 @@ Entry = File | str | int
 """A file, a link's target or a folder's mode."""
 
 # Smaller files are compressed together, which gains more than compressing them again costs.
-_SPLICED_ABOVE_BYTES = 2**17
+_SPLICED_ABOVE_BYTES = 2**15
 
 
 class LayerFiles:
@@ -112,7 +112,7 @@ class Tar:
             node = FileNode("link", target=entry)
         else:
             member.size, member.mode = entry.size, 0o755 if entry.executable else 0o644
-        self._packer.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        self._packer.write(tar_header(member))
         if isinstance(entry, File):
             stream = ForwardStream(self._content(entry.content), path)
             node = scan_file(path, member, stream, self._spool, hashed=path in self._files.entries)

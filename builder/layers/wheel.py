@@ -76,7 +76,7 @@ class Member:
                 position += len(packed)
                 on_deflated(packed)
             hungry = inflater.needs_input and not packed
-            if piece := inflater.decompress(packed, CHUNK):
+            if piece := inflater.decompress(packed, min(CHUNK, info.file_size + 1)):
                 yield piece
             elif hungry:
                 break

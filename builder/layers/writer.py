@@ -7,7 +7,14 @@ import os
 import time
 import zipfile
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    FIRST_EXCEPTION,
+    CancelledError,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -65,7 +72,7 @@ class Writer:
         self._tools, self._fetch, self._compression, self._fresh = tools, fetch, compression, fresh
         code = code_checksum("layers/*.py", "images/packing.py")
         self._version = key_of(code, VERSIONS, tools.identity)
-        cores = len(os.sched_getaffinity(0))
+        self._cores = cores = len(os.sched_getaffinity(0))
         # One more layer than cores, so that one can download while the others keep the cores busy.
         self._layers, self._compilers = ThreadPoolExecutor(cores + 1), ThreadPoolExecutor(cores)
         self._downloads = Prefetcher(_DOWNLOADS)
@@ -87,7 +94,7 @@ class Writer:
 
     def start(self, recipe: Recipe) -> Future[WrittenLayer]:
         if (key := self._key(recipe)) not in self._started:
-            self._started[key] = self._layers.submit(self._ensure, recipe, key)
+            self._started[key] = self._layers.submit(self._ensure, recipe, key, [*self._started.values()])
             self._started[key].add_done_callback(self._stop_if_failed)
         return self._started[key]
 
@@ -98,14 +105,19 @@ class Writer:
         kept = None if self._fresh else _WRITTEN.get(key)
         return kept if kept and blob_cache.find(kept.layer.blob) else None
 
-    def _ensure(self, recipe: Recipe, key: str) -> WrittenLayer:
+    def _ensure(self, recipe: Recipe, key: str, lower: list[Future[WrittenLayer]]) -> WrittenLayer:
         with _WRITTEN.lock(key, f"the layer {recipe.name}"):
             if kept := self._cached(key):
                 return kept
             started = time.monotonic()
             try:
                 with blob_cache.new_file() as scratch, ExitStack() as opened:
-                    written = self._write(recipe, self._wheels(recipe, scratch.parent, opened))
+                    wheels = self._wheels(recipe, scratch.parent, opened)
+                    # An engine unpacks from the bottom up, so the lowest layers get the cores.
+                    while len(lower := [each for each in lower if not each.done()]) >= self._cores:
+                        self._go_on()
+                        wait(lower, timeout=0.2, return_when=FIRST_COMPLETED)
+                    written = self._write(recipe, wheels)
             except finish.CannotFinish as error:
                 raise BadInput(f"cannot write {recipe.name}: {error}") from None
             _WRITTEN.put(key, written)

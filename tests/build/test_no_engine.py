@@ -10,8 +10,10 @@ import threading
 
 import pytest
 
+from builder.build import assembly
 from builder.images import transfer
 from builder.images.stored import StoredImage, write_layout
+from builder.layers.writer import Writer
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
 from builder.spec.fields import ARCHES
@@ -98,6 +100,23 @@ def test_an_image_that_fails_a_static_check_goes_nowhere(stack, tmp_path):
     )
     assert not image(stack, *NATIVE, "--output", f"oci:{tmp_path}/out", status=1)["ok"]
     assert not (tmp_path / "out").exists()
+
+
+def test_layers_are_pushed_while_others_are_written_but_a_failed_image_is_not(stack, registry, monkeypatch):
+    repository, pushed = Reference.parse(f"{registry.host}/early"), threading.Event()
+    push_blobs, write = transfer.push_blobs, Writer._write
+
+    def last_layer_waits(self, recipe, wheels):
+        assert recipe.name != "layer-sglang" or pushed.wait(60)
+        return write(self, recipe, wheels)
+
+    monkeypatch.setattr(assembly, "_SENT_EARLY_ABOVE_BYTES", 0)
+    monkeypatch.setattr(Writer, "_write", last_layer_waits)
+    monkeypatch.setattr(transfer, "push_blobs", lambda *given: (push_blobs(*given), pushed.set()))
+    needing = {"needed": ["libabsent.so.1"]}
+    stack.add_native("sglang-kernel", "0.4.9", lambda arch: {"sgl_kernel/ops.so": library(arch, **needing)})
+    record = image(stack, *NATIVE, "--push", repository, "--no-cache", status=1)
+    assert pushed.is_set() and Registry().find(repository.at(record["digest"])) is None
 
 
 def test_a_system_image_can_be_a_layout_and_must_fit(stack, tmp_path):

@@ -7,11 +7,15 @@ import io
 import random
 import struct
 import subprocess
+import sys
+import tarfile
 import threading
 import zipfile
 import zlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from builder.build.system import open_system
 from builder.errors import BadInput, NetworkError
@@ -19,8 +23,8 @@ from builder.images import blob_cache
 from builder.images.layer import scan_layer
 from builder.images.layer_cache import read_layer
 from builder.images.packing import packing
-from builder.images.stream import ForwardStream
-from builder.layers.finish import Site
+from builder.images.stream import ForwardStream, tar_header
+from builder.layers.finish import Site, compile_batch
 from builder.layers.recipe import LostPaths, Recipe
 from builder.layers.tools import tools_of
 from builder.layers.writer import Writer
@@ -125,6 +129,36 @@ def test_bytecode_is_used_until_its_source_is_edited(wheels, tools, tmp_path):
     assert imported() == ("edited", False)
 
 
+def test_bytecode_does_not_depend_on_what_its_process_did_before():
+    star, pattern = ("/a.py", b"from os import *"), ("/b.py", b"pattern = '*'")
+    assert (
+        compile_batch([sys.executable], [pattern]).items()
+        < compile_batch([sys.executable], [star, pattern]).items()
+    )
+
+
+PATHS = st.lists(
+    st.one_of(st.integers(1, 110).map("x".__mul__), st.sampled_from(["a b", "é", "~" * 99])),
+    min_size=1,
+    max_size=5,
+).map("/".join)
+
+
+@given(
+    PATHS,
+    st.sampled_from([tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE]),
+    PATHS,
+    st.sampled_from([0, 1, 8**11 - 1, 8**11]),
+    st.sampled_from([-1, 0, 1_700_000_000, 8**11]),
+)
+def test_tarfile_reads_back_every_header(name, kind, link, size, mtime):
+    member = tarfile.TarInfo(name)
+    member.type, member.mode, member.mtime = kind, 0o1755, mtime
+    member.size, member.linkname = size * member.isreg(), link * (member.issym() or member.islnk())
+    with tarfile.open(fileobj=io.BytesIO(tar_header(member)), mode="r:", encoding="utf-8") as archive:
+        assert archive.next().get_info() | {"chksum": 0} == member.get_info()
+
+
 def test_both_compressions_hold_one_tar_and_a_large_file_keeps_its_deflate_stream(wheels):
     wheel = wheels.add(files={"app/large.bin": LARGE, "app/small.py": "x = 1"})
     gzip, zstd = (wheels.write(wheel, compression=each) for each in ("gzip", "zstd"))
@@ -136,7 +170,7 @@ def test_both_compressions_hold_one_tar_and_a_large_file_keeps_its_deflate_strea
 
 
 @pytest.mark.parametrize(
-    ("compression", "digest"), [("gzip", "d0326b8a451e628e"), ("zstd", "34a875403822f990")]
+    ("compression", "digest"), [("gzip", "3568b3ea9e68099b"), ("zstd", "34a875403822f990")]
 )
 def test_the_compressors_give_the_bytes_that_they_give_on_every_machine(compression, digest):
     with packing(compression) as packer:
