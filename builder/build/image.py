@@ -200,7 +200,8 @@ class _Build:
         def send(lower: StoredImage) -> None:
             """An engine holds the layers until `cleanup`. In a registry, no manifest names them yet."""
             if self.options.load:
-                cleanup.enter_context(transfer.loaded(self.connection.engine, lower))
+                with assembly.writer.lending_a_core():
+                    cleanup.enter_context(transfer.loaded(self.connection.engine, lower))
             elif self.options.repository:
                 transfer.push_blobs(lower.blobs, Reference.parse(self.options.repository))
 

@@ -35,9 +35,10 @@ _MADE_OPT = "made-opt-containerd"
 # In namespaces of its own, every mount and process of the engine goes when it does, however it dies.
 _ISOLATE = ("unshare", "--mount", "--propagation=slave", "--pid", "--kill-child", "--mount-proc")
 # dockerd would adopt a system containerd if it saw that one's socket.
+# The daemons' heaps are small, so with Go's default they would collect garbage all through an unpacking.
 _LAUNCH = """\
 for folder in /run/containerd /run/docker; do mkdir -p $folder; mount -t tmpfs tmpfs $folder; done
-exec dockerd --config-file "$0"
+exec env GOGC=400 dockerd --config-file "$0"
 """
 
 

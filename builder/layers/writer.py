@@ -4,9 +4,10 @@ import hashlib
 import logging
 import marshal
 import os
+import threading
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import (
     FIRST_COMPLETED,
     FIRST_EXCEPTION,
@@ -15,7 +16,7 @@ from concurrent.futures import (
     ThreadPoolExecutor,
     wait,
 )
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -75,6 +76,7 @@ class Writer:
         self._cores = cores = len(os.sched_getaffinity(0))
         # One more layer than cores, so that one can download while the others keep the cores busy.
         self._layers, self._compilers = ThreadPoolExecutor(cores + 1), ThreadPoolExecutor(cores)
+        self._compiling = threading.Semaphore(cores)
         self._downloads = Prefetcher(_DOWNLOADS)
         self._started: dict[str, Future[WrittenLayer]] = {}
         self._stopped_by: BaseException | None = None
@@ -88,6 +90,16 @@ class Writer:
         self._downloads.__exit__()
         for pool in (self._compilers, self._layers):
             pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def lending_a_core(self) -> Iterator[None]:
+        """Leaves a core to an engine. It unpacks one layer at a time, so it cannot make up lost time later."""
+        self._cores -= 1
+        try:
+            with self._compiling:
+                yield
+        finally:
+            self._cores += 1
 
     def has(self, recipe: Recipe) -> bool:
         return self._cached(self._key(recipe)) is not None
@@ -114,7 +126,9 @@ class Writer:
                 with blob_cache.new_file() as scratch, ExitStack() as opened:
                     wheels = self._wheels(recipe, scratch.parent, opened)
                     # An engine unpacks from the bottom up, so the lowest layers get the cores.
-                    while len(lower := [each for each in lower if not each.done()]) >= self._cores:
+                    while (lower := [each for each in lower if not each.done()]) and len(
+                        lower
+                    ) >= self._cores:
                         self._go_on()
                         wait(lower, timeout=0.2, return_when=FIRST_COMPLETED)
                     written = self._write(recipe, wheels)
@@ -172,7 +186,8 @@ class Writer:
         sources = [(path, files.read(path)) for path in batch]
         key = key_of(self._version, [(path, hashlib.sha256(source).hexdigest()) for path, source in sources])
         if (compiled := None if self._fresh else BYTECODE.get(key)) is None:
-            compiled = finish.compile_batch(self._tools.command("python3"), sources)
+            with self._compiling:
+                compiled = finish.compile_batch(self._tools.command("python3"), sources)
             BYTECODE.put(key, compiled)
         return compiled
 
