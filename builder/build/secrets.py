@@ -34,7 +34,7 @@ def fetched_in_build(indexes: Indexes, file: LockedFile) -> bool:
     return (
         isinstance(where, Address)
         and not where.query
-        and not (where.scheme == "https" and settings.tls().client)
+        and not (where.scheme == "https" and indexes.has_client_certificate)
     )
 
 

@@ -119,10 +119,11 @@ def merge_layers(layers: Iterable[Layer]) -> Tree:
         for path, _ in layer:
             if _WHITEOUT in path:
                 _white_out(tree, *posixpath.split(path))
-        for path, node in layer:
+        place = functools.lru_cache(1)(tree.folder)  # A folder's files follow each other.
+        for path, entry in layer:
             folder, name = posixpath.split(path)
-            if name and not name.startswith(_WHITEOUT):
-                _add(tree, folder, name, node)
+            if name and not name.startswith(_WHITEOUT) and (node := _linked(tree, entry)):
+                _add(tree, place(folder), folder, name, node)
     return tree
 
 
@@ -141,13 +142,15 @@ def _remove(tree: Tree, children: dict[str, FileNode], folder: str, name: str) -
         del children[name]
 
 
-def _add(tree: Tree, folder: str, name: str, node: FileNode | str) -> None:
-    if isinstance(node, str):
-        original = tree.find(node, follow=False)
-        if not original or original[1].kind == "folder":
-            return
-        node = original[1]
-    children = tree.folder(folder)
+def _linked(tree: Tree, entry: FileNode | str) -> FileNode | None:
+    """Returns the entry's node. For a hard link, that is the file that it repeats, if there is one."""
+    if not isinstance(entry, str):
+        return entry
+    original = tree.find(entry, follow=False)
+    return original[1] if original and original[1].kind != "folder" else None
+
+
+def _add(tree: Tree, children: dict[str, FileNode], folder: str, name: str, node: FileNode) -> None:
     if node.kind == "folder":
         if (present := children.get(name)) and present.kind == "folder":
             present.mode = node.mode

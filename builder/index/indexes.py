@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -46,6 +46,10 @@ class Indexes:
         self._may_fit = cache(self._may_fit_uncached)
         self.location: Callable[[str], Address | Path] = cache(partial(settings.location, spec, target))
         """Returns an index's address or folder."""
+
+    @cached_property
+    def has_client_certificate(self) -> bool:
+        return bool(settings.tls().client)
 
     def names_for(self, package: str) -> list[str]:
         """Returns the indexes that may serve a package, in the order to ask them."""

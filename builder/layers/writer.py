@@ -93,7 +93,7 @@ class Writer:
 
     @contextmanager
     def lending_a_core(self) -> Iterator[None]:
-        """Leaves a core to an engine. It unpacks one layer at a time, so it cannot make up lost time later."""
+        """Leaves a core to an engine. It unpacks one layer at a time, and cannot make up lost time."""
         self._cores -= 1
         try:
             with self._compiling:
