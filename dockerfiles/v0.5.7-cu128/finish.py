@@ -26,15 +26,22 @@ from typing import Protocol
 LIBCUDA = "libcuda.so.1"
 _CUDA_ERROR_STUB_LIBRARY = 34
 _NVML_ERROR_DRIVER_NOT_LOADED = 9
-_AVERAGE_BATCH = 128
-_COMPILER_SETTINGS = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "LC_ALL": "C"}
+_AVERAGE_BATCH = 256
+_COMPILER_SETTINGS = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "LC_ALL": "C",
+    "MALLOC_TOP_PAD_": str(2**26),  # Or glibc gives each syntax tree's memory back, and asks for it again.
+}
 # Bytecode is checked by hash: time stamps are all zero, and a user's edit must still take effect.
 # A file that does not compile is a template, or code for another Python. Installers skip those too.
+# Bytecode notes whether a string of one character is interned, which depends on how Python started.
 _COMPILER = """\
 import sys
 del sys.path[0]
 import _frozen_importlib_external as importing, _imp, gc, marshal
 gc.disable()
+characters = [sys.intern(chr(number)) for number in range(256)]
 compiled = {}
 for path, source in marshal.loads(sys.stdin.buffer.read()):
     try:
