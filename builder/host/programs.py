@@ -46,7 +46,8 @@ def docker_programs() -> Path:
 
 
 def has_docker_programs() -> bool:
-    return _folder("docker").is_dir()
+    """Returns whether `docker_programs` would fetch nothing. An earlier gpubake may have fetched fewer."""
+    return all((_folder("docker") / each).is_file() for programs in _DOCKER.values() for each in programs)
 
 
 def docker_client() -> Path:
