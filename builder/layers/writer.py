@@ -93,7 +93,7 @@ class Writer:
 
     @contextmanager
     def lending_a_core(self) -> Iterator[None]:
-        """Leaves a core to an engine. It unpacks one layer at a time, and cannot make up lost time."""
+        """Leaves a core to an engine. It unpacks one layer at a time, so it cannot make up lost time."""
         self._cores -= 1
         try:
             with self._compiling:
@@ -125,12 +125,7 @@ class Writer:
             try:
                 with blob_cache.new_file() as scratch, ExitStack() as opened:
                     wheels = self._wheels(recipe, scratch.parent, opened)
-                    # An engine unpacks from the bottom up, so the lowest layers get the cores.
-                    while (lower := [each for each in lower if not each.done()]) and len(
-                        lower
-                    ) >= self._cores:
-                        self._go_on()
-                        wait(lower, timeout=0.2, return_when=FIRST_COMPLETED)
+                    self._wait_for_a_core(lower)
                     written = self._write(recipe, wheels)
             except finish.CannotFinish as error:
                 raise BadInput(f"cannot write {recipe.name}: {error}") from None
@@ -138,6 +133,12 @@ class Writer:
         seconds, size = time.monotonic() - started, written.layer.blob.size / 1e6
         log.info("  %s: done in %.1fs, %.0f MB", recipe.name, seconds, size)
         return written
+
+    def _wait_for_a_core(self, lower: list[Future[WrittenLayer]]) -> None:
+        """An engine unpacks from the bottom up, so the lowest layers get the cores."""
+        while len(busy := [each for each in lower if not each.done()]) >= max(self._cores, 1):
+            self._go_on()
+            wait(busy, timeout=0.2, return_when=FIRST_COMPLETED)
 
     def _wheels(self, recipe: Recipe, scratch: Path, opened: ExitStack) -> dict[str, zipfile.ZipFile]:
         """Returns the layer's wheels and its donors, by hash."""
