@@ -24,17 +24,15 @@ class Finding:
     """The id of the rule in the constraints that the finding rests on."""
     place: str = ""
     """The file, or its line, that the message starts with."""
-    code: Literal["", "no-image", "no-server"] = ""
+    code: Literal["", "left-alone", "no-image", "no-server"] = ""
     """Names a kind of finding that another command treats in its own way."""
-    subject: str = ""
-    """The image that `pin` left alone, as the file writes it."""
 
     def at(self, place: object) -> "Finding":
         return replace(self, message=f"{place}: {self.message}", place=str(place))
 
     def to_json(self) -> dict[str, Any]:
         data = {**asdict(self), "packages": list(self.packages), "files": list(self.files)}
-        del data["place"], data["code"], data["subject"]  # The message says all three.
+        del data["place"], data["code"]  # The message says both.
         return {key: value for key, value in data.items() if value or key not in ("expected", "rule")}
 
 

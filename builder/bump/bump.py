@@ -84,7 +84,8 @@ def _write(pins: PinReport, report: Report) -> None:
 
 def _concerns(found: Finding, images: list[Reference]) -> bool:
     """Returns whether a finding of `pin` is neither about another image nor about a file that names none."""
-    is_other = found.subject and not any(image.path in found.subject for image in images)
+    said = found.message.removeprefix(found.place)
+    is_other = found.code == "left-alone" and not any(image.path in said for image in images)
     return found.code != "no-image" and found.severity != "skipped" and not is_other
 
 

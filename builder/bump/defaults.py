@@ -19,6 +19,8 @@ _TAKES_WORD = re.compile(
 )
 _WORD = re.compile(r"(?i)([a-z_./-]{1,24}\d{0,3}){1,4}|[\d.:, ]{1,16}")
 _NUMBER = re.compile(r"\d{1,5}(\.\d{1,5})?")
+_SECRET = re.compile(r"(?i)key|token(?!s|iz)|secret|pass|auth|cred")
+"""Under these names neither is: a PIN is a short number too."""
 
 
 @dataclass
@@ -48,7 +50,9 @@ class ChangedDefault:
         if not isinstance(value, str) or any(value in each.choices for each in self.options or ()):
             return value
         is_plain = _NUMBER.fullmatch(value) or (_TAKES_WORD.fullmatch(self.name) and _WORD.fullmatch(value))
-        return value if is_plain or shareable(self.name, value) != HIDDEN else HIDDEN
+        if is_plain and not _SECRET.search(self.name):
+            return value
+        return HIDDEN if shareable(self.name, value) == HIDDEN else value
 
     def to_json(self) -> dict[str, Any]:
         values = {side: self._harmless(getattr(self, side)) for side in ("before", "after")}

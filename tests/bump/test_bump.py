@@ -217,3 +217,10 @@ def test_layers_without_packages_are_not_read_and_no_layer_is_read_twice(bump, i
     assert size / 2 < first["bytes_read"] < (0.6 if history else 1.3) * size
     monkeypatch.setattr(Registry, "open_blob", None)
     assert json.loads(bump(*arguments, to="v4").stdout) == first | {"bytes_read": 0}
+
+
+def test_only_a_malformed_mention_of_the_bumped_image_is_reported(bump, images):
+    values = "a:\n  image:\n    repository: {}\n    tag: not a tag\n"
+    for name, count in (("other/thing", 0), (images[0], 1)):
+        files = {"run.sh": "docker run IMAGE sglang serve m", "values.yaml": values.format(name)}
+        assert sum("an image is left alone" in said for _, said in found(bump(files, "--json"))) == count

@@ -49,6 +49,9 @@ def test_changed_defaults_need_no_recipe(diff):
     [
         ("SGLANG_DOOR", "hunter", False),
         ("SGLANG_DOOR", "7391739", False),
+        ("SGLANG_PASSWORD", "7391", False),
+        ("SGLANG_SECRET_PATH", "hunter", False),
+        ("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "rust", True),
         ("--kv-layout", "hunter2Xq9Zk4Lm8Pw", False),
         ("--kv-layout", "shared", True),
         ("--master-addr", "127.0.0.1", True),

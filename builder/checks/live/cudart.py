@@ -7,7 +7,7 @@ from posixpath import basename, dirname
 from builder.binary.cuda import cuda_major, is_renamed
 from builder.checks.live.session import ProbeSession, TaskResult
 from builder.checks.report import Reporter, first_few
-from builder.checks.static.cudart import private_runtime
+from builder.checks.static.cudart import declaring_rule
 from builder.findings import Finding
 
 _finding = Reporter("cudart")
@@ -43,8 +43,7 @@ def judge(session: ProbeSession, survey: TaskResult, stack: TaskResult) -> Itera
         yield _finding(session.broken_promise, message, why, fix, survey.packages([file]), [file])
     for file, major in private.items():
         if major != wanted:
-            owner = both.owners.get(file)
-            yield private_runtime(spec, target, session.inventory.lock, owner, owner or file, major, [file])
+            yield _private_copy(session, file, major, both.owners.get(file))
     for package, built in stack.seen["builds"].items():
         if (version := built.get("answer")) and version.partition(".")[0] != str(wanted):
             message = f"{package} was built for CUDA {version}, and the target is CUDA {wanted}"
@@ -78,3 +77,16 @@ def _wrong_major(named: dict[str, int], result: TaskResult, wanted: int, loaded:
     else:
         fix = f"remove {first_few(stray)}, or take its folder off the loader's path"
     return _finding("error", message, why, fix, result.packages(named), [*stray, *sorted(named)])
+
+
+def _private_copy(session: ProbeSession, file: str, major: int, package: str | None) -> Finding:
+    wanted = session.target.cuda_major
+    message = f"{package or file} maps a private CUDA {major} runtime beside CUDA {wanted}"
+    why = "nothing else can load it by name, but one process holds two runtimes"
+    if rule := declaring_rule(session.spec, session.target, session.inventory.lock, package, major):
+        message += f", as rule {rule} declares"
+        fix = f"to do without it, build with --without-rule {rule}"
+    else:
+        message += ", and no rule declares it"
+        fix = f"install its CUDA {wanted} build, or declare a private-runtime for it in a rule"
+    return _finding("warning" if rule else "error", message, why, fix, [package], [file], rule=rule)

@@ -32,9 +32,8 @@ def check_cudart(scan: Scan) -> Iterator[Finding]:
             by_name[major].append(path)
     if stray := [path for major, paths in by_name.items() if major != scan.major for path in paths]:
         yield _wrong_runtimes(scan, dict(sorted(by_name.items())), stray)
-    lock = subject.inventory.lock
     for (package, major), files in private.items():
-        yield private_runtime(scan.spec, scan.target, lock, package, scan.label(files[0]), major, files)
+        yield _private_copy(scan, package, major, files)
     torch, toolkit = subject.torch_cuda, subject.inventory.toolkit
     if torch and toolkit and major_of(torch) != major_of(toolkit) and not stray:  # Else both have one cause.
         nvcc = f"{subject.cuda_home}/bin/nvcc"
@@ -65,21 +64,23 @@ def _wrong_runtimes(scan: Scan, by_major: dict[int, list[str]], stray: list[str]
     return _finding("error", message, why, fix, scan.owners(files), files)
 
 
-def private_runtime(
-    spec: Spec, target: Target, lock: Lock | None, package: str | None, who: str, major: int, files: list[str]
-) -> Finding:
-    """Judges a renamed runtime of another major, whether it was seen in the files or in a process."""
+def declaring_rule(
+    spec: Spec, target: Target, lock: Lock | None, package: str | None, major: int
+) -> str | None:
+    """Returns the id of the rule that gives the package a private runtime of this major, if any."""
     declared = [(each.rule, each.package, each.library) for each in (lock.private_runtimes if lock else ())]
     rules = spec.rules_for(target)
     declared += [(r.id, runtime.package, runtime.library) for r in rules if (runtime := r.private_runtime)]
-    rule = next((rule for rule, *what in declared if what == [package, f"libcudart.so.{major}"]), None)
-    message, wanted = f"{who} has a private CUDA {major} runtime", f"CUDA {target.cuda_major}"
-    why = f"nothing else can load it by name, but it is mapped beside {wanted} in one process"
-    if rule:
+    return next((rule for rule, *what in declared if what == [package, f"libcudart.so.{major}"]), None)
+
+
+def _private_copy(scan: Scan, package: str | None, major: int, files: list[str]) -> Finding:
+    message = f"{scan.label(files[0])} has a private CUDA {major} runtime"
+    why = f"nothing else can load it by name, but it is mapped beside CUDA {scan.major} in one process"
+    if rule := declaring_rule(scan.spec, scan.target, scan.subject.inventory.lock, package, major):
         message += f", as rule {rule} declares"
         fix = f"to do without it, build with --without-rule {rule}"
     else:
-        message += ", and no rule declares it"
-        native = f"install a build of {package or 'it'} for {wanted}"
+        native = f"install a build of {package or 'it'} for CUDA {scan.major}"
         fix = f"{native}, or declare a private-runtime for it in a rule"
     return _finding("warning" if rule else "error", message, why, fix, [package], files, rule=rule)

@@ -65,8 +65,8 @@ class PinReport:
         left += [LeftAlone(each.start, each.written, reason) for each, reason in obstacles.items()]
         fix = f"write the whole reference here, or accept it with the comment `# {IGNORE}`"
         for each in sorted(dict.fromkeys(left), key=lambda each: each.start):
-            message = f"{each.written or 'an image'} is left alone: {each.reason}"
-            finding = file.finding(each.start, "skipped", message, subject=each.written)
+            message = f"{each.written} is left alone: {each.reason}"
+            finding = file.finding(each.start, "skipped", message, code="left-alone")
             is_exempt = each.kind == "exempt"
             self.findings.append(finding if is_exempt else replace(finding, severity=severity, fix=fix))
 

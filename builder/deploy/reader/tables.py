@@ -328,4 +328,4 @@ def _parse(written: str, start: int) -> Reference | LeftAlone:
     try:
         return Reference.parse(written)
     except BadInput as error:
-        return LeftAlone(start, "", error.message)
+        return LeftAlone(start, "an image", error.message)

@@ -57,3 +57,4 @@ def test_a_private_runtime_is_a_warning_if_declared_and_an_error_if_not(samples)
     undeclared = only(pinned.check("cudart", inventory=unlocked, target=elsewhere))
     assert undeclared.files == declared.files
     assert "no rule declares it" in undeclared.message
+    assert all(" maps a private CUDA " in each.message for each in (declared, undeclared))

@@ -74,7 +74,8 @@ def test_a_renamed_runtime_of_another_major_must_be_declared(tmp_path):
 
     assert problems(image(tmp_path, with_copy(13)), "cudart") == []
     subject = image(tmp_path, with_copy(12))
-    assert [each["severity"] for each in problems(subject, "cudart")] == ["error"]
+    [error] = problems(subject, "cudart")
+    assert (error["severity"], error["message"].endswith("has a private CUDA 12 runtime")) == ("error", True)
     [warning] = problems(subject, "cudart", "--gpu", "gb200")
     assert (warning["severity"], "rule gb200-mooncake" in warning["message"]) == ("warning", True)
 
