@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import tarfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,9 +17,9 @@ from builder.cache import Cache, OncePerKey, key_of
 from builder.errors import BadInput
 from builder.files import code_checksum
 from builder.images.image import SMALL_LAYER_BYTES, RegistryImage, lock_in
-from builder.images.layer import Layer, merge_layers, scan_file
-from builder.images.stream import ForwardStream, member_path, members, reading, unpacked
-from builder.images.tree import MAX_FILES, MAX_KEPT_BYTES, FileNode, Tree, globs
+from builder.images.layer import Layer, list_layer, merge_layers, scan_file
+from builder.images.stream import ForwardStream, members, reading, unpacked
+from builder.images.tree import MAX_KEPT_BYTES, FileNode, Tree, globs
 from builder.inventory.builds import framework_name
 from builder.inventory.model import Inventory
 from builder.inventory.subject import ImageOrFolder
@@ -162,7 +163,7 @@ class SkimmedImage(ImageOrFolder):
 
         def read() -> Layer:
             if (layer := _SKIMS.get(key := key_of(digest, self._key))) is None:
-                with self._image.open_layer(number) as packed, reading(packed.name):
+                with self._image.open_layer(number) as packed:
                     _SKIMS.put(key, layer := _skim(packed, self._patterns))
                 self.bytes_read += size
             return layer
@@ -180,28 +181,14 @@ def _starts_venv(layer: Layer, prefix: str | None) -> bool:
 def _skim(packed: ForwardStream, patterns: list[str]) -> Layer:
     """Returns a layer's files, with the bytes of metadata and of sources. A large file gets no hash."""
     installed, checked_out = globs(patterns), globs(f"*/{pattern}" for pattern in patterns)
-    layer: Layer = []
-    stream, total = unpacked(packed), 0
-    for path, member in members(stream):
-        node: FileNode | str = FileNode("file", member.size, member.mode)
+
+    def scan(path: str, member: tarfile.TarInfo, stream: ForwardStream) -> FileNode:
         _, in_site, rest = path.rpartition("-packages/")
-        if member.isdir():
-            node = FileNode("folder", mode=member.mode)
-        elif member.issym():
-            node = FileNode("link", target=member.linkname[:4096])
-        elif member.islnk():
-            node = member_path(member.linkname, packed.name)
-        elif member.isreg() and not member.issparse() and member.size <= MAX_KEPT_BYTES:
-            if (installed if in_site else checked_out).match(rest):
-                data = stream.read(member.size)
-                node = FileNode("file", member.size, member.mode, "", data, hashlib.sha256(data).hexdigest())
-            elif member.size <= _MAX_HASHED_BYTES or "-info/" in path:
-                node = scan_file(path, member, stream, None)
-        layer.append((path, node))
-        total += len(getattr(node, "data", None) or b"")
-        if len(layer) > MAX_FILES or total > _MAX_KEPT_PER_LAYER:
-            raise BadInput(
-                f"{packed.name} holds more than {MAX_FILES:,} files, or 1 GiB of source and metadata"
-            )
-    packed.drain()
-    return layer
+        if member.size <= MAX_KEPT_BYTES and (installed if in_site else checked_out).match(rest):
+            data = stream.read(member.size)
+            return FileNode("file", member.size, member.mode, "", data, hashlib.sha256(data).hexdigest())
+        if member.size <= (MAX_KEPT_BYTES if "-info/" in path else _MAX_HASHED_BYTES):
+            return scan_file(path, member, stream, None)
+        return FileNode("file", member.size, member.mode)
+
+    return list_layer(packed, scan, _MAX_KEPT_PER_LAYER)

@@ -7,7 +7,7 @@ import os
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO
 
 from builder.binary.elf import MAGIC, read_elf
@@ -18,6 +18,7 @@ from builder.images.tree import MAX_FILES, MAX_KEPT_BYTES, FileNode, Tree, globs
 
 Layer = list[tuple[str, FileNode | str]]
 """Paths, each with its node or, for a hard link, the path that it repeats."""
+Scan = Callable[[str, tarfile.TarInfo, ForwardStream], FileNode]
 
 # A layer is streamed once, so the content of files that are later read as text is kept.
 _TEXT_FILES = globs(
@@ -45,9 +46,15 @@ _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
 def scan_layer(packed: ForwardStream, *, binaries: bool) -> Layer:
     """Returns a layer's files. It needs no more scratch space than the largest ELF file among them."""
+    with tempfile.TemporaryFile() as spool:
+        return list_layer(packed, functools.partial(scan_file, spool=spool if binaries else None))
+
+
+def list_layer(packed: ForwardStream, scan: Scan, max_kept: int = _MAX_KEPT_PER_LAYER) -> Layer:
+    """Returns a layer's files, with what `scan` makes of each regular one."""
     layer: Layer = []
     kept = 0
-    with reading(packed.name), tempfile.TemporaryFile() as spool:
+    with reading(packed.name):
         stream = unpacked(packed)
         for path, member in members(stream):
             if member.isdir():
@@ -57,15 +64,15 @@ def scan_layer(packed: ForwardStream, *, binaries: bool) -> Layer:
             elif member.islnk():
                 layer.append((path, member_path(member.linkname, packed.name)))
             elif member.isreg() and not member.issparse():
-                node = scan_file(path, member, stream, spool if binaries else None)
+                node = scan(path, member, stream)
                 kept += len(node.data or b"")
                 layer.append((path, node))
             else:
                 layer.append((path, FileNode("file", member.size, member.mode)))
             if len(layer) > MAX_FILES:
                 raise BadInput(f"{packed.name} holds more than the limit of {MAX_FILES:,} files")
-            if kept > _MAX_KEPT_PER_LAYER:
-                limit = _MAX_KEPT_PER_LAYER // 2**20
+            if kept > max_kept:
+                limit = max_kept // 2**20
                 raise BadInput(f"{packed.name} holds more than the limit of {limit} MiB of package metadata")
         packed.drain()
     return layer
