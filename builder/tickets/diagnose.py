@@ -32,7 +32,8 @@ from builder.spec.environment import parsed
 from builder.spec.model import Spec
 from builder.tickets.clues import Clues
 from builder.tickets.paste.model import UNLISTED, Paste, public_url
-from builder.tickets.paste.read import empty_paste, is_said_to_work
+from builder.tickets.paste.read import empty_paste
+from builder.tickets.paste.sections import is_said_to_work
 from builder.tickets.symptoms.ranking import find_cause
 from builder.tickets.symptoms.ticket import ASK_FOR_LIST, ASK_TO_COLLECT, Cause, Ticket
 from builder.tickets.symptoms.wording import find_sightings, symptoms_of

@@ -1,9 +1,8 @@
 """From a customer's text to an inventory. A missing row means "not shown", never "not installed"."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 
 from builder.errors import BadInput
@@ -15,8 +14,9 @@ from builder.tickets.paste.documents import read_documents
 from builder.tickets.paste.host import HostReader, read_hints, split_report
 from builder.tickets.paste.lines import Line, clean_lines, split_line
 from builder.tickets.paste.mail import plain_text
-from builder.tickets.paste.model import LOG, TITLES, Draft, Paste, same_release
+from builder.tickets.paste.model import TITLES, Draft, Paste
 from builder.tickets.paste.rows import RowReader
+from builder.tickets.paste.sections import Section, split_environments
 
 MAX_PASTE_BYTES = 8 * 2**20
 
@@ -50,38 +50,6 @@ _REPORT_NOISE = re.compile(
     re.I,
 )
 
-# What tells apart the environments in one paste: two machines, or one before and after a change.
-_WORKS = r"works|working|worked|good|healthy|passing|passes|fine|ok"
-_BROKEN = r"broken|fails?|failing|failed|bad|crash\w*|not work\w*|doesn.t work|non-working"
-_MACHINE = r"node|machine|host|server|cluster|pod|laptop|workstation|box|prod|production|staging"
-_TITLE = re.compile(
-    rf"\b(?:{_WORKS}|{_BROKEN}|before|after|old|new|(?:{_MACHINE})[\w-]{{0,20}}|env(?:ironment)? ?[ab\d])\b",
-    re.I,
-)
-_HEADING = re.compile(r"(?:#{1,6} |\*\*|[=-]{2,} ?)[^=]{3,70}[ =]*|[^:=]{3,70}:\**")
-_SEQUEL = re.compile(r"\b(?:after|then|now|next|again|same)\b", re.I)
-_PROMPT_HOST = re.compile(r"(?:\([\w./-]{1,80}\) ?)?\[?[\w.-]{1,60}@([\w.-]{1,60})[: ]\S{0,200}[$#] ")
-_NEW_LISTING = re.compile(
-    r"\bpip3? (?:freeze|list)\b|\bconda list\b|check_env$|^package +version|^collecting environment info",
-    re.I,
-)
-# What changes from line to line on one machine: times, process ids, levels, source lines and build steps.
-_NOT_A_NAME = re.compile(
-    r"[\d/-]*T?\d\d:\d\d:\d\d\S*|\d+[-/]\d+(?:[-/]\d+)?|(?<![\d.])\d+\.\d+(?![\d.])|pid=\d+|#\d+|"
-    r"\b(?:debug|info|warn|warning|error)\b|\w+\.py:\d+",
-    re.I,
-)
-
-Read = Callable[[Sequence[Line]], Draft]
-
-
-@dataclass
-class _Section:
-    label: str = ""
-    lines: list[Line] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=dict)
-    only_logs: bool = False
-
 
 def read_paste(text: str, source: str, spec: Spec) -> Paste:
     """Returns the paste, or raises BadInput if it describes no environment."""
@@ -103,7 +71,7 @@ def empty_paste(paste: Paste) -> BadInput:
 def parse_paste(text: str, source: str, spec: Spec) -> Paste:
     """Returns the environment that the text is about, with any other that it shows under `others`."""
     plain = plain_text(text)
-    sections = _split_environments(clean_lines(plain), lambda lines: _read_lines(lines, source, spec))
+    sections = split_environments(clean_lines(plain), lambda lines: _read_lines(lines, source, spec))
     first, *others = (_to_paste(_read_lines(each.lines, source, spec), each, source) for each in sections)
     decoded = ("this is a mail or a web page, and line numbers count in its plain text",) * (plain != text)
     return replace(first, others=tuple(others), guesses=(*decoded, *first.guesses))
@@ -137,7 +105,7 @@ def _read(line: str, rows: RowReader, host: HostReader) -> bool:
     return host.read(line) or rows.read(line) or bool(_NOISE.match(line))
 
 
-def _to_paste(draft: Draft, section: _Section, source: str) -> Paste:
+def _to_paste(draft: Draft, section: Section, source: str) -> Paste:
     gpu = draft.spec.gpus.get(draft.facts.get("gpu", ""))
     if gpu and len(gpu.arch) == 1:
         draft.hint("arch", gpu.arch[0], f"the {draft.facts['gpu'].upper()}")
@@ -172,88 +140,3 @@ def _to_paste(draft: Draft, section: _Section, source: str) -> Paste:
         lines=tuple(section.lines),
         shown_at=draft.shown_at,
     )
-
-
-def is_said_to_work(label: str) -> bool:
-    return bool(re.search(rf"\b(?:{_WORKS})\b", label, re.I)) and not _is_said_to_fail(label)
-
-
-def _is_said_to_fail(label: str) -> bool:
-    return bool(re.search(rf"\b(?:{_BROKEN})\b", label, re.I))
-
-
-def _split_environments(lines: list[Line], read: Read) -> list[_Section]:
-    """Returns one section for each environment, the one that the ticket is about first.
-
-    That one also gets the lines that belong to none, such as the story and the error.
-    """
-    found = _by_prefix(lines, read) or _by_heading(lines, read)
-    if len(found) < 2:
-        return [_Section(lines=lines)]
-    found.reverse()  # Of two that nothing else tells apart, the later is the present state.
-    found.sort(key=lambda each: (not _is_said_to_fail(each.label), is_said_to_work(each.label)))
-    elsewhere = {line.number for section in found[1:] for line in section.lines}
-    found[0].lines = [line for line in lines if line.number not in elsewhere]
-    return found
-
-
-def _with_packages(sections: list[_Section], read: Read) -> list[_Section]:
-    if len(sections) < 2:
-        return []
-    for section in sections:
-        draft = read([line._replace(repeats=()) for line in section.lines])
-        section.versions = {name: package.version for name, package in draft.packages.items()}
-        section.only_logs = [*draft.formats] == [LOG]
-    return [section for section in sections if section.versions]
-
-
-def _by_prefix(lines: list[Line], read: Read) -> list[_Section]:
-    """Returns a section for each host or rank whose list differs from the others'."""
-    spoken: dict[str, list[Line]] = defaultdict(list)
-    for line in lines:
-        if name := " ".join(re.findall(r"\w[\w./-]*", _NOT_A_NAME.sub("", line.prefix))):
-            spoken[name].append(line)
-    sections = _with_packages([_Section(name, each) for name, each in spoken.items() if len(each) > 1], read)
-    if len({section.only_logs for section in sections}) != 1:
-        return []  # An install and then a list are steps of one job.
-    distinct: dict[frozenset[tuple[str, str]], _Section] = {}
-    for section in sections:
-        if (alike := distinct.setdefault(frozenset(section.versions.items()), section)) is not section:
-            alike.lines += section.lines
-    shared = set.intersection(*(set(section.versions) for section in sections))
-    return list(distinct.values()) if shared and len(distinct) > 1 else []
-
-
-def _by_heading(lines: list[Line], read: Read) -> list[_Section]:
-    sections, host = [_Section()], ""
-    for line in lines:
-        prompt = _PROMPT_HOST.match(line.text)
-        if _HEADING.fullmatch(line.text) and _TITLE.search(line.text):
-            sections.append(_Section(line.text.strip("#*=-: ")))
-        elif prompt and prompt[1] != host:
-            host = prompt[1]
-            heading = sections[-1].label if len(sections[-1].lines) < 3 else ""
-            sections.append(_Section(heading or host))
-        elif _NEW_LISTING.search(line.text[:200]) and len(sections[-1].lines) > 2:
-            sections.append(_Section(sections[-1].label))
-        sections[-1].lines.append(line)
-    environments: list[_Section] = []
-    for section in _with_packages(sections, read):
-        if not environments or _is_another(section, environments[-1]):
-            environments.append(section)
-        else:
-            environments[-1].lines += section.lines
-            environments[-1].versions |= section.versions
-    return environments
-
-
-def _is_another(section: _Section, earlier: _Section) -> bool:
-    if section.only_logs and (_SEQUEL.search(section.label) or not section.label):
-        return False
-    shared = section.versions.keys() & earlier.versions.keys()
-    differs = not all(same_release(section.versions[name], earlier.versions[name]) for name in shared)
-    if section.label and earlier.label and section.label != earlier.label:
-        # "The server fails:" and "Packages on the node:" are one machine. Two lists of it share some names.
-        opposed = is_said_to_work(section.label) != is_said_to_work(earlier.label)
-        return differs or opposed or len(shared) > 1
-    return differs and not section.only_logs
