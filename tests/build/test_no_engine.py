@@ -113,7 +113,7 @@ def test_layers_are_pushed_while_others_are_written_but_a_failed_image_is_not(st
     monkeypatch.setattr(assembly, "_SENT_EARLY_ABOVE_BYTES", 0)
     monkeypatch.setattr(Writer, "_write", last_layer_waits)
     monkeypatch.setattr(transfer, "push_blobs", lambda *given: (push_blobs(*given), pushed.set()))
-    needing = {"needed": ["libabsent.so.1"]}
+    needing = {"needed": ["libcudart.so.13", "libabsent.so.1"]}
     stack.add_native("sglang-kernel", "0.4.9", lambda arch: {"sgl_kernel/ops.so": library(arch, **needing)})
     record = image(stack, *NATIVE, "--push", repository, "--no-cache", status=1)
     assert pushed.is_set() and Registry().find(repository.at(record["digest"])) is None

@@ -53,6 +53,8 @@ def link_programs(folder):
     """Returns a folder, for PATH, with Docker's programs where every user can run them."""
     (folder / "cli-plugins").mkdir(parents=True)
     for path in docker_programs().iterdir():
+        if path.name == "igzip":  # Most users' engines lack it.
+            continue
         copy = folder / ("cli-plugins" if path.name == "docker-buildx" else "") / path.name
         try:
             copy.hardlink_to(path)
