@@ -36,10 +36,12 @@ _COMPILER_SETTINGS = {
 # Bytecode is checked by hash: time stamps are all zero, and a user's edit must still take effect.
 # A file that does not compile is a template, or code for another Python. Installers skip those too.
 # Bytecode notes whether a string of one character is interned, which depends on how Python started.
+# Compiling can wait, so it gets the time that writing and unpacking layers leave over.
 _COMPILER = """\
 import sys
 del sys.path[0]
-import _frozen_importlib_external as importing, _imp, gc, marshal
+import _frozen_importlib_external as importing, _imp, gc, marshal, posix
+posix.nice(10)
 gc.disable()
 characters = [sys.intern(chr(number)) for number in range(256)]
 compiled = {}
