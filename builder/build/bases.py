@@ -76,7 +76,8 @@ def system_for(
         system = open_system(options.system, target.arch)
         problem = base_mismatch(_base_of(spec, system, options.system), target)
         has = {*system.packages, *system.provides}
-        if missing := [name for name in image.packages if re.split("[=/:]", name)[0] not in has]:
+        missing = [name for name in image.packages if re.split("[=/:]", name)[0] not in has]
+        if missing and not options.system_as_released:
             problem = problem or f"it lacks the Debian packages {', '.join(missing)}"
         if problem:
             raise BadInput(f"the system image {options.system} does not fit {target}: {problem}")

@@ -24,6 +24,8 @@ class BuildOptions:
     """Whether a stand-in may replace a base whose registry does not answer."""
     system: str | None = None
     """An existing system image: a reference, or oci:FOLDER."""
+    system_as_released: bool = False
+    """Whether `system` may lack Debian packages that the constraints have gained since a release used it."""
     tools: str | None = None
     """A second one, whose Python installs the wheels if the first has no image for the CPU that does so."""
     repository: str | None = None

@@ -77,6 +77,7 @@ def verify(
             base=choice.base,
             builder=machines[arch].builder,
             system=_system_of(registry, image),
+            system_as_released=True,
             tools=str(pinned.at(native)) if native else None,
             via=DEFAULT_VIA if part and part.via is None else _via(image),
             compression="zstd" if image.manifest.layers[-1].media_type.endswith("zstd") else "gzip",

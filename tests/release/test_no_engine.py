@@ -87,7 +87,9 @@ def test_each_architectures_own_system_image_is_enough(stack, release, registry)
     found = release(*flags, "--no-cache")
     assert found.stdout == named and "Reusing the system image" in found.stderr
 
-    verified = release("--verify", join_as_checked(stack, release)).stdout.splitlines()
+    released = join_as_checked(stack, release)
+    stack.set("image.toml", "image", "packages", ["added-since-the-release"])
+    verified = release("--verify", released).stdout.splitlines()
     assert verified == [f"{part.target.arch}: {part.digest} is reproduced" for part in parts(stack)]
 
 
