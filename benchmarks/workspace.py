@@ -19,7 +19,7 @@ from builder.engine.buildx import prune
 from builder.engine.engine import Engine
 from builder.errors import CannotRun
 from builder.host.connect import connect
-from builder.images import transfer
+from builder.images import loading, transfer
 from builder.images.local import open_content_store
 from builder.registry.reference import Reference
 from builder.spec.fields import Arch
@@ -103,6 +103,6 @@ def workspace(source: Project, arch: Arch, base: str, system: str, *, engine: bo
             shutil.copytree(source.constraints, folder / "project/constraints")
             space = Workspace(folder, arch, base, system, open_system(system, arch))
             if engine:
-                space.engine.tag(transfer.load(space.engine, space.system.image(arch)), SYSTEM_NAME)
+                space.engine.tag(loading.load(space.engine, space.system.image(arch)), SYSTEM_NAME)
             os.sync()  # Or the next build would pay for the writes and deletions of the last.
             yield space

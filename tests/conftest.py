@@ -11,6 +11,7 @@ from hypothesis import settings
 
 import builder
 from builder import http
+from builder.cli.main import collect_garbage_rarely
 from tests.helpers.index import LocalIndex
 from tests.helpers.project import PaperProject
 
@@ -30,7 +31,7 @@ def pytest_collection_finish(session):
             if module.name != "builder.__main__":
                 importlib.import_module(module.name)
     gc.freeze()  # The modules and the tests live to the end, and every collection would walk them again.
-    gc.set_threshold(100_000)
+    collect_garbage_rarely()
 
 
 @pytest.fixture(scope="session", autouse=True)

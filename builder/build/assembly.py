@@ -23,7 +23,7 @@ from builder.dockerfile.render import BAKED
 from builder.dockerfile.shell import Text, Var, parts
 from builder.errors import BadInput, DiskError, EngineError
 from builder.files import sha256_of
-from builder.images import blob_cache, transfer
+from builder.images import blob_cache, loading
 from builder.images.stored import StoredImage
 from builder.index import downloads
 from builder.index.settings import index_cache_dir
@@ -115,7 +115,7 @@ class Assembly:
                 ways_out=["run `gpubake clean --images`", "set GPUBAKE_CACHE_DIR to a larger disk"],
             )
         if loaded and size:
-            self.jobs.connection.engine.require_disk(int(size * (transfer.ROOM_PER_LOADED_BYTE + 1)))
+            self.jobs.connection.engine.require_disk(int(size * (loading.ROOM_PER_LOADED_BYTE + 1)))
         return {name: self.writer.start(recipe) for name, recipe in plain.items()}
 
     def _late(self, name: str) -> WrittenLayer:

@@ -11,7 +11,7 @@ from builder.cache import scratch
 from builder.engine.buildx import BuildRequest, Compression, exporter, run_build, store_exporter
 from builder.engine.engine import Engine
 from builder.engine.ledger import OWN_NAMES
-from builder.images import transfer
+from builder.images import loading, transfer
 from builder.images.stored import StoredImage, as_layout, fetch
 from builder.registry.manifest import Manifest, blob_path
 
@@ -92,7 +92,7 @@ class BuildKit:
             with as_layout(image) as layout:
                 yield f"oci-layout://{layout}@{image.digest}"
             return
-        with transfer.loaded(self.engine, image) as image_id:
+        with loading.loaded(self.engine, image) as image_id:
             # A tag that spells out the ID cannot move.
             self.engine.tag(image_id, name := f"{OWN_NAMES}handed:{image_id.removeprefix('sha256:')}")
             yield f"docker-image://{name}"

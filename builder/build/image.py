@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -25,12 +25,13 @@ from builder.errors import BadInput, EngineError
 from builder.files import code_checksum
 from builder.host.bases_lock import BasesLock
 from builder.host.connect import Connection
-from builder.images import transfer
+from builder.images import loading, transfer
 from builder.images.stored import StoredImage, cached_manifest, is_whole
 from builder.index.indexes import Indexes
 from builder.layers.recipe import PATCHER
 from builder.layers.tools import tools_of
-from builder.layers.writer import Writer
+from builder.layers.writer import Writer, writer_version
+from builder.registry.client import Registry
 from builder.registry.manifest import Descriptor
 from builder.registry.reference import Reference
 from builder.spec import embedded
@@ -59,14 +60,10 @@ def build_image(
     """Returns the built image. The same lock and system image give the same digest."""
     engine = connection.engine if options.load else None
     build = _Build(spec, lock, connection, options, bases, logs)
-    how = (
-        options.via,
-        options.compression,
-        options.builder,
-        code_checksum("build/assembly.py", "layers/*.py"),
-    )
-    key = key_of(build.context.checksum, build.labels, how)
-    with _BUILDS.lock(key, "the same image"), ExitStack() as cleanup:
+    how = (options.via, options.compression, options.builder)
+    code = (code_checksum("build/assembly.py"), writer_version())
+    key = key_of(build.context.checksum, build.labels, how, code)
+    with _BUILDS.lock(key, "the same image"), loading.Loader(engine) if engine else nullcontext() as loader:
         built = None if options.no_cache or options.cache_to else _BUILDS.get(key)
         reused = bool(
             built
@@ -74,11 +71,10 @@ def build_image(
         )
         if not (built and reused):
             log.info("Building %s from %d packages", lock.target, len(lock.packages))
-            _BUILDS.put(
-                key, built := build.from_wheels(cleanup) if options.via == "wheels" else build.by_dockerfile()
-            )
+            built = build.from_wheels(loader) if options.via == "wheels" else build.by_dockerfile()
+            _BUILDS.put(key, built)
         image = StoredImage.of(cached_manifest(built.manifest)) if built.manifest else None
-        digest = built.image_id if image is None else transfer.load(engine, image) if engine else image.digest
+        digest = built.image_id if image is None else loader.finish(image) if loader else image.digest
     return BuildResult(
         digest=digest,
         image=image,
@@ -192,22 +188,27 @@ class _Build:
         ) as writer:
             yield Assembly(jobs, writer, systems)
 
-    def from_wheels(self, cleanup: ExitStack) -> _Built:
+    def from_wheels(self, loader: loading.Loader | None) -> _Built:
         has_steps = any(stage.name == STACK for stage in self.context.dockerfile.stages)
         if has_steps:
             self.jobs.buildkit("[[image.steps]]")  # A missing engine shows now, and not after the layers.
 
+        registry, pushed = Registry(), set[str]()
+
         def send(lower: StoredImage) -> None:
-            """An engine holds the layers until `cleanup`. In a registry, no manifest names them yet."""
-            if self.options.load:
-                with assembly.writer.lending_a_core():
-                    cleanup.enter_context(transfer.loaded(self.connection.engine, lower))
+            """In a registry, no manifest names these layers yet."""
+            if loader:
+                loader.start(lower)
             elif self.options.repository:
-                transfer.push_blobs(lower.blobs, Reference.parse(self.options.repository))
+                blobs = [each for each in lower.blobs if each.digest not in pushed]
+                transfer.push_blobs(registry, blobs, Reference.parse(self.options.repository))
+                pushed.update(each.digest for each in blobs)
 
         with self.assembly() as assembly:
             image = assembly.image(STACK if has_steps else IMAGE, send)
         if has_steps:
+            if loader:
+                loader.wait()
             return self._on_builder({STACK: image}, image, whole=False)
         image = image.with_settings({"Labels": image.labels | self.labels})
         return _Built(buildkit=assembly.buildkit, manifest=image.manifest.descriptor)
@@ -236,7 +237,7 @@ class _Build:
             if f"(at {STEPS})" in error.message:
                 raise BadInput(f"one of [[image.steps]] failed for {target}", details=error.details) from None
             raise
-        transfer.unpack(engine, image_id, target.arch)
+        loading.unpack(engine, image_id, target.arch)
         return _Built(buildkit=buildkit.version, image_id=image_id)
 
     def _system(self) -> StoredImage:

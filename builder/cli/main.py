@@ -112,11 +112,15 @@ def cli(ctx: click.Context, directory: Path) -> None:
     logger.handlers = [_LogHandler()]
 
 
+def collect_garbage_rarely() -> None:
+    """Most of what a command allocates lives until it ends. Frequent collections would only walk it again."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # Nor is it worth freeing piece by piece at the end.
+
+
 def main() -> None:
     # A cancelled job gets SIGTERM. Leave by the same road as for Ctrl-C, so that clean-up runs.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Most of what a command allocates lives until it ends, and frequent collections would only walk it again.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)  # Nor is it worth freeing piece by piece at the end.
+    collect_garbage_rarely()
     logging.getLogger().addHandler(logging.NullHandler())
     cli(prog_name="gpubake")

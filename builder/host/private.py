@@ -1,6 +1,7 @@
 """gpubake's own Docker engine, for a Debian machine that has none. It outlives the command that starts it."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import logging
@@ -39,6 +40,11 @@ _ISOLATE = ("unshare", "--mount", "--propagation=slave", "--pid", "--kill-child"
 _LAUNCH = """\
 for folder in /run/containerd /run/docker; do mkdir -p $folder; mount -t tmpfs tmpfs $folder; done
 exec env GOGC=400 dockerd --config-file "$0"
+"""
+# igzip writes a megabyte at a time. Its pipes must hold that, or it and containerd would only take turns.
+_IGZIP = """\
+#!/bin/sh
+exec perl -e 'fcntl($_, {set_size}, 2 << 20) for STDIN, STDOUT; exec @ARGV' {igzip} "$@"
 """
 
 
@@ -178,6 +184,8 @@ class PrivateEngine:
         }
         write_atomic(self.home / "state.json", json.dumps({"format": FORMAT}))
         write_atomic(self._config, json.dumps(settings, indent=2))
+        igzip = _IGZIP.format(set_size=fcntl.F_SETPIPE_SZ, igzip=shlex.quote(str(programs / "igzip")))
+        write_script(self.home / "bin/igzip", igzip)
         client = shlex.quote(str(docker_client().resolve()))
         environment = f"unset DOCKER_CONTEXT DOCKER_TLS_VERIFY\nexport DOCKER_HOST=unix://{self.socket}"
         write_script(self.client, f'#!/bin/sh\n{environment}\nexec {client} "$@"\n')
@@ -190,7 +198,7 @@ class PrivateEngine:
                 [*_ISOLATE, "tini-static", "--", "sh", "-ec", _LAUNCH, self._config],
                 env={
                     **inherited,
-                    "PATH": f"{programs}:/usr/sbin:/usr/bin:/sbin:/bin",
+                    "PATH": f"{self.home}/bin:{programs}:/usr/sbin:/usr/bin:/sbin:/bin",
                     "LD_LIBRARY_PATH": programs,
                 },
                 cwd="/",

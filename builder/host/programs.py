@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from builder.cache import store
@@ -47,7 +48,7 @@ def docker_programs() -> Path:
 
 def has_docker_programs() -> bool:
     """Returns whether `docker_programs` would fetch nothing. An earlier gpubake may have fetched fewer."""
-    return all((_folder("docker") / each).is_file() for programs in _DOCKER.values() for each in programs)
+    return _has(_folder("docker"), _DOCKER)
 
 
 def docker_client() -> Path:
@@ -71,14 +72,13 @@ def write_script(path: Path, text: str) -> None:
 def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
     """Returns a folder with these programs of these packages, fetched once. `package/suite` picks a suite."""
     folder = _folder(name)
-    wanted = [program for programs in packages.values() for program in programs]
     with exclusive(folder.with_name(f"{name}.lock"), f"the {name} programs"):
-        if all((folder / program).is_file() for program in wanted):
+        if _has(folder, packages):
             return folder
         log.info("Fetching %s from the Debian mirror; nothing is installed", ", ".join(packages))
         with draft_of(folder) as draft, tempfile.TemporaryDirectory(dir=draft) as scratch:
             _fetch(list(packages), tree := Path(scratch))
-            for program in wanted:
+            for program in chain(*packages.values()):
                 # Completion scripts have the programs' names too, and a link may lead to the host's files.
                 found = [path.resolve() for path in tree.rglob(program) if path.is_file()]
                 found = [path for path in found if path.is_relative_to(tree.resolve())]
@@ -90,6 +90,10 @@ def unpack_programs(name: str, packages: Mapping[str, Sequence[str]]) -> Path:
 
 def _folder(name: str) -> Path:
     return store() / "programs" / name
+
+
+def _has(folder: Path, packages: Mapping[str, Sequence[str]]) -> bool:
+    return all((folder / program).is_file() for program in chain(*packages.values()))
 
 
 def _fetch(packages: list[str], scratch: Path) -> None:

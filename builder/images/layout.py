@@ -90,14 +90,14 @@ class LayoutImage(ImageReader):
     def runnable(self, engine: "Engine") -> Iterator[str]:
         # These are slow to import, and reading needs none of them.
         from builder.engine.uploads import temporarily_loaded
-        from builder.images import stored, transfer
+        from builder.images import loading, stored
 
         if known := next((name for name in (str(self.digest), self._id) if engine.image(name)), None):
             yield known
             return
         top = Descriptor(media_type=OCI_MANIFEST, digest=str(self.digest), size=0)
         if self.digest != self._id and stored.is_whole(top):  # Then only the missing layers are sent.
-            with transfer.loaded(engine, stored.StoredImage.of(stored.cached_manifest(top))) as image_id:
+            with loading.loaded(engine, stored.StoredImage.of(stored.cached_manifest(top))) as image_id:
                 yield image_id
             return
         if isinstance(self._store, StreamedLayout):

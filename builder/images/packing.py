@@ -1,13 +1,15 @@
-"""Compressing a layer's tar into the blob cache. The same tar gives the same bytes on every host."""
+"""A layer's bytes: its tar headers, and compressing it into the cache. They are the same on every host."""
 
 import hashlib
 import struct
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
 import deflate
 import zstandard
+from isal import isal_zlib
 
 from builder.engine.buildx import Compression
 from builder.images import blob_cache
@@ -20,12 +22,30 @@ LAYER = "application/vnd.oci.image.layer.v1.tar"
 _GZIP_LEVEL = 1
 _MEMBER_BYTES = 2**21
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
+_USTAR = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
 VERSIONS = (deflate.__version__, zstandard.ZSTD_VERSION)
 
 
 class StoredLayer(Table):
     blob: Descriptor
     diff_id: str
+
+
+def tar_header(member: tarfile.TarInfo) -> bytes:
+    """Returns the header of a member that root owns. tarfile is slow, so it writes only the unusual ones."""
+    name = member.name + "/" * member.isdir()
+    cut = name.find("/", len(name) - 101, -1) if len(name) > 100 else None
+    plain = (name + member.linkname).isascii() and len(member.linkname) <= 100
+    if not (plain and (cut is None or 0 < cut <= 155) and member.size < 8**11 and 0 <= member.mtime < 8**11):
+        return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    folder, name = (name[:cut], name[cut + 1 :]) if cut else ("", name)
+    numbers = b"%07o 0000000 0000000 %011o %011o" % (member.mode & 0o7777, member.size, int(member.mtime))
+    link = member.linkname.encode()
+    header = _USTAR.pack(
+        name.encode(), *numbers.split(), b" " * 8, member.type, link, b"ustar\00000", folder.encode()
+    )
+    checksum = isal_zlib.adler32(header, 0) & 0xFFFF  # Its low half is the sum of the bytes.
+    return b"%s%06o\0%s" % (header[:148], checksum, header[155:])
 
 
 class Packer:

@@ -22,8 +22,9 @@ from builder.images.image import ImageReader
 from builder.images.layer import Layer, merge_layers
 from builder.images.layer_cache import read_layer
 from builder.images.layout import SQUASHFS_MAGIC
+from builder.images.packing import tar_header
 from builder.images.stored import StoredImage, pack
-from builder.images.stream import ForwardStream, members, reading, tar_header, unpacked
+from builder.images.stream import ForwardStream, members, reading, unpacked
 from builder.images.tree import MAX_FILES, FileNode
 from builder.registry.manifest import variables
 
@@ -171,7 +172,7 @@ class SquashfsImage(ImageReader):
 
     @contextlib.contextmanager
     def runnable(self, engine: "Engine") -> Iterator[str]:
-        from builder.images.transfer import loaded  # Slow to import.
+        from builder.images.loading import loaded  # Slow to import.
 
         is_arm = merge_layers(self.read_layers(binaries=True)).glob("/lib/ld-*-aarch64*")
         settings = {"Env": [f"{name}={value}" for name, value in self.env.items()], "Labels": self.labels}

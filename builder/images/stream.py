@@ -5,7 +5,6 @@ import functools
 import gzip
 import hashlib
 import lzma
-import struct
 import tarfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -24,7 +23,6 @@ MIN_UNPACK_LIMIT = 2**30
 """An archive may unpack to this much, or to MAX_RATIO times its size. A GPU image packs about 3 to 1."""
 _MAX_HEADER_BYTES = 64 * 2**20
 _MAX_PATH = 4096
-_USTAR = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
 
 _UNPACKERS = {
     b"\x1f\x8b": igzip.open,
@@ -177,20 +175,3 @@ def member_path(name: str, archive: str) -> str:
     if len(name) > _MAX_PATH:
         raise BadInput(f"{archive} holds a path of more than {_MAX_PATH} characters")
     return "/" + "/".join(parts)
-
-
-def tar_header(member: tarfile.TarInfo) -> bytes:
-    """Returns the header of a member that root owns. tarfile is slow, so it writes only the unusual ones."""
-    name = member.name + "/" * member.isdir()
-    cut = name.find("/", len(name) - 101, -1) if len(name) > 100 else None
-    plain = (name + member.linkname).isascii() and len(member.linkname) <= 100
-    if not (plain and (cut is None or 0 < cut <= 155) and member.size < 8**11 and 0 <= member.mtime < 8**11):
-        return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
-    folder, name = (name[:cut], name[cut + 1 :]) if cut else ("", name)
-    numbers = b"%07o 0000000 0000000 %011o %011o" % (member.mode & 0o7777, member.size, int(member.mtime))
-    link = member.linkname.encode()
-    header = _USTAR.pack(
-        name.encode(), *numbers.split(), b" " * 8, member.type, link, b"ustar\00000", folder.encode()
-    )
-    checksum = isal_zlib.adler32(header, 0) & 0xFFFF  # Its low half is the sum of the bytes.
-    return b"%s%06o\0%s" % (header[:148], checksum, header[155:])

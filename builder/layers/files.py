@@ -13,8 +13,8 @@ from builder.engine.buildx import Compression
 from builder.engine.uploads import END_OF_TAR
 from builder.images.layer import Layer, scan_file
 from builder.images.layer_cache import keep_layer
-from builder.images.packing import Packer, StoredLayer, packing
-from builder.images.stream import ForwardStream, tar_header
+from builder.images.packing import Packer, StoredLayer, packing, tar_header
+from builder.images.stream import ForwardStream
 from builder.images.tree import FileNode
 from builder.layers import finish
 from builder.layers.recipe import Recipe

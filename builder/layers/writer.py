@@ -4,10 +4,9 @@ import hashlib
 import logging
 import marshal
 import os
-import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import (
     FIRST_COMPLETED,
     FIRST_EXCEPTION,
@@ -16,7 +15,7 @@ from concurrent.futures import (
     ThreadPoolExecutor,
     wait,
 )
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -44,7 +43,10 @@ log = logging.getLogger(__name__)
 Fetch = Callable[[LockedFile, Delivery], Path]
 """Returns a wheel that has its locked hash."""
 
-_DOWNLOADS = 8
+_DOWNLOADS = 4
+"""With more at a time, the lowest layer would get its wheels later, and so would an engine that layer."""
+_NICENESS = 5
+"""Of the writer's threads. An engine unpacks one layer at a time and cannot catch up, so it goes first."""
 
 
 class WrittenLayer(Table):
@@ -65,18 +67,22 @@ _WRITTEN = Cache("written-layers", WrittenLayer)
 BYTECODE = _BytecodeCache("bytecode", dict[str, bytes])
 
 
+def writer_version() -> str:
+    """Returns a checksum of the code that decides a layer's bytes."""
+    return key_of(code_checksum("layers/*.py", "images/packing.py"), VERSIONS)
+
+
 class Writer:
     """Use it in a `with` block. Leaving the block stops unfinished layers, and the finished ones are kept."""
 
     def __init__(self, tools: Tools, fetch: Fetch, compression: Compression, *, fresh: bool = False) -> None:
         """With `fresh`, no layer or bytecode is taken from the cache."""
         self._tools, self._fetch, self._compression, self._fresh = tools, fetch, compression, fresh
-        code = code_checksum("layers/*.py", "images/packing.py")
-        self._version = key_of(code, VERSIONS, tools.identity)
-        self._cores = cores = len(os.sched_getaffinity(0))
+        self._version = key_of(writer_version(), tools.identity)
+        self._cores = len(os.sched_getaffinity(0))
         # One more layer than cores, so that one can download while the others keep the cores busy.
-        self._layers, self._compilers = ThreadPoolExecutor(cores + 1), ThreadPoolExecutor(cores)
-        self._compiling = threading.Semaphore(cores)
+        self._layers = ThreadPoolExecutor(self._cores + 1, initializer=os.nice, initargs=(_NICENESS,))
+        self._compilers = ThreadPoolExecutor(self._cores)
         self._downloads = Prefetcher(_DOWNLOADS)
         self._started: dict[str, Future[WrittenLayer]] = {}
         self._stopped_by: BaseException | None = None
@@ -90,16 +96,6 @@ class Writer:
         self._downloads.__exit__()
         for pool in (self._compilers, self._layers):
             pool.shutdown(cancel_futures=True)
-
-    @contextmanager
-    def lending_a_core(self) -> Iterator[None]:
-        """Leaves a core to an engine. It unpacks one layer at a time, so it cannot make up lost time."""
-        self._cores -= 1
-        try:
-            with self._compiling:
-                yield
-        finally:
-            self._cores += 1
 
     def has(self, recipe: Recipe) -> bool:
         return self._cached(self._key(recipe)) is not None
@@ -136,7 +132,7 @@ class Writer:
 
     def _wait_for_a_core(self, lower: list[Future[WrittenLayer]]) -> None:
         """An engine unpacks from the bottom up, so the lowest layers get the cores."""
-        while len(busy := [each for each in lower if not each.done()]) >= max(self._cores, 1):
+        while len(busy := [each for each in lower if not each.done()]) >= self._cores:
             self._go_on()
             wait(busy, timeout=0.2, return_when=FIRST_COMPLETED)
 
@@ -187,8 +183,7 @@ class Writer:
         sources = [(path, files.read(path)) for path in batch]
         key = key_of(self._version, [(path, hashlib.sha256(source).hexdigest()) for path, source in sources])
         if (compiled := None if self._fresh else BYTECODE.get(key)) is None:
-            with self._compiling:
-                compiled = finish.compile_batch(self._tools.command("python3"), sources)
+            compiled = finish.compile_batch(self._tools.command("python3"), sources)
             BYTECODE.put(key, compiled)
         return compiled
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from builder.build.options import BuildOptions
-from builder.images import transfer
+from builder.images import loading
 from builder.layers import finish
 from builder.resolve.options import LockOptions
 from tests.helpers.layers import entries
@@ -69,13 +69,13 @@ def test_an_engine_is_sent_only_the_layers_that_it_lacks(stack, engine, monkeypa
     first = stack.build(engine, engine.arch, gpu="none")
     stack.add_sglang(body=f"bumped = {str(tmp_path)!r}")
     stack.lock(engine.arch, LockOptions(upgrade=("sglang",)), gpu="none")
-    sent, load = [], transfer.load_archive
+    sent, load = [], loading.load_archive
 
     def counted(engine, archive, name):
         sent.append(b"".join(archive))
         return load(engine, iter(sent[-1:]), name)
 
-    monkeypatch.setattr(transfer, "load_archive", counted)
+    monkeypatch.setattr(loading, "load_archive", counted)
     bumped = stack.build(engine, engine.arch, gpu="none")
     assert len(sent) == 1 and len(sent[0]) < 50_000 < first.image.blobs[0].size
     assert python(engine, bumped.digest, "import sglang; print(sglang.bumped)") == str(tmp_path)

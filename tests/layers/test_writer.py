@@ -22,8 +22,8 @@ from builder.errors import BadInput, NetworkError
 from builder.images import blob_cache
 from builder.images.layer import scan_layer
 from builder.images.layer_cache import read_layer
-from builder.images.packing import packing
-from builder.images.stream import ForwardStream, tar_header
+from builder.images.packing import packing, tar_header
+from builder.images.stream import ForwardStream
 from builder.layers.finish import Site, compile_batch
 from builder.layers.recipe import LostPaths, Recipe
 from builder.layers.tools import tools_of

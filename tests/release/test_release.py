@@ -17,7 +17,7 @@ import zstandard
 
 from builder.engine.containers import ContainerConfig, run
 from builder.host.base import pull
-from builder.images import transfer
+from builder.images import loading, transfer
 from builder.images.stored import StoredImage
 from builder.registry.client import Registry
 from builder.registry.reference import Reference
@@ -305,14 +305,14 @@ def test_parts_made_with_no_engine_are_checked_and_tagged_by_the_join(
         repository = f"{front.host}/sglang"
         first = release(stack, repository, *NATIVE).stdout.strip()
         relock(stack, "second = True")
-        sent, load = [], transfer.archive
+        sent, load = [], loading.archive
 
         def archive(image, name="", without=()):
             sent.append([each.digest for each in image.blobs if each.digest not in without])
             return load(image, name, without)
 
         # At the join, the engine and the cache have the first release, and lack the second.
-        monkeypatch.setattr(transfer, "archive", archive)
+        monkeypatch.setattr(loading, "archive", archive)
         old = StoredImage.of(transfer.from_registry(Reference.parse(first), _only_image(first)))
         elsewhere = shutil.copytree(stack.constraints, tmp_path / "another folder/constraints").parent
         with monkeypatch.context() as pod:
@@ -321,7 +321,7 @@ def test_parts_made_with_no_engine_are_checked_and_tagged_by_the_join(
             pod.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
             made = gpubake("-C", elsewhere, "release", "--repository", repository, *NATIVE, "--no-tag")
         assert made.exit_code == 0 and "Reusing the system image" in made.stderr, made.output
-        with transfer.loaded(engine, old):
+        with loading.loaded(engine, old):
             front.requests.clear()
             release(stack, repository, *NATIVE, "--join", elsewhere / "build/release", "--tag", "second")
         [image] = document(stack, "record.json", "second")["images"]

@@ -17,7 +17,7 @@ from tarfile import BLOCKSIZE, DIRTYPE, TarInfo
 
 from builder.engine.containers import unstarted
 from builder.engine.uploads import END_OF_TAR, load_archive
-from builder.images import transfer
+from builder.images import loading, transfer
 from builder.images.packing import LAYER, StoredLayer, packing
 from builder.images.stored import StoredImage
 from builder.images.stream import CHUNK, ForwardStream, members, reading
@@ -197,10 +197,10 @@ class StepImages(ExitStack):
                 image = image.with_layer(layer, "gpubake bisect")
         chains = {image.blobs[: end + 1] for end in range(len(image.blobs))}
         present = {chain[-1].digest for chain in chains & self._unpacked}
-        engine.remember(image_id := transfer.id_in(engine, image))
+        engine.remember(image_id := loading.id_in(engine, image))
         self.callback(engine.remove_image, image_id)
         load_archive(engine, transfer.archive(image, without=present), "a step")
-        transfer.unpack(engine, image_id, image.arch)
+        loading.unpack(engine, image_id, image.arch)
         self._unpacked |= chains
         return image_id
 
