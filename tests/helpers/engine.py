@@ -18,6 +18,7 @@ from builder.host.programs import docker_programs
 from builder.spec.fields import ARCHES
 from builder.spec.target import host_arch
 from tests.helpers import bases
+from tests.helpers.daemons import Daemon, link_programs
 from tests.helpers.programs import CACHE, STORE
 from tests.helpers.registry import HTPASSWD, LocalRegistry
 
@@ -131,3 +132,18 @@ def second_engine(docker_config):
         create = [*found.command, "context", "create", "second", "--docker", f"host={found.host}"]
         subprocess.run(create, check=True, capture_output=True)
         yield found
+
+
+@pytest.fixture
+def classic_engine(monkeypatch):
+    """An empty engine with the classic image store. gpubake, and any command started from here, takes it."""
+    with tempfile.TemporaryDirectory(prefix="classic-") as folder:  # Short, for its sockets.
+        daemon = Daemon(Path(folder, "engine"), link_programs(Path(folder, "bin")), classic=True)
+        try:
+            monkeypatch.setenv("DOCKER_HOST", daemon.start().host)
+            monkeypatch.setenv("GPUBAKE_ENGINE", "system")
+            found = connect()
+            assert not found.containerd_store
+            yield found
+        finally:
+            daemon.stop()

@@ -5,18 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from builder.engine import containers, ledger
 from builder.host.base import pull
-from builder.host.connect import connect
 from builder.tickets.bisect import steps
 from builder.tickets.bisect.steps import StepImages
 from tests.helpers.cli import gpubake
-from tests.helpers.daemons import Daemon, link_programs
 from tests.helpers.runs import wait_until
 from tests.helpers.stack import derive
 from tests.helpers.wheels import make_wheel
@@ -145,16 +141,6 @@ def test_other_peoples_images_share_layers_between_steps_and_nothing_is_left(eng
     assert four[: len(own)] == own and six[:-2] == four
 
 
-@pytest.fixture
-def classic_engine():
-    with tempfile.TemporaryDirectory(prefix="classic-") as folder:  # Short, for its sockets.
-        daemon = Daemon(Path(folder, "engine"), link_programs(Path(folder, "bin")), classic=True)
-        try:
-            yield daemon.start()
-        finally:
-            daemon.stop()
-
-
 @on_engine
 @pytest.mark.parametrize("classic", [False, True])
 def test_steps_send_only_their_own_layers_and_keep_the_owners_of_folders(
@@ -174,10 +160,7 @@ def test_steps_send_only_their_own_layers_and_keep_the_owners_of_folders(
     command = f"{intact} && {single} || exit 200; " + fails_if("lib1 == 2")
     names = image("1", owned), image("2", owned)
     if classic:
-        monkeypatch.setenv("DOCKER_HOST", request.getfixturevalue("classic_engine").host)
-        monkeypatch.setenv("GPUBAKE_ENGINE", "system")
-        other = connect()
-        assert not other.containerd_store
+        other = request.getfixturevalue("classic_engine")
         for name in names:
             other.client.images.load(engine.client.api.get_image(name))
     answer = bisect("bisect", *names, "--run", command)
