@@ -41,11 +41,19 @@ _LAUNCH = """\
 for folder in /run/containerd /run/docker; do mkdir -p $folder; mount -t tmpfs tmpfs $folder; done
 exec env GOGC=400 dockerd --config-file "$0"
 """
-# igzip writes a megabyte at a time. Its pipes must hold that, or it and containerd would only take turns.
-_IGZIP = """\
-#!/bin/sh
-exec perl -e 'fcntl($_, {set_size}, 2 << 20) for STDIN, STDOUT; exec @ARGV' {igzip} "$@"
-"""
+# Scripts that start two of the engine's programs. Unpacking is the longest chain of a cold build.
+_WRAPPERS = {
+    # Where the kernel shares the cores by session, only this puts containerd before the layer writer.
+    # It unpacks one layer at a time, and its spare threads would only wake each other.
+    "containerd": """\
+echo -8 2>/dev/null >/proc/self/autogroup
+exec env GOMAXPROCS=$((($(nproc) + 1) / 2)) {program} "$@"
+""",
+    # igzip writes a megabyte at a time. Its pipes must hold that, or it and containerd would only take turns.
+    "igzip": """\
+exec perl -e 'fcntl($_, {set_size}, 2 << 20) for STDIN, STDOUT; exec @ARGV' {program} "$@"
+""",
+}
 
 
 def why_unavailable() -> str | None:
@@ -184,8 +192,9 @@ class PrivateEngine:
         }
         write_atomic(self.home / "state.json", json.dumps({"format": FORMAT}))
         write_atomic(self._config, json.dumps(settings, indent=2))
-        igzip = _IGZIP.format(set_size=fcntl.F_SETPIPE_SZ, igzip=shlex.quote(str(programs / "igzip")))
-        write_script(self.home / "bin/igzip", igzip)
+        for name, lines in _WRAPPERS.items():
+            script = lines.format(program=shlex.quote(str(programs / name)), set_size=fcntl.F_SETPIPE_SZ)
+            write_script(self.home / "bin" / name, f"#!/bin/sh\n{script}")
         client = shlex.quote(str(docker_client().resolve()))
         environment = f"unset DOCKER_CONTEXT DOCKER_TLS_VERIFY\nexport DOCKER_HOST=unix://{self.socket}"
         write_script(self.client, f'#!/bin/sh\n{environment}\nexec {client} "$@"\n')

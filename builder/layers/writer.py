@@ -83,6 +83,8 @@ class Writer:
         # One more layer than cores, so that one can download while the others keep the cores busy.
         self._layers = ThreadPoolExecutor(self._cores + 1, initializer=os.nice, initargs=(_NICENESS,))
         self._compilers = ThreadPoolExecutor(self._cores)
+        self._queued: set[str] = set()
+        """Work that awaits a compiler: a layer until its sources are known, and then each of its batches."""
         self._downloads = Prefetcher(_DOWNLOADS)
         self._started: dict[str, Future[WrittenLayer]] = {}
         self._stopped_by: BaseException | None = None
@@ -131,10 +133,12 @@ class Writer:
         return written
 
     def _wait_for_a_core(self, lower: list[Future[WrittenLayer]]) -> None:
-        """An engine unpacks from the bottom up, so the lowest layers get the cores."""
-        while len(busy := [each for each in lower if not each.done()]) >= self._cores:
+        """An engine unpacks from the bottom up, so the lowest layers and their compilers get the cores."""
+        while (busy := [each for each in lower if not each.done()]) and (
+            self._queued or len(busy) >= self._cores
+        ):
             self._go_on()
-            wait(busy, timeout=0.2, return_when=FIRST_COMPLETED)
+            wait(busy, timeout=0.1, return_when=FIRST_COMPLETED)
 
     def _wheels(self, recipe: Recipe, scratch: Path, opened: ExitStack) -> dict[str, zipfile.ZipFile]:
         """Returns the layer's wheels and its donors, by hash."""
@@ -160,10 +164,13 @@ class Writer:
 
     def _write(self, recipe: Recipe, wheels: dict[str, zipfile.ZipFile]) -> WrittenLayer:
         files, site = LayerFiles(), recipe.site
+        self._queued.add(recipe.name)
         for path, content in self._tools.venv(site) if recipe.venv else ():
             files.entries[path] = File(content) if isinstance(content, bytes) else content or 0o755
         patched = files.follow(recipe, wheels, self._tools.command(PATCHER) if recipe.runtimes else ())
         batches = finish.source_batches(files, site)
+        self._queued.update(batch[0] for batch in batches)
+        self._queued.discard(recipe.name)
         bytecode = self._compilers.map(lambda batch: self._compile(files, batch), batches)
         records = set(finish.record_paths(files, site))
         total = sum(each.size for each in files.entries.values() if isinstance(each, File))
@@ -180,6 +187,7 @@ class Writer:
         return WrittenLayer(layer=tar.layer, patched=tuple(patched))
 
     def _compile(self, files: LayerFiles, batch: list[str]) -> dict[str, bytes]:
+        self._queued.discard(batch[0])
         sources = [(path, files.read(path)) for path in batch]
         key = key_of(self._version, [(path, hashlib.sha256(source).hexdigest()) for path, source in sources])
         if (compiled := None if self._fresh else BYTECODE.get(key)) is None:
