@@ -1,4 +1,4 @@
-"""Moving a stored image to and from a registry, an OCI layout or an archive. Only missing layers move."""
+"""Moving a stored image to and from a registry, an OCI layout or an archive, and out of an engine."""
 
 import json
 import tarfile
