@@ -24,7 +24,7 @@ def store(request):
 
 @pytest.fixture
 def new_stack(stack, tmp_path):
-    """No engine has any of its layers."""
+    """No engine has the layers of its wheels."""
     stack.set("image.toml", "image", "venv", f"/opt/{tmp_path.parent.name}/{tmp_path.name}")
     return stack
 
@@ -41,14 +41,14 @@ def lower(image, count):
 
 
 def test_the_next_layers_are_sent_before_the_load_below_ends_and_each_only_once(image, store, monkeypatch):
-    parts, sent, overlapped = [lower(image, 2), lower(image, 3)], [], threading.Event()
+    parts, sent, overlapped = [lower(image, -4), lower(image, -3)], [], threading.Event()
     load, first, before = loading.load_archive, loading.id_in(store, parts[0]), store.image_ids()
 
     def watched(engine, archive, name):
         def chunks():
             for chunk in archive:
                 sent.append(chunk)
-                if name != first and image.blobs[2].digest.removeprefix("sha256:").encode() in chunk[:100]:
+                if name != first and image.blobs[-4].digest.removeprefix("sha256:").encode() in chunk[:100]:
                     overlapped.set()
                 yield chunk
 
@@ -61,14 +61,14 @@ def test_the_next_layers_are_sent_before_the_load_below_ends_and_each_only_once(
             loader.start(part)
         image_id = loader.finish(image)
     names = [chunk[:100].rstrip(b"\0") for chunk in sent]
-    for blob in image.blobs[1:]:
-        assert names.count(f"blobs/{blob.digest.replace(':', '/')}".encode()) == 1
+    times = [names.count(f"blobs/{blob.digest.replace(':', '/')}".encode()) for blob in image.blobs]
+    assert times[-5:-1] == [1] * 4 and max(times) == 1  # The engine may have the base and the metadata.
     assert set(store.image_ids()) - set(before) == {image_id}
     assert python(store, image_id, "import sglang; print(sglang.__version__)") == "0.5.22"
 
 
 def test_the_error_of_a_lower_load_ends_the_load_above_and_no_image_stays(image, store, monkeypatch):
-    parts, load, before = [lower(image, 2), lower(image, 3)], loading.load_archive, store.image_ids()
+    parts, load, before = [lower(image, -4), lower(image, -3)], loading.load_archive, store.image_ids()
 
     def second_fails(engine, archive, name):
         if name == loading.id_in(store, parts[1]):
@@ -80,7 +80,7 @@ def test_the_error_of_a_lower_load_ends_the_load_above_and_no_image_stays(image,
         for part in parts:
             loader.start(part)
         loader.finish(image)
-    assert store.image_ids() == before
+    assert set(store.image_ids()) == set(before)
 
 
 def test_a_build_loads_its_lower_layers_while_it_writes_the_upper_ones(new_stack, engine, monkeypatch):
