@@ -124,12 +124,10 @@ def unpack(engine: Engine, image_id: str, arch: str) -> None:
 @contextmanager
 def loaded(engine: Engine, image: StoredImage) -> Iterator[str]:
     """Yields the image's ID in the engine. If it was new there, it is removed after the block."""
-    is_new = engine.image(image_id := id_in(engine, image)) is None
-    try:
-        yield load(engine, image)
-    finally:
-        if is_new:
-            engine.remove_image(image_id)
+    with Loader(engine) as loader:
+        loader.start(image)
+        loader.wait()
+        yield id_in(engine, image)
 
 
 def _layers_of(image: StoredImage) -> LayerSizes:
