@@ -20,6 +20,7 @@ MAGIC = b"\x7fELF"
 _MACHINES = {3: "i386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "amd64", 183: "arm64", 243: "riscv64"}
 _ET_EXEC, _ET_DYN = 2, 3
 _PT_LOAD, _PT_DYNAMIC, _PT_INTERP = 1, 2, 3
+_PF_X = 1
 _DT_NEEDED, _DT_STRTAB, _DT_STRSZ, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 1, 5, 10, 14, 15, 29
 _SHT_NOBITS, _SHT_DYNSYM = 8, 11
 _SHT_VERDEF, _SHT_VERNEED, _SHT_VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
@@ -31,7 +32,7 @@ _MAX_RECORDS = 65536
 _MAX_SYMBOLS = 2_000_000
 
 _HEADER = struct.Struct("<16xH14xQQ8xHxxHH")  # type, phoff, shoff, phnum, shnum, shstrndx
-_SEGMENT = struct.Struct("<I4xQQ8xQ16x")
+_SEGMENT = struct.Struct("<IIQQ8xQ16x")
 _SECTION = struct.Struct("<II16xQQ24x")
 _SYMBOL = struct.Struct("<IBxH16x")  # name, info, section
 
@@ -69,6 +70,7 @@ def fingerprint(symbol: str) -> int:
 
 class _Segment(NamedTuple):
     type: int
+    flags: int
     offset: int
     address: int
     size: int
@@ -114,6 +116,16 @@ def read_needed(reader: ByteReader) -> tuple[str, ...]:
         return tuple(strings.text(value) for tag, value in dynamic if tag == _DT_NEEDED)
     except (Malformed, struct.error):
         return ()
+
+
+def landmarks(reader: ByteReader) -> tuple[tuple[int, int], list[range]]:
+    """Returns where the section headers and the dynamic table start, and the places that may hold data."""
+    _, _, shoff, _, _, _ = _HEADER.unpack(reader.read(0, _HEADER.size))
+    segments = _segments(reader)
+    # An older linker puts read-only data with the code, in the file's first segment.
+    data = (s for s in segments if s.type == _PT_LOAD and not (s.flags & _PF_X and s.offset))
+    dynamic = next((s.offset for s in segments if s.type == _PT_DYNAMIC), 0)
+    return (shoff, dynamic), [range(s.offset, s.offset + s.size) for s in data]
 
 
 def _segments(reader: ByteReader) -> list[_Segment]:

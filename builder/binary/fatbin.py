@@ -6,7 +6,10 @@ from collections.abc import Iterable
 
 from builder.binary.reader import ByteReader, Malformed
 
-_MAGIC = 0xBA55ED50
+START = b"\x50\xed\x55\xba\1\0\x10\0"
+"""The magic number, and the version and header size that nvcc writes."""
+
+_MAGIC = int.from_bytes(START[:4], "little")
 _CONTAINER = struct.Struct("<I2xHQ")  # magic, header size, body size
 _ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, payload size, SM, flags
 _PREFIXES = {1: "compute", 2: "sm"}

@@ -7,10 +7,11 @@ import os
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-from builder.binary.elf import MAGIC, read_elf
+from builder.binary.elf import MAGIC, Elf, read_elf
+from builder.binary.excerpts import NotKept, read_passing_elf
 from builder.binary.reader import ByteReader
 from builder.errors import BadInput
 from builder.images.stream import ForwardStream, member_path, members, reading, unpacked
@@ -85,8 +86,12 @@ def scan_file(
     spool: IO[bytes] | None,
     *,
     hashed: bool = False,
+    again: Callable[[], Iterable[bytes]] | None = None,
 ) -> FileNode:
-    """Returns a file's facts. Bytecode and very large files get no sha256, unless `hashed` is set."""
+    """Returns a file's facts. Bytecode and very large files get no sha256, unless `hashed` is set.
+
+    A large ELF file is copied to `spool`. If `again` can yield its content once more, that is rarely needed.
+    """
     node = FileNode("file", member.size, member.mode)
     if path.endswith(".pyc") and not hashed:
         return node
@@ -100,19 +105,31 @@ def scan_file(
         node.elf = read_elf(ByteReader.of(data)) if is_elf else None
         return node
     checksum = hashlib.sha256() if hashed or member.size <= _MAX_HASHED_BYTES else None
-    copy = spool if is_elf else None
-    if copy:
-        copy.seek(0)
-    for piece in stream.pieces(member.size):
-        if checksum:
-            checksum.update(piece)
-        if copy:
-            copy.write(piece)
-    if copy:
-        copy.flush()
-        node.elf = read_elf(ByteReader(copy.tell(), functools.partial(os.pread, copy.fileno())))
+
+    def passing() -> Iterator[memoryview]:
+        for piece in stream.pieces(member.size):
+            if checksum:
+                checksum.update(piece)
+            yield piece
+
+    pieces = passing()
+    if spool and is_elf:
+        try:
+            node.elf = read_passing_elf(pieces, member.size) if again else _read_copy(pieces, spool)
+        except NotKept:
+            assert again
+            node.elf = _read_copy(again(), spool)
+    for _ in pieces:
+        pass
     node.sha256 = checksum.hexdigest() if checksum else None
     return node
+
+
+def _read_copy(pieces: Iterable[bytes | memoryview], spool: IO[bytes]) -> Elf | None:
+    spool.seek(0)
+    spool.writelines(pieces)
+    spool.flush()
+    return read_elf(ByteReader(spool.tell(), functools.partial(os.pread, spool.fileno())))
 
 
 def merge_layers(layers: Iterable[Layer]) -> Tree:

@@ -4,7 +4,7 @@ import posixpath
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -114,20 +114,19 @@ class Tar:
             member.size, member.mode = entry.size, 0o755 if entry.executable else 0o644
         self._packer.write(tar_header(member))
         if isinstance(entry, File):
-            stream = ForwardStream(self._content(entry.content), path)
-            node = scan_file(path, member, stream, self._spool, hashed=path in self._files.entries)
+            stream, hashed = ForwardStream(self._content(entry), path), path in self._files.entries
+            node = scan_file(path, member, stream, self._spool, hashed=hashed, again=entry.pieces)
             stream.drain()
             self._packer.write(bytes(-member.size % tarfile.BLOCKSIZE))
             self._files.hashes[path] = node.sha256 or ""
         self.facts.append((path, node))
         return member.size
 
-    def _content(self, content: Member | bytes) -> Iterator[bytes]:
-        if isinstance(content, Member) and self._is_spliced(content):
-            yield from self._packer.splice(content.pieces, content.info.CRC)
+    def _content(self, file: File) -> Iterator[bytes]:
+        if isinstance(member := file.content, Member) and self._is_spliced(member):
+            yield from self._packer.splice(member.pieces, member.info.CRC)
             return
-        pieces: Iterable[bytes] = [content] if isinstance(content, bytes) else content.pieces()
-        for piece in pieces:
+        for piece in file.pieces():
             self._packer.write(piece)
             yield piece
 

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import deflate
 import installer
 from installer.destinations import WheelDestination
 from installer.records import RecordEntry, parse_record_file
 from installer.sources import WheelContentElement, WheelFile
 from installer.utils import Scheme, fix_shebang
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 
 from builder.errors import BadInput
 from builder.images.stream import CHUNK, MAX_RATIO, MIN_UNPACK_LIMIT
@@ -47,7 +48,7 @@ class Member:
         size = crc = 0
         with _refusing(str(self.archive.filename)):
             for piece in self._inflated(on_deflated) if self.is_deflated else self._unpacked():
-                size, crc = size + len(piece), isal_zlib.crc32(piece, crc)
+                size, crc = size + len(piece), deflate.crc32(piece, crc)
                 if size > self.info.file_size:
                     break
                 yield piece
@@ -91,6 +92,9 @@ class File:
 
     def read(self) -> bytes:
         return self.content if isinstance(self.content, bytes) else self.content.read()
+
+    def pieces(self) -> Iterable[bytes]:
+        return [self.content] if isinstance(self.content, bytes) else self.content.pieces()
 
     @property
     def size(self) -> int:

@@ -1,3 +1,4 @@
+import contextlib
 import re
 import shutil
 import subprocess
@@ -9,10 +10,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from builder.binary.elf import fingerprint, read_elf
-from builder.binary.fatbin import in_order, read_fatbins, runs_on
+from builder.binary.excerpts import NotKept, read_passing_elf
+from builder.binary.fatbin import START, in_order, read_fatbins, runs_on
 from builder.binary.ldcache import read_ld_cache
 from builder.binary.reader import ByteReader, Malformed
-from tests.helpers.subjects import ARCH, OTHER_ARCH, fatbin, for_other_cpu, install_real, kernel_library
+from tests.helpers.subjects import (
+    ARCH,
+    OTHER_ARCH,
+    fatbin,
+    for_other_cpu,
+    install_real,
+    kernel_library,
+    large_library,
+)
 from tests.helpers.wheels import shared_library
 
 LDCONFIG = shutil.which("ldconfig") or "/sbin/ldconfig"
@@ -144,6 +154,30 @@ def damaged(draw, original):
 def test_no_damage_makes_the_elf_reader_raise(data):
     elf = read(data)
     assert elf is None or elf.damage or len(elf.exported()) <= len(data)
+
+
+def passing(data, step):
+    return read_passing_elf((memoryview(data)[at : at + step] for at in range(0, len(data), step)), len(data))
+
+
+@settings(max_examples=300)
+@given(damaged(lambda: kernel_library("sm_90", "compute_100", needed=("libb.so",))), st.integers(16, 9000))
+def test_a_passing_file_reads_as_a_whole_one_or_says_that_it_cannot(data, step):
+    with contextlib.suppress(NotKept):
+        assert passing(data, step) == read(data)
+
+
+@pytest.mark.parametrize("flags", [(), ("-Wl,-z,noseparate-code",)])
+@pytest.mark.parametrize("decoy", [b"", START, START + bytes(8), START + b"\xff" * 8, fatbin("sm_75")])
+def test_gpu_code_deep_inside_a_passing_file_is_found(tmp_path, flags, decoy):
+    data = large_library(tmp_path, fatbin("sm_90a") + bytes(8) + fatbin("compute_120"), decoy, flags)
+    assert passing(data, 2**16) == read(data)
+    assert read(data).gpu_code == ("compute_120", "sm_90a")
+
+
+def test_a_passing_file_may_end_like_a_fatbin():
+    data = kernel_library("sm_90") + START
+    assert passing(data, len(data)) == read(data)
 
 
 @settings(max_examples=100)

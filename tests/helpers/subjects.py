@@ -76,6 +76,21 @@ def kernel_library(*codes, soname=None, needed=()):
     return shared_library(soname, needed, source)
 
 
+def large_library(folder, code, decoy=b"", flags=()):
+    """A library of 17 MB with `code` as its GPU code, far from both its ends. `decoy` is data before that."""
+    filler = b"\1" * 2**23
+    sections = {
+        ".rodata": filler + decoy + filler[:4096],
+        ".nv_fatbin": code,
+        ".after": filler + filler[: 2**20],
+    }
+    source = "int answer(void) { return 42; }\n"
+    for name, content in sections.items():
+        (folder / name).write_bytes(content)
+        source += f'asm(".pushsection {name},\\"a\\"; .incbin \\"{folder / name}\\"; .popsection");\n'
+    return shared_library(source=source, flags=flags)
+
+
 def write_folder(root, files):
     for path, content in files.items():
         file = Path(root, path.lstrip("/"))
