@@ -55,6 +55,9 @@ class WrittenLayer(Table):
     """The entries for the image's description."""
 
 
+_Layers = list[Future[WrittenLayer]]
+
+
 class _BytecodeCache(Cache[dict[str, bytes]]):
     def encode(self, value: dict[str, bytes]) -> bytes:
         return zstandard.compress(marshal.dumps(value, 2), level=1)
@@ -80,11 +83,9 @@ class Writer:
         self._tools, self._fetch, self._compression, self._fresh = tools, fetch, compression, fresh
         self._version = key_of(writer_version(), tools.identity)
         self._cores = len(os.sched_getaffinity(0))
-        # One more layer than cores, so that one can download while the others keep the cores busy.
+        # One more layer than cores. It downloads, and its compilers take any time that the others leave.
         self._layers = ThreadPoolExecutor(self._cores + 1, initializer=os.nice, initargs=(_NICENESS,))
         self._compilers = ThreadPoolExecutor(self._cores)
-        self._queued: set[str] = set()
-        """Work that awaits a compiler: a layer until its sources are known, and then each of its batches."""
         self._downloads = Prefetcher(_DOWNLOADS)
         self._started: dict[str, Future[WrittenLayer]] = {}
         self._stopped_by: BaseException | None = None
@@ -115,16 +116,14 @@ class Writer:
         kept = None if self._fresh else _WRITTEN.get(key)
         return kept if kept and blob_cache.find(kept.layer.blob) else None
 
-    def _ensure(self, recipe: Recipe, key: str, lower: list[Future[WrittenLayer]]) -> WrittenLayer:
+    def _ensure(self, recipe: Recipe, key: str, lower: _Layers) -> WrittenLayer:
         with _WRITTEN.lock(key, f"the layer {recipe.name}"):
             if kept := self._cached(key):
                 return kept
             started = time.monotonic()
             try:
                 with blob_cache.new_file() as scratch, ExitStack() as opened:
-                    wheels = self._wheels(recipe, scratch.parent, opened)
-                    self._wait_for_a_core(lower)
-                    written = self._write(recipe, wheels)
+                    written = self._write(recipe, self._wheels(recipe, scratch.parent, opened), lower)
             except finish.CannotFinish as error:
                 raise BadInput(f"cannot write {recipe.name}: {error}") from None
             _WRITTEN.put(key, written)
@@ -132,10 +131,10 @@ class Writer:
         log.info("  %s: done in %.1fs, %.0f MB", recipe.name, seconds, size)
         return written
 
-    def _wait_for_a_core(self, lower: list[Future[WrittenLayer]]) -> None:
+    def _wait_for_a_core(self, lower: _Layers, turn: Future[None]) -> None:
         """An engine unpacks from the bottom up, so the lowest layers and their compilers get the cores."""
         while (busy := [each for each in lower if not each.done()]) and (
-            self._queued or len(busy) >= self._cores
+            not turn.done() or len(busy) >= self._cores
         ):
             self._go_on()
             wait(busy, timeout=0.1, return_when=FIRST_COMPLETED)
@@ -162,16 +161,14 @@ class Writer:
                 each.result()
         return {sha256: opened.enter_context(open_wheel(path.result())) for sha256, path in paths.items()}
 
-    def _write(self, recipe: Recipe, wheels: dict[str, zipfile.ZipFile]) -> WrittenLayer:
+    def _write(self, recipe: Recipe, wheels: dict[str, zipfile.ZipFile], lower: _Layers) -> WrittenLayer:
         files, site = LayerFiles(), recipe.site
-        self._queued.add(recipe.name)
         for path, content in self._tools.venv(site) if recipe.venv else ():
             files.entries[path] = File(content) if isinstance(content, bytes) else content or 0o755
         patched = files.follow(recipe, wheels, self._tools.command(PATCHER) if recipe.runtimes else ())
-        batches = finish.source_batches(files, site)
-        self._queued.update(batch[0] for batch in batches)
-        self._queued.discard(recipe.name)
-        bytecode = self._compilers.map(lambda batch: self._compile(files, batch), batches)
+        turn = self._compilers.submit(lambda: None)  # It is done when no earlier batch is left waiting.
+        bytecode = self._compilers.map(partial(self._compile, files), finish.source_batches(files, site))
+        self._wait_for_a_core(lower, turn)
         records = set(finish.record_paths(files, site))
         total = sum(each.size for each in files.entries.values() if isinstance(each, File))
         with writing_tar(files, self._compression) as tar, progress.bar(recipe.name, total, "bytes") as bar:
@@ -187,7 +184,6 @@ class Writer:
         return WrittenLayer(layer=tar.layer, patched=tuple(patched))
 
     def _compile(self, files: LayerFiles, batch: list[str]) -> dict[str, bytes]:
-        self._queued.discard(batch[0])
         sources = [(path, files.read(path)) for path in batch]
         key = key_of(self._version, [(path, hashlib.sha256(source).hexdigest()) for path, source in sources])
         if (compiled := None if self._fresh else BYTECODE.get(key)) is None:

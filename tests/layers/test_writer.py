@@ -12,6 +12,7 @@ import tarfile
 import threading
 import zipfile
 import zlib
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -20,17 +21,20 @@ from hypothesis import strategies as st
 from builder.build.system import open_system
 from builder.errors import BadInput, NetworkError
 from builder.images import blob_cache
+from builder.images import layer as scanning
 from builder.images.layer import scan_layer
 from builder.images.layer_cache import read_layer
 from builder.images.packing import packing, tar_header
 from builder.images.stream import ForwardStream
-from builder.layers.finish import Site, compile_batch
+from builder.layers.files import LayerFiles
+from builder.layers.finish import Site, compile_batch, source_batches
 from builder.layers.recipe import LostPaths, Recipe
 from builder.layers.tools import tools_of
 from builder.layers.writer import Writer
 from builder.spec.lock import LockedFile
 from builder.spec.target import host_arch
 from tests.helpers.layers import entries, tar_of
+from tests.helpers.subjects import fatbin, large_library
 from tests.helpers.wheels import make_wheel, shared_library
 
 SITE = Site("/opt/app", "/opt/app/lib/python3.11/site-packages", "x86_64")
@@ -185,6 +189,28 @@ def test_the_checks_get_the_facts_that_reading_the_layer_would_give(wheels):
     gathered = read_layer(blob.digest, None, binaries=True)
     assert gathered == scan_layer(ForwardStream([tar_of(blob)], "layer"), binaries=True)
     assert dict(gathered)[f"{PACKAGES}/app/libapp.so"].elf.needed == ("libcudart.so.13",)
+
+
+@pytest.mark.parametrize(("version", "copies"), [(1, 0), (2, 1)])
+def test_a_large_library_is_copied_only_if_its_layout_is_unusual(wheels, tmp_path, version, copies):
+    code = fatbin("sm_90a")
+    library = large_library(tmp_path, code[:4] + bytes([version]) + code[5:])
+    with mock.patch.object(scanning, "_read_copy", wraps=scanning._read_copy) as copy:
+        blob = wheels.write(wheels.add(files={"libapp.so": library})).blob
+    node = dict(read_layer(blob.digest, None, binaries=True))[f"{PACKAGES}/libapp.so"]
+    assert (node.elf.gpu_code, copy.call_count) == (("sm_90a",), copies)
+    assert node.sha256 == hashlib.sha256(library).hexdigest()
+    assert entries(blob)[f"{PACKAGES}/libapp.so"][2] == library
+
+
+def test_a_venv_under_a_folder_named_tests_gets_bytecode():
+    files, site = (
+        LayerFiles(),
+        Site("/ci/tests/venv", "/ci/tests/venv/lib/python3.11/site-packages", "x86_64"),
+    )
+    for name in ("app/main.py", "app/tests/test_main.py"):
+        files.write(f"{site.site_packages}/{name}", b"")
+    assert source_batches(files, site) == [[f"{site.site_packages}/app/main.py"]]
 
 
 def test_a_layer_is_cached_by_its_inputs_and_a_damaged_one_is_written_again(wheels, tmp_path):
