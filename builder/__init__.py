@@ -1,3 +1,3 @@
 """gpubake. The public Python API is `builder.api`; every other module is internal."""
 
-__version__ = "0.4.2"
+__version__ = "0.4.3"
