@@ -16,6 +16,7 @@ from builder.files import sha256_of
 MAX_FILES = 2_000_000
 MAX_KEPT_BYTES = 32 * 2**20
 _MAX_LINKS = 40  # As in Linux.
+_GLOB_STARTS = {"": "", "*/": "(?s:.*/)", "*.": r"(?s:.*\.)"}
 
 
 @dataclass(slots=True)
@@ -37,7 +38,12 @@ def may_be_elf(name: str, mode: int) -> bool:
 
 def globs(patterns: Iterable[str]) -> re.Pattern[str]:
     """Returns one pattern for many globs, in which * also matches a slash. Use its `match`."""
-    return re.compile("|".join(map(fnmatch.translate, patterns)) or r"(?!)")
+    by_start: dict[str, list[str]] = {}
+    for pattern in patterns:  # Globs that start alike share one pass over a path.
+        start = pattern[:2] if pattern[:2] in _GLOB_STARTS else ""
+        by_start.setdefault(start, []).append(fnmatch.translate(pattern.removeprefix(start)))
+    groups = (f"{_GLOB_STARTS[start]}(?:{'|'.join(ends)})" for start, ends in by_start.items())
+    return re.compile("|".join(groups) or r"(?!)")
 
 
 class Tree:
