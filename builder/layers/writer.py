@@ -60,7 +60,7 @@ _Layers = list[Future[WrittenLayer]]
 
 class _BytecodeCache(Cache[dict[str, bytes]]):
     def encode(self, value: dict[str, bytes]) -> bytes:
-        return zstandard.compress(marshal.dumps(value, 2), level=1)
+        return zstandard.compress(marshal.dumps(value, 2), level=-3)
 
     def decode(self, data: bytes) -> dict[str, bytes]:
         return dict(marshal.loads(zstandard.decompress(data)))

@@ -27,6 +27,7 @@ LIBCUDA = "libcuda.so.1"
 _CUDA_ERROR_STUB_LIBRARY = 34
 _NVML_ERROR_DRIVER_NOT_LOADED = 9
 _AVERAGE_BATCH = 256
+_UNUSED = re.compile("/(tests?|examples|benchmarks)/")  # A tenth of the code, which a server does not import.
 _COMPILER_SETTINGS = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
@@ -312,8 +313,7 @@ def source_batches(files: Files, site: Site) -> list[list[str]]:
     batches: list[list[str]] = [[]]
     for path in sorted(files.paths()):
         inside = path.removeprefix(site.site_packages)
-        # Tests are a tenth of the code, and are never imported.
-        if path.startswith(f"{site.site_packages}/") and path.endswith(".py") and "/tests/" not in inside:
+        if path.startswith(f"{site.site_packages}/") and path.endswith(".py") and not _UNUSED.search(inside):
             batches[-1].append(path)
             if zlib.crc32(inside.encode()) % _AVERAGE_BATCH == 0:
                 batches.append([])

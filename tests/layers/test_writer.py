@@ -208,7 +208,7 @@ def test_a_venv_under_a_folder_named_tests_gets_bytecode():
         LayerFiles(),
         Site("/ci/tests/venv", "/ci/tests/venv/lib/python3.11/site-packages", "x86_64"),
     )
-    for name in ("app/main.py", "app/tests/test_main.py"):
+    for name in ("app/main.py", "app/tests/test_main.py", "app/test/unit/a.py", "app/examples/demo.py"):
         files.write(f"{site.site_packages}/{name}", b"")
     assert source_batches(files, site) == [[f"{site.site_packages}/app/main.py"]]
 
