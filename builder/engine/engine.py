@@ -3,8 +3,8 @@
 import re
 import shutil
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,9 @@ from builder.spec.target import parse_arch
 
 LABEL = "gpubake.made"
 """On the images, containers and volumes that gpubake makes for its own use."""
+OWN_CONTAINERD = "containerd/daemon"
+"""Under the data-root of an engine that starts its own containerd."""
+CONTAINERD_BLOBS = "io.containerd.content.v1.content/blobs"
 SYSTEM_CONTAINERD = "/var/lib/containerd"
 
 
@@ -79,6 +82,9 @@ class PrivateDaemon(Protocol):
 
     @property
     def log_file(self) -> Path: ...
+
+    def lending(self, blobs: Mapping[str, Path]) -> AbstractContextManager[set[str]]:
+        """Yields the digests of the blobs that it took without an upload, and has for this block."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,17 +12,19 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from builder import owned
 from builder.cache import store
+from builder.engine.engine import CONTAINERD_BLOBS, OWN_CONTAINERD
 from builder.engine.process import failure
 from builder.errors import EngineError, refuse_newer_format
 from builder.files import cache_dir, exclusive, write_atomic
 from builder.host import binfmt
 from builder.host.apt_settings import host_suite
+from builder.host.lending import lending
 from builder.host.programs import docker_client, docker_programs, write_script
 
 log = logging.getLogger(__name__)
@@ -129,6 +131,10 @@ class PrivateEngine:
             connection.sendall(b"GET /_ping HTTP/1.0\r\n\r\n")
             return b" 200 " in connection.recv(64)
         return False
+
+    def lending(self, blobs: Mapping[str, Path]) -> contextlib.AbstractContextManager[set[str]]:
+        store = self.home / "data" / OWN_CONTAINERD / CONTAINERD_BLOBS
+        return lending(self.runtime / "exec/containerd/containerd.sock", store, blobs)
 
     def emulators(self) -> list[str]:
         """Returns the architectures whose emulators this engine has registered with the kernel."""

@@ -25,7 +25,7 @@ _DOCKER = {
     "docker.io": ("dockerd", "docker-proxy"),
     "docker-cli": ("docker",),
     "docker-buildx": ("docker-buildx",),
-    "containerd": ("containerd", "containerd-shim-runc-v2"),
+    "containerd": ("containerd", "containerd-shim-runc-v2", "ctr"),
     "runc": ("runc",),
     "tini": ("tini-static",),
     "isal": ("igzip",),  # containerd inflates layers with it, if it is there.

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from builder import progress
@@ -12,6 +12,7 @@ from builder.engine.containers import unstarted
 from builder.engine.engine import Engine
 from builder.engine.uploads import END_OF_TAR, load_archive
 from builder.errors import EngineError
+from builder.images import blob_cache
 from builder.images.layer_cache import IMAGES, LayerSizes
 from builder.images.stored import StoredImage
 from builder.images.transfer import archive
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 ROOM_PER_LOADED_BYTE = 3.6
 """An engine keeps a layer both packed and unpacked."""
+_LENT_ABOVE_BYTES = 32 * 2**20
+"""A smaller blob is sent faster than it is lent."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,11 @@ def load(engine: Engine, image: StoredImage, below: _Part | None = None) -> str:
     present = _layers_in(engine, image, coming=_layers_of(below.image) if below else ())
     size = sum(each.size for each in image.blobs if each.digest not in present)
     engine.require_disk(int(size * ROOM_PER_LOADED_BYTE))
-    with progress.bar("Loading layers into the engine"):
+    large = (each for each in image.blobs if each.digest not in present and each.size > _LENT_ABOVE_BYTES)
+    files = {each.digest: blob_cache.path_of(each) for each in large}
+    lending = engine.private.lending(files) if engine.private else nullcontext(set[str]())
+    with progress.bar("Loading layers into the engine"), lending as lent:
+        present |= lent
         engine.remember(image_id)
         try:
             load_archive(engine, ending_after_below(archive(image, without=present)), image_id)

@@ -14,7 +14,7 @@ from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from builder.engine.containers import unstarted
-from builder.engine.engine import SYSTEM_CONTAINERD, Engine
+from builder.engine.engine import CONTAINERD_BLOBS, OWN_CONTAINERD, SYSTEM_CONTAINERD, Engine
 from builder.images.image import SMALL_LAYER_BYTES, ImageReader, runtime_config
 from builder.images.layer import Layer
 from builder.images.layer_cache import IMAGES, LayerSizes, cached_image, read_layer
@@ -25,7 +25,6 @@ from builder.images.tree import MAX_KEPT_BYTES
 from builder.registry.manifest import Manifest
 from builder.spec.embedded import LABEL_LOCK, LOCK_PATH, WRITTEN_LAYER
 
-_BLOBS = "io.containerd.content.v1.content/blobs"
 _MOUNT = "/gpubake-blobs"
 
 
@@ -72,10 +71,10 @@ class ContentStore:
 @contextlib.contextmanager
 def open_content_store(engine: Engine, image: str, arch: str) -> Iterator[ContentStore | None]:
     """Yields the store that holds the image with this ID, or None if containerd's folder cannot be read."""
-    for root in (f"{engine.info['DockerRootDir']}/containerd/daemon", SYSTEM_CONTAINERD):
+    for root in (f"{engine.info['DockerRootDir']}/{OWN_CONTAINERD}", SYSTEM_CONTAINERD):
         with contextlib.ExitStack() as opened:
             try:
-                mount = Mount(_MOUNT, f"{root}/{_BLOBS}", "bind", read_only=True)
+                mount = Mount(_MOUNT, f"{root}/{CONTAINERD_BLOBS}", "bind", read_only=True)
                 container = opened.enter_context(unstarted(engine, image, arch, [mount]))
                 blobs = ContentStore(engine, container, image, arch)
                 usable = not blobs.manifest.is_index

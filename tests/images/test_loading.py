@@ -8,7 +8,7 @@ import pytest
 from builder.build import assembly
 from builder.build.options import BuildOptions
 from builder.errors import EngineError
-from builder.images import loading
+from builder.images import blob_cache, loading
 from builder.images.stored import StoredImage
 from builder.layers.writer import Writer
 from builder.spec.target import host_arch
@@ -67,6 +67,25 @@ def test_the_next_layers_are_sent_before_the_load_below_ends_and_each_only_once(
     assert python(store, image_id, "import sglang; print(sglang.__version__)") == "0.5.22"
 
 
+def test_the_private_engine_shares_the_caches_blobs_for_as_long_as_an_image_needs_them(
+    image, engine, monkeypatch
+):
+    if not engine.private:
+        pytest.skip("another engine is in use")
+    monkeypatch.setattr(loading, "_LENT_ABOVE_BYTES", 0)
+    load, sent, file = loading.load_archive, [], blob_cache.path_of(image.blobs[-2])
+
+    def watched(engine, archive, name):
+        sent.extend(archive)
+        return load(engine, iter(sent), name)
+
+    monkeypatch.setattr(loading, "load_archive", watched)
+    with loading.loaded(engine, image) as image_id:
+        assert file.read_bytes() not in sent and (file.stat().st_nlink, file.stat().st_mtime) == (2, 0)
+        assert python(engine, image_id, "import sglang; print(sglang.__version__)") == "0.5.22"
+    assert file.stat().st_nlink == 1
+
+
 def test_the_error_of_a_lower_load_ends_the_load_above_and_no_image_stays(image, store, monkeypatch):
     parts, load, before = [lower(image, -4), lower(image, -3)], loading.load_archive, store.image_ids()
 
@@ -91,9 +110,9 @@ def test_a_build_loads_its_lower_layers_while_it_writes_the_upper_ones(new_stack
         loaded.set()
         return image_id
 
-    def last_layer_waits(self, recipe, wheels):
+    def last_layer_waits(self, recipe, *given):
         assert recipe.name != "layer-sglang" or loaded.wait(60)
-        return write(self, recipe, wheels)
+        return write(self, recipe, *given)
 
     monkeypatch.setattr(assembly, "_SENT_EARLY_ABOVE_BYTES", 0)
     monkeypatch.setattr(Writer, "_write", last_layer_waits)
