@@ -106,9 +106,9 @@ def test_layers_are_pushed_while_others_are_written_but_a_failed_image_is_not(st
     repository, pushed = Reference.parse(f"{registry.host}/early"), threading.Event()
     push_blobs, write = transfer.push_blobs, Writer._write
 
-    def last_layer_waits(self, recipe, wheels):
+    def last_layer_waits(self, recipe, *given):
         assert recipe.name != "layer-sglang" or pushed.wait(60)
-        return write(self, recipe, wheels)
+        return write(self, recipe, *given)
 
     monkeypatch.setattr(assembly, "_SENT_EARLY_ABOVE_BYTES", 0)
     monkeypatch.setattr(Writer, "_write", last_layer_waits)

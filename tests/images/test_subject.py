@@ -112,7 +112,7 @@ def test_a_local_image_is_read_from_the_engine(tmp_path, engine, monkeypatch, ar
     if way == "export":
         monkeypatch.setattr(Engine, "containerd_store", False)
     elif way == "get_image":
-        monkeypatch.setattr(local, "_BLOBS", "where-containerd-keeps-nothing")
+        monkeypatch.setattr(local, "CONTAINERD_BLOBS", "where-containerd-keeps-nothing")
     for other in {"get_archive", "get_image", "export"} - {way}:
         monkeypatch.setattr(engine.client.api, other, None)
     try:
